@@ -1,0 +1,1 @@
+"""How robust is your image classifier?"""
