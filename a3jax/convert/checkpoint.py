@@ -1,0 +1,66 @@
+"""Reads a PyTorch checkpoint into NumPy arrays."""
+
+import mmap
+import os
+import stat
+from pathlib import Path
+
+import numpy as np
+
+from a3jax.convert.formats import open_contents
+from a3jax.convert.limits import check_expansion
+from a3jax.convert.state_dicts import choose_state_dict
+from a3jax.convert.tensors import parse_tensor
+from a3jax.errors import InputError
+
+
+def read_checkpoint(path: str | os.PathLike[str], *, key: str | None = None) -> dict[str, np.ndarray]:
+    """The state dict in a file that torch.save wrote, read without PyTorch and without running its code.
+
+    Args:
+        path: A checkpoint in either of PyTorch's formats.
+        key: Which state dict to take from a file that has several, such as "ema" or "nets/0".
+
+    Returns:
+        The tensors by name, in PyTorch's layouts and the file's types, but bfloat16 widened to float32.
+
+    Raises:
+        InputError: The file can't be read, isn't a checkpoint, or leaves open which weights are meant.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"The checkpoint must be a file's path, not {type(path).__name__}.")
+    try:
+        return _read(Path(path).expanduser(), key)
+    except InputError as error:
+        reason = str(error)
+    except (FileNotFoundError, NotADirectoryError):
+        reason = "there is no such file. Check the path."
+    except PermissionError:
+        reason = "permission is denied. Make the file readable."
+    except MemoryError:
+        reason = "it doesn't fit in memory. Save only the network's state_dict()."
+    except Exception as error:  # Damage can surface as nearly any exception, from zipfile or the pickle.
+        reason = f"it is damaged ({type(error).__name__}: {str(error)[:200]}). Download or copy it again."
+    raise InputError(f"Can't read the checkpoint {path}: {reason}")
+
+
+def _read(path: Path, key: str | None) -> dict[str, np.ndarray]:
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        raise InputError("it is a folder. Pass the file that torch.save wrote.")
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError("it is a pipe or a device. Save it to a file first.")
+    if status.st_size == 0:
+        raise InputError("it is empty. Download or copy it again.")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        saved, read_storage = open_contents(file, data)
+        tensors = {name: parse_tensor(name, value) for name, value in choose_state_dict(saved, key).items()}
+        check_expansion(sum(tensor.nbytes for tensor in tensors.values()), status.st_size)
+        names_by_storage: dict[str, list[str]] = {}
+        for name, tensor in tensors.items():
+            names_by_storage.setdefault(tensor.storage_key, []).append(name)
+        arrays = {}
+        for storage_key, names in names_by_storage.items():
+            storage = read_storage(storage_key)
+            arrays |= {name: tensors[name].read(storage) for name in names}
+    return {name: arrays[name] for name in tensors}

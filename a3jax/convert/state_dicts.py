@@ -1,0 +1,126 @@
+"""Finds a network's state dict among everything else that a training run saves."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from a3jax.convert.limits import MAX_DEPTH, MAX_ENTRIES, MAX_NAME_LENGTH, check_limit
+from a3jax.convert.tensors import is_tensor
+from a3jax.convert.unpickle import Placeholder
+from a3jax.errors import InputError
+
+StateDict = dict[str, Placeholder]
+
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # From DataParallel and torch.compile.
+_TOP_LEVEL = "."
+_MAX_KEYS_SHOWN = 20
+
+
+def choose_state_dict(saved: Any, key: str | None) -> StateDict:
+    """The one state dict in `saved`, or at or under `key`: a path through dicts and lists, as in "ema/0"."""
+    found = dict(_Search().state_dicts(saved, ()))
+    if not found:
+        raise InputError(
+            "it holds no named tensors. Save the weights with torch.save(model.state_dict(), path)."
+        )
+    if key is None:
+        candidates = _networks(found)
+    elif key in found:
+        candidates = {key: found[key]}
+    else:
+        candidates = _networks({path: found[path] for path in found if path.startswith(f"{key}/")})
+    if not candidates:
+        raise InputError(f"it has no weights under the key {key!r}. {_how_to_choose(_networks(found))}")
+    first, *others = candidates.values()
+    if any(other != first for other in others):
+        raise InputError(f"it holds {len(candidates)} sets of weights. {_how_to_choose(candidates)}")
+    return _strip_prefixes(first)
+
+
+def _networks(found: dict[str, StateDict]) -> dict[str, StateDict]:
+    """Leaves out logs, generator states and the like, if anything has a layer's tensors."""
+    return {
+        path: tensors
+        for path, tensors in found.items()
+        if any(name.rpartition(".")[2] in ("weight", "bias") for name in tensors)
+    } or found
+
+
+def _how_to_choose(candidates: dict[str, StateDict]) -> str:
+    if list(candidates) == [_TOP_LEVEL]:
+        return "Its weights are at the top level: leave the key out."
+    shown = ", ".join(repr(path) for path in itertools.islice(candidates, _MAX_KEYS_SHOWN))
+    more = ", ..." if len(candidates) > _MAX_KEYS_SHOWN else ""
+    return f"Choose with key= (--checkpoint_key on the command line) from: {shown}{more}."
+
+
+def _strip_prefixes(tensors: StateDict) -> StateDict:
+    for _ in range(MAX_DEPTH):
+        if not any(all(name.startswith(prefix) for name in tensors) for prefix in _WRAPPER_PREFIXES):
+            break
+        tensors = {name.partition(".")[2]: tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def _entries(value: Any) -> dict[str, Any]:
+    """The items of a dict, or of a dict subclass's placeholder; none for anything else."""
+    items = value.items if isinstance(value, Placeholder) else value
+    return items if isinstance(items, dict) else {}
+
+
+class _Search:
+    """One walk through a saved object, whose parts may be shared and may contain themselves."""
+
+    def __init__(self) -> None:
+        self.visited: dict[int, StateDict] = {}
+        self.entries = 0
+
+    def state_dicts(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, StateDict]]:
+        """Every dict, object or module that holds tensors, with its path."""
+        if not isinstance(value, dict | list | tuple | Placeholder) or is_tensor(value):
+            return
+        check_limit(len(path), MAX_DEPTH, "levels of nesting")
+        if isinstance(value, Placeholder):
+            value = value.items or value.state
+            if not isinstance(value, dict | list | tuple):
+                return
+        children: Any = ()
+        if id(value) not in self.visited:
+            if not isinstance(value, dict):
+                tensors, children = {}, enumerate(value)
+            elif "param_groups" in value:  # An optimiser.
+                tensors = {}
+            elif "_modules" in value:  # A whole pickled module.
+                tensors = dict(self._module_tensors(value, ()))
+            else:
+                tensors = {self._name((name,), ""): item for name, item in value.items() if is_tensor(item)}
+                children = value.items()
+            self.visited[id(value)] = tensors
+        if tensors := self.visited[id(value)]:
+            yield self._name(path, "/") or _TOP_LEVEL, tensors
+        for name, child in children:
+            yield from self.state_dicts(child, (*path, str(name)))
+
+    def _module_tensors(self, module: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Placeholder]]:
+        check_limit(len(path), MAX_DEPTH, "levels of nesting")
+        match module.get("_non_persistent_buffers_set"):
+            case list(transient) | Placeholder(args=(list(transient),)):
+                self._count(len(transient))
+            case _:
+                transient = []
+        for group in ("_parameters", "_buffers", "_modules"):
+            for name, item in _entries(module.get(group)).items():
+                full_name = self._name((*path, name), ".")
+                if is_tensor(item) and name not in transient:
+                    yield full_name, item
+                elif isinstance(item, Placeholder) and isinstance(item.state, dict):
+                    yield from self._module_tensors(item.state, (*path, name))
+
+    def _name(self, path: tuple[str, ...], separator: str) -> str:
+        self._count(1)
+        check_limit(sum(map(len, path)), MAX_NAME_LENGTH, "characters in one name")
+        return separator.join(path)
+
+    def _count(self, entries: int) -> None:
+        self.entries += entries
+        check_limit(self.entries, MAX_ENTRIES, "named tensors and modules")

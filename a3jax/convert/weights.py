@@ -1,0 +1,86 @@
+"""Fills a Flax NNX network from a PyTorch state dict, strictly.
+
+A network needs no mapping of its own: its attributes are named as the PyTorch module's are, an
+`nnx.Sequential` numbers its layers as PyTorch's does, and `_TORCH_NAMES` says the rest by layer type.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from a3jax.errors import InputError
+
+Network = TypeVar("Network", bound=nnx.Module)
+
+# A variable that isn't listed, such as a bias, has the same name on both sides.
+_TORCH_NAMES: dict[type, dict[str, str]] = {
+    nnx.Conv: {"kernel": "weight"},
+    nnx.Linear: {"kernel": "weight"},
+    nnx.BatchNorm: {"scale": "weight", "mean": "running_mean", "var": "running_var"},
+    nnx.LayerNorm: {"scale": "weight"},
+}
+# Their kernels are (out, in, *window) in PyTorch and (*window, in, out) in Flax.
+_KERNEL_LAYERS = (nnx.Conv, nnx.Linear)
+_IGNORED = "num_batches_tracked"
+
+
+def load_weights(
+    build: Callable[[nnx.Rngs], Network], tensors: Mapping[str, np.ndarray], *, mismatch: str
+) -> Network:
+    """The network that `build` makes, in inference mode, with `tensors` as its float32 weights.
+
+    Raises:
+        InputError: The sentence `mismatch`, then every tensor that is missing, extra or unusable.
+    """
+    abstract = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+    structure, state = nnx.split(abstract)
+    unused = {name: np.asarray(tensors[name]) for name in tensors if name.rpartition(".")[2] != _IGNORED}
+    loaded, problems = [], []
+    for path, variable in nnx.to_flat_state(state):
+        for placeholder in jax.tree.leaves(variable):  # None, where a layer goes without a bias.
+            name, axes = _locate(abstract, path, placeholder.ndim)
+            shape = tuple(placeholder.shape[axis] for axis in np.argsort(axes))
+            tensor = unused.pop(name, None)
+            if tensor is None:
+                problems.append(f"missing: {name} {shape}")
+            elif problem := _find_problem(name, tensor, shape):
+                problems.append(problem)
+            else:
+                value = jnp.asarray(tensor.transpose(axes).astype(np.float32))
+                variable = jax.tree.unflatten(jax.tree.structure(variable), [value])
+        loaded.append((path, variable))
+    problems += [f"extra: {name} {tensor.shape}" for name, tensor in unused.items()]
+    if problems:
+        raise InputError("\n  ".join([mismatch, *sorted(problems)]))
+    network = nnx.merge(structure, nnx.from_flat_state(loaded))
+    network.eval()
+    return network
+
+
+def _locate(network: nnx.Module, path: tuple[Any, ...], ndim: int) -> tuple[str, tuple[int, ...]]:
+    """PyTorch's name for the variable at `path`, and the transposition from PyTorch's layout to Flax's."""
+    layer: Any = network
+    names = []
+    *steps, attribute = path
+    for step in steps:
+        if not (isinstance(layer, nnx.Sequential) and step == "layers"):
+            names.append(str(step))
+        layer = layer[step] if isinstance(step, int) else getattr(layer, step)
+    renames = next((_TORCH_NAMES[kind] for kind in type(layer).__mro__ if kind in _TORCH_NAMES), {})
+    is_kernel = isinstance(layer, _KERNEL_LAYERS) and attribute == "kernel"
+    axes = (*range(2, ndim), 1, 0) if is_kernel else tuple(range(ndim))
+    return ".".join([*names, renames.get(attribute, str(attribute))]), axes
+
+
+def _find_problem(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> str | None:
+    if tensor.shape != shape:
+        return f"misshapen: {name} is {tensor.shape}, not {shape}"
+    if not jnp.issubdtype(tensor.dtype, jnp.floating):
+        return f"not floating-point: {name} is {tensor.dtype}"
+    if not (np.abs(tensor) <= np.finfo(np.float32).max).all():
+        return f"not finite: {name} has NaN or infinite values"
+    return None

@@ -1,0 +1,6 @@
+"""Networks in Flax NNX that take their weights from PyTorch checkpoints."""
+
+from a3jax.models.architectures import ARCHITECTURES, Architecture, find_architecture
+from a3jax.models.loading import load_checkpoint
+
+__all__ = ["ARCHITECTURES", "Architecture", "find_architecture", "load_checkpoint"]

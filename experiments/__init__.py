@@ -1,0 +1,1 @@
+"""Programs that measure a3jax and compare it with other implementations."""
