@@ -1,6 +1,5 @@
 """Reads a PyTorch checkpoint into NumPy arrays."""
 
-import mmap
 import os
 import stat
 from pathlib import Path
@@ -29,12 +28,12 @@ def read_checkpoint(path: str | os.PathLike[str], *, key: str | None = None) -> 
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"The checkpoint must be a file's path, not {type(path).__name__}.")
+    if not isinstance(key, str | None):
+        raise InputError(f'The checkpoint key must be a string such as "ema" or "nets/0", not {key!r}.')
     try:
-        return _read(Path(path).expanduser(), key)
+        return _read(Path(path), key)
     except InputError as error:
         reason = str(error)
-    except (FileNotFoundError, NotADirectoryError):
-        reason = "there is no such file. Check the path."
     except PermissionError:
         reason = "permission is denied. Make the file readable."
     except MemoryError:
@@ -45,6 +44,8 @@ def read_checkpoint(path: str | os.PathLike[str], *, key: str | None = None) -> 
 
 
 def _read(path: Path, key: str | None) -> dict[str, np.ndarray]:
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some impossible paths)
+        raise InputError("there is no such file. Check the path.")
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         raise InputError("it is a folder. Pass the file that torch.save wrote.")
@@ -52,14 +53,14 @@ def _read(path: Path, key: str | None) -> dict[str, np.ndarray]:
         raise InputError("it is a pipe or a device. Save it to a file first.")
     if status.st_size == 0:
         raise InputError("it is empty. Download or copy it again.")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        saved, read_storage = open_contents(file, data)
+    with path.open("rb") as file:
+        saved, read_storage = open_contents(file, status.st_size)
         tensors = {name: parse_tensor(name, value) for name, value in choose_state_dict(saved, key).items()}
         check_expansion(sum(tensor.nbytes for tensor in tensors.values()), status.st_size)
         names_by_storage: dict[str, list[str]] = {}
         for name, tensor in tensors.items():
             names_by_storage.setdefault(tensor.storage_key, []).append(name)
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for storage_key, names in names_by_storage.items():
             storage = read_storage(storage_key)
             arrays |= {name: tensors[name].read(storage) for name in names}

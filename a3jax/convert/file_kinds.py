@@ -5,7 +5,7 @@ import re
 _UNPACK = "Unpack it and pass the checkpoint inside."
 _DOWNLOAD = "Download the checkpoint again."
 _RESAVE = "Save the weights with torch.save(model.state_dict(), path)."
-_ARCHIVE_ENDINGS = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".model", "/data.pkl")
+_ARCHIVE_ENDINGS = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".model", "data.pkl")
 
 _SIGNATURES = {
     rb"(?i)(\xef\xbb\xbf)?\s*<.*(too many users|quota exceeded)": (

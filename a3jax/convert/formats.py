@@ -1,7 +1,6 @@
 """The two layouts that torch.save writes. Each yields the saved object and a way to read a storage by key."""
 
 import io
-import mmap
 import re
 import zipfile
 from collections.abc import Callable
@@ -21,13 +20,13 @@ _ZIP_START = b"PK\x03\x04"
 _CUT_SHORT = "it is cut short. Download or copy it again."
 
 
-def open_contents(file: BinaryIO, data: mmap.mmap) -> Contents:
-    """Reads the pickle of an open file, which `data` maps. Storages are read only when asked for."""
-    head = data[:4096]
+def open_contents(file: BinaryIO, file_size: int) -> Contents:
+    head = file.read(4096)
+    file.seek(0)
     if head.startswith((_ZIP_START, b"PK\x05\x06")):
-        return _open_zip(file, len(data))
+        return _open_zip(file, file_size)
     if _LEGACY_START.match(head):
-        return _open_legacy(data)
+        return _open_legacy(file.read())
     if _ZIP_START.startswith(head) or (b"\x80\x02" + _LEGACY_MAGIC).startswith(head):
         raise InputError(_CUT_SHORT)
     raise InputError(f"it is {describe_file(head)}")
@@ -58,19 +57,20 @@ def _open_zip(file: BinaryIO, file_size: int) -> Contents:
     return unpickle(io.BytesIO(read("data.pkl")))[0], lambda key: read(f"data/{key}")
 
 
-def _open_legacy(data: mmap.mmap) -> Contents:
+def _open_legacy(data: bytes) -> Contents:
+    stream = io.BytesIO(data)  # Unlike a file, it allocates nothing for a length that points past its end.
     try:
         for _ in ("magic number", "version", "system information"):
-            unpickle(data)
-        saved, persistent_ids = unpickle(data)
-        keys, _ = unpickle(data)
+            unpickle(stream)
+        saved, persistent_ids = unpickle(stream)
+        keys, _ = unpickle(stream)
     except ValueError:
-        if data.tell() == len(data):
+        if stream.tell() == len(data):
             raise InputError(_CUT_SHORT) from None
         raise
     storages = (parse_storage(entry) for entry in persistent_ids if entry[0] == "storage")
     dtypes = {key: dtype for key, dtype, _ in storages}
-    spans, end = {}, data.tell()
+    spans, end = {}, stream.tell()
     for key in keys:
         if not isinstance(key, str):
             raise ValueError("a storage has no name")

@@ -32,7 +32,7 @@ def choose_state_dict(saved: Any, key: str | None) -> StateDict:
     if not candidates:
         raise InputError(f"it has no weights under the key {key!r}. {_how_to_choose(_networks(found))}")
     first, *others = candidates.values()
-    if any(other != first for other in others):
+    if any(other != first for other in others):  # One state dict saved under two keys is no dilemma.
         raise InputError(f"it holds {len(candidates)} sets of weights. {_how_to_choose(candidates)}")
     return _strip_prefixes(first)
 
@@ -81,21 +81,22 @@ class _Search:
             return
         check_limit(len(path), MAX_DEPTH, "levels of nesting")
         if isinstance(value, Placeholder):
-            value = value.items or value.state
+            value = value.items or value.state or value.args
             if not isinstance(value, dict | list | tuple):
                 return
         children: Any = ()
         if id(value) not in self.visited:
+            tensors: StateDict = {}
             if not isinstance(value, dict):
-                tensors, children = {}, enumerate(value)
-            elif "param_groups" in value:  # An optimiser.
-                tensors = {}
+                children = enumerate(value)
             elif "_modules" in value:  # A whole pickled module.
                 tensors = dict(self._module_tensors(value, ()))
-            else:
+            elif not ("param_groups" in value and "state" in value):  # Anything but an optimiser.
                 tensors = {self._name((name,), ""): item for name, item in value.items() if is_tensor(item)}
                 children = value.items()
             self.visited[id(value)] = tensors
+        else:
+            self._count(len(self.visited[id(value)]))
         if tensors := self.visited[id(value)]:
             yield self._name(path, "/") or _TOP_LEVEL, tensors
         for name, child in children:
@@ -104,10 +105,11 @@ class _Search:
     def _module_tensors(self, module: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Placeholder]]:
         check_limit(len(path), MAX_DEPTH, "levels of nesting")
         match module.get("_non_persistent_buffers_set"):
-            case list(transient) | Placeholder(args=(list(transient),)):
-                self._count(len(transient))
+            case list(names) | Placeholder(args=(list(names),)):
+                self._count(len(names))
+                transient = {name for name in names if isinstance(name, str)}
             case _:
-                transient = []
+                transient = set()
         for group in ("_parameters", "_buffers", "_modules"):
             for name, item in _entries(module.get(group)).items():
                 full_name = self._name((*path, name), ".")

@@ -10,7 +10,7 @@ from a3jax.convert.unpickle import Placeholder
 from a3jax.errors import InputError
 
 _BFLOAT16 = np.dtype("<u2")  # NumPy has no such type. Its bits are the upper half of a float32's.
-_STORAGE_DTYPES = {
+_STORAGE_DTYPES: dict[str, Any] = {
     "Double": "<f8",
     "Float": "<f4",
     "Half": "<f2",
@@ -74,7 +74,7 @@ def is_tensor(value: Any) -> bool:
     return (
         isinstance(value, Placeholder)
         and value.args is not None
-        and (value.name.startswith(("torch._utils._rebuild_", "torch._tensor._rebuild_", *_PARAMETERS)))
+        and value.name.startswith(("torch._utils._rebuild_", "torch._tensor._rebuild_", *_PARAMETERS))
     )
 
 

@@ -6,7 +6,7 @@ when its classes are restricted. So this one follows the instructions itself and
 
 import dataclasses
 import pickletools
-from typing import Any
+from typing import Any, BinaryIO
 
 from a3jax.convert.limits import MAX_INSTRUCTIONS, check_limit
 
@@ -28,7 +28,7 @@ class Placeholder:
     items: Any = None  # What was put into a subclass of dict or list.
 
 
-def unpickle(stream: Any) -> tuple[Any, list[Any]]:
+def unpickle(stream: BinaryIO) -> tuple[Any, list[Any]]:
     """Reads one pickle as built-in containers and placeholders; also returns its persistent ids.
 
     Dict keys come back as strings, sets as lists, and a persistent id stands for itself.
@@ -74,14 +74,14 @@ def unpickle(stream: Any) -> tuple[Any, list[Any]]:
             case "SETITEMS":
                 _update(stack[-1], operands)
             case "GLOBAL":
-                stack.append(Placeholder(str(argument).replace(" ", ".")))
+                stack.append(Placeholder(_dotted(str(argument).split(" ", 1))))
             case "STACK_GLOBAL":
-                stack.append(Placeholder(".".join(part[:200] for part in _pop(stack, 2))))
+                stack.append(Placeholder(_dotted(_pop(stack, 2))))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 function, args = _pop(stack, len(opcode.stack_before))[:2]
                 stack.append(_record_call(function, args))
             case "INST":
-                stack.append(Placeholder(str(argument).replace(" ", "."), tuple(operands)))
+                stack.append(Placeholder(_dotted(str(argument).split(" ", 1)), tuple(operands)))
             case "OBJ":
                 stack.append(_record_call(operands[0], tuple(operands[1:])))
             case "BUILD":
@@ -100,6 +100,10 @@ def unpickle(stream: Any) -> tuple[Any, list[Any]]:
 
 def _pop(stack: list[Any], count: int) -> tuple[Any, ...]:
     return tuple(stack.pop() for _ in range(count))[::-1]
+
+
+def _dotted(module_and_name: Any) -> str:
+    return ".".join(part[:100] for part in module_and_name)
 
 
 def _record_call(function: Any, args: Any) -> Placeholder:

@@ -26,7 +26,7 @@ class ImageModel(nnx.Module):
         if images.shape[1:] != self.input_shape or not jnp.issubdtype(images.dtype, jnp.floating):
             raise InputError(
                 f"This model takes floats in [0, 1] shaped (N, {', '.join(map(str, self.input_shape))}), "
-                f"not {images.dtype} shaped {images.shape}. Check that the images are the ones it was made for."
+                f"not {images.dtype} shaped {images.shape}. Check the data set and its layout."
             )
         if self.normalisation:
             mean, std = np.array([self.normalisation.mean, self.normalisation.std], np.float32)
