@@ -1,1 +1,28 @@
-"""How robust is your image classifier?"""
+"""How robust is your image classifier? Start with `evaluate`."""
+
+from a3jax import attacks, kernels
+from a3jax.classifier import Classifier
+from a3jax.errors import InputError
+from a3jax.evaluation.checks import Finding
+from a3jax.evaluation.evaluate import evaluate
+from a3jax.evaluation.preflight import check
+from a3jax.evaluation.report import Report
+from a3jax.evaluation.storage import load_report
+from a3jax.evaluation.verify import verify
+from a3jax.training import pgd
+from a3jax.version import __version__
+
+__all__ = [
+    "Classifier",
+    "Finding",
+    "InputError",
+    "Report",
+    "__version__",
+    "attacks",
+    "check",
+    "evaluate",
+    "kernels",
+    "load_report",
+    "pgd",
+    "verify",
+]

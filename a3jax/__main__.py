@@ -1,0 +1,3 @@
+from a3jax.cli.main import run
+
+run()

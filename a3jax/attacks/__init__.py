@@ -1,0 +1,33 @@
+"""Attacks as host-side policy: which kernels run on which images, and when."""
+
+from a3jax.attacks.a3 import A3, PaperA3
+from a3jax.attacks.adi import Adi
+from a3jax.attacks.autoattack import AutoAttack, apgd_ce, apgd_dlr, apgd_targeted, fab, fab_targeted, square
+from a3jax.attacks.base import Attack
+from a3jax.attacks.baselines import adi_pgd, ifgsm, mt_pgd, odi, pgd, r_adi_pgd
+from a3jax.attacks.osd import Osd
+from a3jax.attacks.registry import ATTACKS
+from a3jax.attacks.restarts import Restarts
+
+__all__ = [
+    "A3",
+    "ATTACKS",
+    "Adi",
+    "Attack",
+    "AutoAttack",
+    "Osd",
+    "PaperA3",
+    "Restarts",
+    "adi_pgd",
+    "apgd_ce",
+    "apgd_dlr",
+    "apgd_targeted",
+    "fab",
+    "fab_targeted",
+    "ifgsm",
+    "mt_pgd",
+    "odi",
+    "pgd",
+    "r_adi_pgd",
+    "square",
+]

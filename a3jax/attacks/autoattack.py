@@ -1,0 +1,67 @@
+"""AutoAttack (Croce and Hein, ICML 2020): its single attacks and its cascades."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from a3jax.attacks.base import Attack
+from a3jax.attacks.restarts import Restarts
+from a3jax.errors import InputError
+from a3jax.kernels import Apgd, Fab, SphereNoise, Square
+from a3jax.losses import Loss
+from a3jax.runtime.ledger import Ledger
+from a3jax.runtime.rounds import Round
+from a3jax.threat import L1
+
+
+def apgd_ce(steps: int = 100, restarts: int = 1) -> Restarts:
+    return Restarts("apgd-ce", Apgd(steps, Loss.CROSS_ENTROPY), (SphereNoise(),), restarts)
+
+
+def apgd_dlr(steps: int = 100, restarts: int = 1) -> Restarts:
+    return Restarts("apgd-dlr", Apgd(steps, Loss.DLR), (SphereNoise(),), restarts)
+
+
+def apgd_targeted(steps: int = 100, targets: int = 9) -> Restarts:
+    return Restarts("apgd-t", Apgd(steps, Loss.TARGETED_DLR), (SphereNoise(),), targets, targets)
+
+
+def fab(steps: int = 100, restarts: int = 1) -> Restarts:
+    """Untargeted FAB. Each step takes a gradient for every wrong class."""
+    return Restarts("fab", Fab(steps), (SphereNoise(0.5),), restarts, first_from_clean=True)
+
+
+def fab_targeted(steps: int = 100, targets: int = 9) -> Restarts:
+    return Restarts("fab-t", Fab(steps), (SphereNoise(0.5),), targets, targets, first_from_clean=True)
+
+
+def square(queries: int = 5000, restarts: int = 1) -> Restarts:
+    return Restarts("square", Square(queries), (), restarts)
+
+
+@dataclasses.dataclass(frozen=True)
+class AutoAttack(Attack):
+    """A cascade, in which each attack gets the survivors of the one before."""
+
+    version: str = "standard"
+
+    def __post_init__(self) -> None:
+        if self.version not in ("standard", "plus", "rand"):
+            raise InputError(f"AutoAttack's versions are standard, plus and rand, not {self.version!r}.")
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "autoattack" if self.version == "standard" else f"autoattack-{self.version}"
+
+    def parts(self, ledger: Ledger) -> tuple[Attack, ...]:
+        if self.version == "rand":
+            return apgd_ce(), apgd_dlr()
+        if self.version == "plus":
+            untargeted = apgd_ce(restarts=5), apgd_dlr(restarts=5), fab(restarts=5), square()
+            return *untargeted, apgd_targeted(), dataclasses.replace(fab_targeted(), restarts=5 * 9)
+        if isinstance(ledger.threat, L1):
+            return apgd_ce(restarts=5), apgd_targeted(targets=5), fab_targeted(), square()
+        return apgd_ce(), apgd_targeted(), fab_targeted(), square()
+
+    def rounds(self, ledger: Ledger) -> Iterator[Round]:
+        for part in self.parts(ledger):
+            yield from part.rounds(ledger)

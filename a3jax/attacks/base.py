@@ -1,0 +1,29 @@
+"""What an attack is: a policy that reads the ledger and asks for rounds."""
+
+import abc
+import functools
+import itertools
+from collections.abc import Iterator
+
+from a3jax.runtime.ledger import Ledger
+from a3jax.runtime.model import Passes
+from a3jax.runtime.rounds import Round
+
+
+class Attack(abc.ABC):
+    """Its `repr` goes into the report as its settings, so subclasses are dataclasses."""
+
+    name: str
+
+    @abc.abstractmethod
+    def rounds(self, ledger: Ledger) -> Iterator[Round]:
+        """Yields rounds one by one. The ledger holds each round's results by the time the next is asked for."""
+
+    def parts(self, ledger: Ledger) -> tuple["Attack", ...]:
+        """The attacks that the report lists for this one."""
+        return (self,)
+
+    def forecast(self, ledger: Ledger, rounds_done: int = 0) -> Passes:
+        """What the remaining rounds cost if no more images fall."""
+        remaining = itertools.islice(self.rounds(ledger), rounds_done, None)
+        return functools.reduce(Passes.plus, (round_.most_passes(ledger) for round_ in remaining), Passes())

@@ -1,0 +1,39 @@
+"""Online statistics-based discarding (OSD): later restarts go only to the images nearest to falling."""
+
+import dataclasses
+
+import numpy as np
+
+from a3jax.errors import InputError
+from a3jax.runtime.ledger import Ledger
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep:
+    """The `share` of all survivors with the best margin so far, but no fewer than `floor`."""
+
+    share: float = 1.0
+    floor: int = 1
+
+    def count(self, survivors: int) -> int:
+        return min(max(int(self.share * survivors + 1e-9), self.floor), survivors)
+
+    def choose(self, ledger: Ledger) -> np.ndarray:
+        survivors = ledger.survivors
+        order = np.argsort(-ledger.best_margin[survivors], kind="stable")
+        return np.sort(survivors[order[: self.count(len(survivors))]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Osd:
+    """The share kept at each restart; the last one repeats. The default is the paper's."""
+
+    shares: tuple[float, ...] = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.065, 0.03)
+    floor: int = 100
+
+    def __post_init__(self) -> None:
+        if not self.shares or not all(0 < share <= 1 for share in self.shares):
+            raise InputError(f"OSD's shares must each lie in (0, 1], and are {self.shares}.")
+
+    def at(self, restart: int) -> Keep:
+        return Keep(self.shares[min(restart, len(self.shares) - 1)], self.floor)

@@ -1,0 +1,75 @@
+"""An attack assembled from a start, a base search and, optionally, OSD."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Self
+
+from a3jax.attacks.adi import Adi
+from a3jax.attacks.base import Attack
+from a3jax.attacks.osd import Keep, Osd
+from a3jax.errors import InputError
+from a3jax.kernels import Kernel
+from a3jax.kernels.base import checked_count
+from a3jax.losses import DLR_CLASSES, Loss
+from a3jax.runtime.ledger import Ledger
+from a3jax.runtime.rounds import Round
+
+
+@dataclasses.dataclass(frozen=True)
+class Restarts(Attack):
+    """Runs `base` again and again on the images that survive.
+
+    Attributes:
+        start: The kernels that make each starting point, or ADI. With none, it is the clean image.
+        targets: If not 0, restart r aims at the wrong class of rank 1 + r mod `targets`. A model with
+            fewer wrong classes gets fewer restarts in proportion.
+        first_from_clean: Whether the first restart of each target leaves `start` out.
+        osd: Which survivors each restart gets. With None, all of them.
+    """
+
+    name: str
+    base: Kernel
+    start: tuple[Kernel, ...] | Adi = ()
+    restarts: int = 1
+    targets: int = 0
+    first_from_clean: bool = False
+    osd: Osd | None = None
+
+    def __post_init__(self) -> None:
+        checked_count(self.restarts, "The number of restarts")
+        checked_count(self.targets, "The number of targets", least=0)
+        if self.targets and not hasattr(self.base, "target_rank"):
+            raise InputError(f"{type(self.base).__name__} can't aim at a target. Leave targets at 0.")
+
+    def with_adi(self, steps: int = 7) -> Self:
+        """This attack, started by ADI. ADI learns from the first restart, so it needs at least two."""
+        return dataclasses.replace(self, name=f"{self.name}+adi", start=Adi(steps), first_from_clean=False)
+
+    def with_osd(self, osd: Osd | None = None) -> Self:
+        return dataclasses.replace(self, name=f"{self.name}+osd", osd=osd or Osd())
+
+    def rounds(self, ledger: Ledger) -> Iterator[Round]:
+        ranks = [1 + r % self.targets if self.targets else 0 for r in range(self.restarts)]
+        ranks = [rank for rank in ranks if rank < ledger.classes]
+        for restart, rank in enumerate(ranks):
+            base = dataclasses.replace(self.base, target_rank=rank) if rank else self.base  # type: ignore[type-var]
+            start = (
+                self.start.kernels(ledger, self.name, restart) if isinstance(self.start, Adi) else self.start
+            )
+            if self.first_from_clean and rank not in ranks[:restart]:
+                start = ()
+            yield Round(
+                attack=self.name,
+                restart=restart,
+                stage=f"{restart + 1}/{len(ranks)}",
+                kernels=(*start, *base.phases(ledger.threat)),
+                selection=self.osd.at(restart) if self.osd else Keep(),
+                note=self._loss_note(ledger.classes),
+            )
+
+    def _loss_note(self, classes: int) -> str | None:
+        loss = getattr(self.base, "loss", Loss.MARGIN)
+        if classes >= DLR_CLASSES.get(loss, 0):
+            return None
+        used = "margin loss" if loss == Loss.DLR else "targeted margin loss, f_t - f_y,"
+        return f"DLR is undefined for {classes} classes, so {self.name} used the {used} instead."

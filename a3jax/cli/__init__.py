@@ -1,0 +1,1 @@
+"""The `a3jax` command: it parses flags and calls the library."""

@@ -1,0 +1,58 @@
+"""Picks the command, and turns a refusal into one message and an exit status."""
+
+import sys
+from collections.abc import Sequence
+
+from a3jax.cli import options
+from a3jax.cli.commands import COMMANDS
+from a3jax.errors import InputError
+from a3jax.version import __version__
+
+_HELP = {"-h", "--help", "--helpshort", "--helpfull"}
+
+
+def usage() -> str:
+    listing = [f"  {name:<10}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(
+        ["Usage: a3jax COMMAND [--flag=VALUE ...]", *listing, "a3jax COMMAND --help lists its flags."]
+    )
+
+
+def _dispatch(name: str, arguments: Sequence[str]) -> None:
+    if name not in COMMANDS:
+        raise InputError(f"{name!r} is not a command.\n{usage()}")
+    command = COMMANDS[name]
+    values = options.define(command.flags)
+    synopsis = " ".join(["a3jax", name, *command.arguments, "[--flag=VALUE ...] [--flagfile=FILE]"])
+    if _HELP.intersection(arguments):
+        listing = [f"  --{flag:<16}{values[flag].help}" for flag in command.flags]
+        print(f"Usage: {synopsis}", command.summary, *listing, sep="\n")
+        return
+    others = options.parse(values, arguments)
+    if len(others) != len(command.arguments):
+        extra = others[len(command.arguments) :]
+        problem = f"{extra[0]!r} is not a flag" if extra else f"{command.arguments[len(others)]} is missing"
+        raise InputError(f"{problem}. Usage: {synopsis}")
+    command.run(values, *others)
+
+
+def main(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0] in {*_HELP, "help"}:
+        print(usage())
+        return 0
+    if arguments[0] == "--version":
+        print(f"a3jax {__version__}")
+        return 0
+    try:
+        _dispatch(arguments[0], arguments[1:])
+    except InputError as error:
+        print(f"a3jax: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("a3jax: interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def run() -> None:
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,88 @@
+"""The flags, and which commands take them."""
+
+import fractions
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from a3jax.attacks import ATTACKS
+from a3jax.cli.sources import DEMO
+from a3jax.errors import InputError
+
+# Each flag's definer, default and help.
+_FLAGS: dict[str, tuple[Any, Any, str]] = {
+    "model": (flags.DEFINE_string, None, "An architecture's name, package.module:function, or demo."),
+    "checkpoint": (
+        flags.DEFINE_string,
+        None,
+        "A PyTorch checkpoint for the architecture, or a path for the function.",
+    ),
+    "checkpoint_key": (
+        flags.DEFINE_string,
+        None,
+        "Which weights to take from a checkpoint that has several sets.",
+    ),
+    "data": (flags.DEFINE_string, None, "An .npz file with images and labels, or demo."),
+    "n": (flags.DEFINE_integer, None, "Use only the first n images."),
+    "norm": (flags.DEFINE_string, "Linf", "Linf, L2 or L1."),
+    "eps": (flags.DEFINE_string, None, "The radius for pixels in [0, 1], such as 8/255 or 0.3."),
+    "attack": (flags.DEFINE_string, None, f"One or more, with commas between, of: {', '.join(ATTACKS)}."),
+    "seed": (flags.DEFINE_integer, 0, "Picks every random draw."),
+    "batch_size": (
+        flags.DEFINE_integer,
+        None,
+        "The most images in one pass. By default it follows from the model.",
+    ),
+    "out": (flags.DEFINE_string, None, "A folder to save the report and the witnesses in."),
+    "progress": (flags.DEFINE_boolean, True, "Show progress on standard error."),
+}
+MODEL = ("model", "checkpoint", "checkpoint_key")
+DATA = ("data", "n")
+SEARCH = ("norm", "eps", "attack", "seed", "batch_size")
+OUTPUT = ("out", "progress")
+
+
+def define(names: Sequence[str]) -> flags.FlagValues:
+    """A command's own flags. They stay out of absl's global set, where a user's module may have the same."""
+    values = flags.FlagValues()
+    for name in names:
+        definer, default, text = _FLAGS[name]
+        definer(name, default, text, flag_values=values)
+    return values
+
+
+def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+    """Reads flags and flag files into `values`, and returns the other arguments."""
+    try:
+        return values(["a3jax", *arguments])[1:]
+    except UnicodeError as error:
+        raise InputError(f"A flag file is not plain text: {error}. Save it as UTF-8.") from error
+    except flags.Error as error:
+        raise InputError(str(error)) from error
+
+
+def parse_eps(text: str | None) -> float | None:
+    if text is None:
+        return None
+    numerator, slash, denominator = text.partition("/")
+    try:
+        return (
+            float(fractions.Fraction(numerator) / fractions.Fraction(denominator)) if slash else float(text)
+        )
+    except (ValueError, ZeroDivisionError, OverflowError) as error:
+        raise InputError(f"--eps={text} is not a number. Write it like 8/255 or 0.3.") from error
+
+
+def source(values: flags.FlagValues) -> dict[str, Any]:
+    """The flags that name the model and the data, with paths that hold in any folder."""
+    given = {name: values[name].value for name in (*MODEL, *DATA) if values[name].value is not None}
+    for name in ("checkpoint", "data"):
+        if given.get(name, DEMO) != DEMO:
+            given[name] = str(Path(given[name]).expanduser().absolute())
+    return given
+
+
+def search(values: flags.FlagValues) -> dict[str, Any]:
+    return {name: values[name].value for name in SEARCH} | {"eps": parse_eps(values.eps)}

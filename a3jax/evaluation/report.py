@@ -1,0 +1,132 @@
+"""The result of an evaluation, and how it prints."""
+
+import dataclasses
+import textwrap
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from a3jax.evaluation.checks import Finding
+from a3jax.evaluation.progress import duration
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackShare:
+    """What one attack added, on the images that the attacks before it had left."""
+
+    name: str
+    broken: int
+    forward_passes: int
+    backward_passes: int
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """docs/reports.md describes every field."""
+
+    norm: str
+    eps: float
+    attack: str
+    attack_settings: str
+    seed: int
+    stochastic: bool
+    classes: int
+    batch_size: int
+
+    clean_accuracy: float
+    robust_accuracy: float
+    findings: list[Finding]
+    notes: list[str]
+    shares: list[AttackShare]
+    forward_passes: int
+    backward_passes: int
+    padding_passes: int
+    seconds: float
+
+    versions: dict[str, str]
+    device: str
+    model_fingerprint: str
+    data_fingerprint: str
+    source: dict[str, Any]
+
+    labels: np.ndarray
+    robust: np.ndarray
+    status: np.ndarray
+    clean_predictions: np.ndarray
+    adversarial_predictions: np.ndarray
+    best_margin: np.ndarray
+    broken_by: np.ndarray
+    broken_at_forward: np.ndarray
+    broken_at_backward: np.ndarray
+    adversarial: np.ndarray
+    # The images that `adversarial` replaces, and where: with them, a saved run can be checked alone.
+    perturbed: np.ndarray
+    originals: np.ndarray
+
+    @property
+    def n(self) -> int:
+        return len(self.labels)
+
+    @property
+    def clean_count(self) -> int:
+        return int(np.sum(self.status != "misclassified"))
+
+    @property
+    def robust_count(self) -> int:
+        return int(self.robust.sum())
+
+    @property
+    def clean_interval(self) -> tuple[float, float]:
+        return confidence_interval(self.clean_accuracy, self.n)
+
+    @property
+    def robust_interval(self) -> tuple[float, float]:
+        return confidence_interval(self.robust_accuracy, self.n)
+
+    def __repr__(self) -> str:
+        def accuracy(name: str, share: float, count: int, interval: tuple[float, float]) -> str:
+            counted = f"{count:,}/{self.n:,}" + " by majority" * self.stochastic
+            return (
+                f"  {name:<16} {share:7.2%}  {counted}, 95% interval {interval[0]:.2%} to {interval[1]:.2%}"
+            )
+
+        lines = [
+            f"{self.attack} at {self.norm} eps={format_eps(self.eps)}, seed {self.seed}",
+            accuracy("Clean accuracy", self.clean_accuracy, self.clean_count, self.clean_interval),
+            accuracy("Robust accuracy", self.robust_accuracy, self.robust_count, self.robust_interval),
+            *format_findings(self.findings),
+            *(f"  Note: {note}" for note in self.notes),
+        ]
+        if len(self.shares) > 1:
+            lines += [
+                f"    {share.name:<14} broke {share.broken:>6,} in {share.forward_passes:>11,} forward and "
+                f"{share.backward_passes:>11,} backward passes"
+                for share in self.shares
+            ]
+        lines.append(
+            f"  {self.forward_passes:,} forward and {self.backward_passes:,} backward passes in "
+            f"{duration(self.seconds)} on {self.device} (a3jax {self.versions['a3jax']}, jax {self.versions['jax']})"
+        )
+        return "\n".join(lines)
+
+
+def confidence_interval(share: float, n: int) -> tuple[float, float]:
+    """The exact (Clopper-Pearson) 95% interval."""
+    k = share * n
+    low = special.betaincinv(k, n - k + 1, 0.025) if share > 0 else 0.0
+    high = special.betaincinv(k + 1, n - k, 0.975) if share < 1 else 1.0
+    return float(low), float(high)
+
+
+def format_eps(eps: float) -> str:
+    """8/255 where that is exactly what it is, and never rounded: 0.031 is another radius."""
+    levels = round(eps * 255, 3)
+    return f"{levels:g}/255" if len(repr(eps)) > 8 and levels / 255 == eps else repr(eps)
+
+
+def format_findings(findings: list[Finding]) -> list[str]:
+    return [
+        textwrap.fill(str(f), 100, initial_indent="  Finding ", subsequent_indent="    ") for f in findings
+    ]

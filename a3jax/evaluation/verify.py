@@ -1,0 +1,112 @@
+"""Re-checks a report against the model, trusting none of the search."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from a3jax.classifier import Model
+from a3jax.evaluation import storage
+from a3jax.evaluation.admission import admit
+from a3jax.evaluation.report import Report
+from a3jax.images import Images, read_labels
+from a3jax.runtime import packing
+from a3jax.runtime.model import CompiledModel
+from a3jax.threat import make_threat
+
+_LISTED = 5
+# How far, in standard deviations, a randomised model's score may move on new keys.
+_SIGMAS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    report: Report = dataclasses.field(repr=False)
+    problems: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        if self.problems:
+            return "\n  ".join(["Verification failed.", *self.problems])
+        witnesses = np.sum(self.report.status == "broken")
+        return (
+            f"Verified: all {witnesses:,} witnesses lie in the ball and the box and are misclassified, and the "
+            f"clean predictions agree.\n{self.report}"
+        )
+
+
+def verify(
+    report: Report | storage.StrPath, model: Model, images: Any = None, labels: Any = None
+) -> Verification:
+    """Checks every witness, every clean prediction and the headline figures of a report or its folder.
+
+    A report holds its own clean images. Pass `images` and `labels` to check that they are your test set.
+    """
+    report = report if isinstance(report, Report) else storage.load_report(report)
+    clean = np.array(report.adversarial, np.float32)
+    clean[report.perturbed] = report.originals
+    try:
+        saved = Images(clean)
+    except ValueError:
+        return Verification(report, ["Some saved images lie outside the box [0, 1]."])
+    problems = list(_check_data(report, saved, images, labels))
+    compiled = admit(model, saved, report.labels, None, report.seed + 1)
+    disagreements = list(_check_verdicts(report, saved, compiled))
+    if disagreements and compiled.fingerprint != report.model_fingerprint:
+        disagreements.append("The model's fingerprint differs from the report's: are these the same weights?")
+    return Verification(report, problems + disagreements)
+
+
+def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iterator[str]:
+    if saved.fingerprint(report.labels) != report.data_fingerprint:
+        yield "The saved clean images or labels are not those that were evaluated."
+    if images is not None:
+        given = Images(images)
+        truth = read_labels(report.labels if labels is None else labels, len(given))
+        if given.fingerprint(truth) != report.data_fingerprint:
+            yield "The given images or labels are not those that were evaluated."
+    if (report.robust != (report.status == "robust")).any():
+        yield "The images' statuses and robust flags disagree."
+
+
+def _check_verdicts(report: Report, clean: Images, model: CompiledModel) -> Iterator[str]:
+    threat = make_threat(report.norm, report.eps)
+
+    def judge(chunk: slice) -> tuple[np.ndarray, ...]:
+        labels, points, moved = report.labels[chunk], report.adversarial[chunk], report.perturbed[chunk]
+        before = model.verdict(clean[chunk], labels).correct
+        after = before.copy()
+        if moved.any():
+            after[moved] = model.verdict(np.asarray(points[moved], np.float32), labels[moved]).correct
+        return threat.admits(points, clean[chunk]), before, after
+
+    inside, before, after = packing.join([judge(chunk) for chunk in clean.chunks()])
+    noise = _SIGMAS * (0.5 / model.verdict_draws) ** 0.5 if report.stochastic else 0
+    right_before, broken = report.status != "misclassified", report.status == "broken"
+    faults = {
+        "witnesses lie outside the ball or the box": ~inside,
+        "witnesses are classified correctly": broken & (after > 0.5 + noise),
+        "images reported robust are misclassified": report.robust & (after < 0.5 - noise),
+        "clean predictions differ from the report": np.where(
+            right_before, before < 0.5 - noise, before > 0.5 + noise
+        ),
+    }
+    for fault, where in faults.items():
+        if where.any():
+            ids = np.flatnonzero(where)
+            yield f"{len(ids):,} {fault}: index {', '.join(map(str, ids[:_LISTED]))}" + "…" * (
+                len(ids) > _LISTED
+            )
+    for name, claimed, scores in (
+        ("clean", report.clean_accuracy, before),
+        ("robust", report.robust_accuracy, after),
+    ):
+        if not abs(claimed - scores.mean()) <= noise / report.n**0.5 + 1e-9:
+            yield f"The {name} accuracy is {scores.mean():.2%}, and the report says {claimed:.2%}."

@@ -1,0 +1,25 @@
+"""Pure `init` and `step` functions for one image. They propose points and never call the model."""
+
+from a3jax.kernels.apgd import Apgd
+from a3jax.kernels.base import Kernel, Query, Reply, Task
+from a3jax.kernels.fab import Fab
+from a3jax.kernels.odi import Bias, Odi
+from a3jax.kernels.pgd import Pgd
+from a3jax.kernels.square import Square
+from a3jax.kernels.starts import RandomCorner, SphereNoise, UniformNoise
+
+__all__ = [
+    "Apgd",
+    "Bias",
+    "Fab",
+    "Kernel",
+    "Odi",
+    "Pgd",
+    "Query",
+    "RandomCorner",
+    "Reply",
+    "SphereNoise",
+    "Square",
+    "Task",
+    "UniformNoise",
+]

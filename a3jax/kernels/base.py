@@ -1,0 +1,96 @@
+"""What a kernel is, and the messages that it trades with the driver."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from a3jax import losses
+from a3jax.errors import InputError
+from a3jax.losses import Loss, Objective
+from a3jax.threat import Threat
+
+T = TypeVar("T")
+
+
+class Task(NamedTuple):
+    """The image under attack."""
+
+    clean: jax.Array
+    label: jax.Array
+    rivals: jax.Array  # the wrong classes, likeliest first
+
+    @property
+    def classes(self) -> int:
+        return self.rivals.shape[-1] + 1
+
+    def aim(self, loss: ArrayLike, target_rank: ArrayLike = 1) -> Objective:
+        """A loss whose target, if it has one, is the wrong class of this rank, counted from 1."""
+        target = self.rivals[jnp.asarray(target_rank) - 1]
+        return losses.objective(loss, losses.gap_weights(self.label, target, self.classes))
+
+    def margin_or_gap(self, target_rank: ArrayLike) -> Objective:
+        """The margin for rank 0, else the gap to the wrong class of that rank."""
+        return self.aim(jnp.where(target_rank == 0, Loss.MARGIN, Loss.WEIGHTED), target_rank)
+
+
+class Query(NamedTuple):
+    """Where the kernel wants the model run next, and which loss it wants there."""
+
+    point: jax.Array
+    objective: Objective
+
+
+class Reply(NamedTuple):
+    """The model's answer to a query."""
+
+    loss: jax.Array
+    misclassified: jax.Array
+    gradient: jax.Array  # finite; zeros after a pass without a gradient
+
+
+class Kernel(abc.ABC):
+    """One search, as a state machine. Its fields are traced, so new settings compile nothing.
+
+    The driver calls `init`, then alternates a pass of the model with `step`. The point of the
+    last query, which is not evaluated, is where the next kernel of the round starts.
+    """
+
+    norms: ClassVar[tuple[str, ...]] = ("Linf", "L2", "L1")
+    # Whether queries may lie outside the ball, so that the driver has to measure them.
+    leaves_ball: ClassVar[bool] = False
+    # Whether this kernel follows an output direction, which ADI observes.
+    diversifies: ClassVar[bool] = False
+    # Whether this is a search without gradients, whose successes suggest that they are masked.
+    black_box: ClassVar[bool] = False
+
+    def phases(self, threat: Threat) -> tuple["Kernel", ...]:
+        """The kernels that carry out this one under the given norm."""
+        return (self,)
+
+    def passes(self, classes: int) -> Sequence[bool]:
+        """One entry for each pass of the model: whether it needs the gradient. Called on the host."""
+        return ()
+
+    @abc.abstractmethod
+    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, Any]:
+        """The first query and state."""
+
+    def step(
+        self, threat: Threat, task: Task, query: Query, state: Any, reply: Reply, index: jax.Array
+    ) -> tuple[Query, Any]:
+        """The next query and state, given the reply to pass number `index`."""
+        return query, state
+
+
+def select(condition: ArrayLike, chosen: T, other: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def checked_count(value: int, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{name} must be a whole number, at least {least}, and is {value!r}.")
+    return int(value)

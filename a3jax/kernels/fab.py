@@ -1,0 +1,77 @@
+"""The fast adaptive boundary attack (Croce and Hein 2020)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, select
+from a3jax.losses import Loss
+from a3jax.pytrees import traced_fields
+from a3jax.solvers import TINY
+from a3jax.threat import Threat
+
+_OVERSHOOT = 1.05
+_MOST_PULL = 0.1  # the largest weight of the move from the clean image
+_RETREAT = 0.9
+
+
+class Plane(NamedTuple):
+    """The boundary to one class, linearised at the current point."""
+
+    normal: jax.Array
+    gap: jax.Array
+    distance: jax.Array
+
+
+@traced_fields
+class Fab(Kernel):
+    """Seeks the nearest misclassified point by projecting onto the linearised boundary.
+
+    A step takes one gradient for each class in play, then looks at the new point. With a
+    `target_rank` from 1 that is the wrong class of that rank; with 0 it is every wrong class.
+    """
+
+    steps: int = 100
+    target_rank: int = 0
+
+    leaves_ball = True
+
+    def passes(self, classes: int) -> Sequence[bool]:
+        gradients = 1 if self.target_rank else classes - 1
+        return ([True] * gradients + [False]) * checked_count(self.steps, "The number of FAB steps")
+
+    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, Plane]:
+        plane = Plane(jnp.zeros_like(start), jnp.float32(0), jnp.float32(jnp.inf))
+        return Query(start, task.aim(Loss.WEIGHTED, jnp.maximum(self.target_rank, 1))), plane
+
+    def step(
+        self, threat: Threat, task: Task, query: Query, state: Plane, reply: Reply, index: jax.Array
+    ) -> tuple[Query, Plane]:
+        gradients = jnp.where(self.target_rank > 0, 1, task.classes - 1)
+        position = index % (gradients + 1)
+        distance = jnp.abs(reply.loss) / jnp.maximum(threat.dual_length(reply.gradient), TINY)
+        nearer = (position == 0) | (distance < state.distance)
+        plane = select(nearer, Plane(reply.gradient, reply.loss, distance), state)
+
+        def retreat() -> jax.Array:
+            crossed = (position == gradients) & reply.misclassified
+            return jnp.where(crossed, task.clean + _RETREAT * (query.point - task.clean), query.point)
+
+        point = jax.lax.cond(
+            position == gradients - 1, lambda: _cross(threat, task, query.point, plane), retreat
+        )
+        next_rank = jnp.where(self.target_rank > 0, self.target_rank, (position + 1) % (gradients + 1) + 1)
+        return Query(point, task.aim(Loss.WEIGHTED, jnp.minimum(next_rank, task.classes - 1))), plane
+
+
+def _cross(threat: Threat, task: Task, point: jax.Array, plane: Plane) -> jax.Array:
+    """Steps just over the plane, leaning towards the clean image's own way there."""
+    gap_at_clean = plane.gap + jnp.sum(plane.normal * (task.clean - point))
+    from_point = threat.move_to_plane(point, plane.normal, plane.gap)
+    from_clean = threat.move_to_plane(task.clean, plane.normal, gap_at_clean)
+    near, far = (jnp.maximum(threat.length(move), 1e-8) for move in (from_point, from_clean))
+    pull = jnp.minimum(near / (near + far), _MOST_PULL)
+    blend = (1 - pull) * (point + _OVERSHOOT * from_point) + pull * (task.clean + _OVERSHOOT * from_clean)
+    return jnp.clip(jnp.where(jnp.isnan(blend), point, blend), 0, 1)

@@ -1,0 +1,44 @@
+"""Random starting points."""
+
+from collections.abc import Sequence
+
+import jax
+
+from a3jax import keys
+from a3jax.kernels.base import Kernel, Query, Task
+from a3jax.losses import Loss
+from a3jax.pytrees import traced_fields
+from a3jax.threat import Threat
+
+
+@traced_fields
+class UniformNoise(Kernel):
+    """The image plus uniform noise in [-eps, eps], projected."""
+
+    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, None]:
+        noise = 2 * keys.uniform(key, start.shape) - 1
+        return Query(threat.project(start + threat.eps * noise, task.clean), task.aim(Loss.MARGIN)), None
+
+
+@traced_fields
+class SphereNoise(Kernel):
+    """A random point at `radius` times eps from the image."""
+
+    radius: float = 1.0
+
+    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, None]:
+        return Query(threat.scaled(self.radius).on_sphere(key, task.clean), task.aim(Loss.MARGIN)), None
+
+
+@traced_fields
+class RandomCorner(Kernel):
+    """One look at a random corner of the Linf ball."""
+
+    norms = ("Linf",)
+
+    def passes(self, classes: int) -> Sequence[bool]:
+        return [False]
+
+    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, None]:
+        corner = start + threat.eps * keys.signs(keys.uniform(key, start.shape))
+        return Query(threat.project(corner, task.clean), task.aim(Loss.MARGIN)), None

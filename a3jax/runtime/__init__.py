@@ -1,0 +1,1 @@
+"""Runs kernels against a model: batches, passes, witnesses and the ledger."""

@@ -1,0 +1,64 @@
+"""Cuts any number of images into batches of a few fixed sizes."""
+
+import math
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from a3jax.runtime import jaxprs
+
+T = TypeVar("T")
+
+_SMALLEST = 4
+# A CPU is fastest while a layer's output stays in cache; an accelerator wants as much as fits.
+_CPU_LAYER_BYTES = 2 << 20
+_CPU_RANGE = (16, 64)
+_ACCELERATOR_RANGE = (8, 1024)
+_ASSUMED_DEVICE_BYTES = 8 << 30
+
+
+def automatic_batch_size(program: Any, traced_size: int) -> int:
+    """A power of two, from the size of the model's activations."""
+    outputs = (var.aval for equation in jaxprs.equations(program) for var in equation.outvars)
+    per_image = [
+        4 * aval.size / traced_size for aval in outputs if getattr(aval, "shape", ())[:1] == (traced_size,)
+    ]
+    if jax.default_backend() == "cpu":
+        (least, most), fitting = _CPU_RANGE, _CPU_LAYER_BYTES / max(per_image, default=1)
+    else:
+        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_DEVICE_BYTES)
+        (least, most), fitting = _ACCELERATOR_RANGE, memory / 2 / max(sum(per_image), 1)
+    return 2 ** int(math.log2(min(max(fitting, least), most)))
+
+
+def ladder(batch_size: int, images: int) -> tuple[int, ...]:
+    """The batch sizes of one evaluation, largest first. Each costs a compilation, so there are three at most."""
+    largest = min(batch_size, 4 ** math.ceil(math.log(images, 4) - 1e-9))
+    smallest = min(_SMALLEST, largest)
+    return tuple(sorted({max(largest // shrink, smallest) for shrink in (1, 4, 16)}, reverse=True))
+
+
+def cover(count: int, sizes: tuple[int, ...]) -> list[int]:
+    """Batch sizes that hold `count` images with less padding than the smallest batch."""
+    left = math.ceil(count / sizes[-1]) * sizes[-1]
+    batches: list[int] = []
+    for size in sizes:
+        batches += [size] * (left // size)
+        left %= size
+    return batches + [sizes[-1]] * (sum(batches) < count)
+
+
+def split(rows: T, sizes: list[int]) -> list[T]:
+    """Cuts host arrays into batches. Padding repeats the last row."""
+    ends = np.cumsum(sizes)
+    return [take(rows, np.arange(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
+
+
+def join(batches: list[T]) -> T:
+    """Brings batches to the host as one."""
+    return jax.tree.map(lambda *parts: np.concatenate([np.asarray(part) for part in parts]), *batches)
+
+
+def take(rows: T, index: np.ndarray) -> T:
+    return jax.tree.map(lambda array: array.take(index, axis=0, mode="clip"), rows)

@@ -1,0 +1,93 @@
+"""The device side of the driver: kernels mapped over a masked batch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from a3jax import keys
+from a3jax.kernels import Kernel, Query, Reply, Task
+from a3jax.kernels.base import select
+from a3jax.runtime.passes import Observation
+from a3jax.threat import TOLERANCE, Threat
+
+# Float32 sums can put a point of the sphere this far outside it. The host pulls witnesses back in.
+_ROUNDING = 1e-5
+
+
+class Record(NamedTuple):
+    """The best that a round has found for one image. It stops changing once the image is `done`."""
+
+    point: jax.Array
+    logits: jax.Array
+    margin: jax.Array
+    misclassified: jax.Array
+    found_at: jax.Array  # the round's pass that found the point
+    best_gaps: jax.Array  # for each class, over all passes
+    direction: jax.Array  # ODI's, if the round has one
+    health: jax.Array
+    done: jax.Array
+
+
+class Batch(NamedTuple):
+    ids: jax.Array
+    task: Task
+    record: Record
+    query: Query
+    state: Any
+
+
+@jax.jit
+def begin(kernel: Kernel, threat: Threat, key: jax.Array, batch: Batch) -> tuple[Query, Any]:
+    """Starts a kernel on each image, from where the last one ended."""
+
+    def begin_one(image_id: jax.Array, task: Task, start: jax.Array) -> tuple[Query, Any]:
+        return kernel.init(threat, task, start, keys.fold(key, image=image_id))
+
+    return _plain_types(jax.vmap(begin_one)(batch.ids, batch.task, batch.query.point))
+
+
+@jax.jit
+def advance(
+    kernel: Kernel,
+    threat: Threat,
+    batch: Batch,
+    observation: Observation,
+    index: jax.Array,
+    earlier: jax.Array,
+) -> tuple[Record, Query, Any]:
+    """Records the reply to the kernel's pass `index`, which follows `earlier` others, and takes a step."""
+
+    def advance_one(row: Batch, seen: Observation) -> tuple[Record, Query, Any]:
+        _, task, record, query, state = row
+        counts = ~record.done
+        if kernel.leaves_ball:
+            counts &= threat.length(query.point - task.clean) <= threat.eps * (1 + _ROUNDING) + TOLERANCE
+        # A tie can be a misclassification, so that comes before the margin.
+        wrong, was_wrong = seen.misclassified, record.misclassified
+        better = counts & ((wrong > was_wrong) | ((wrong == was_wrong) & (seen.margin > record.margin)))
+        found = record._replace(
+            point=query.point,
+            logits=seen.logits,
+            margin=seen.margin,
+            misclassified=wrong,
+            found_at=earlier + index,
+            done=seen.clearly_misclassified,
+        )
+        gaps = jnp.where(counts, seen.logits - seen.logits[task.label], -jnp.inf)
+        record = select(better, found, record)._replace(
+            best_gaps=jnp.maximum(record.best_gaps, gaps),
+            direction=query.objective.weights if kernel.diversifies else record.direction,
+            health=record.health + jnp.where(record.done, 0, seen.health),
+        )
+        gradient = jnp.zeros_like(query.point) if seen.gradient is None else seen.gradient
+        return record, *kernel.step(
+            threat, task, query, state, Reply(seen.loss, wrong > 0.5, gradient), index
+        )
+
+    return _plain_types(jax.vmap(advance_one)(batch, observation))
+
+
+def _plain_types(tree: Any) -> Any:
+    """Drops weak types, which a trip through the host would drop too, at the cost of a compilation."""
+    return jax.tree.map(lambda array: jnp.asarray(array, array.dtype), tree)
