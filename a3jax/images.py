@@ -72,8 +72,9 @@ class Images:
         else:
             remedy = "They look standardised: pass them as they were before that."
         raise InputError(
-            f"Pixels must lie in [0, 1], where eps is measured, and these range from {low:.7g} to {high:.7g}. "
-            f"{remedy} Any normalisation belongs inside the model, as in lambda x: model((x - mean) / std)."
+            f"Pixels must lie in [0, 1], where eps is measured, and these range from {low:.7g} to "
+            f"{high:.7g}. {remedy} Any normalisation belongs inside the model, as in "
+            "lambda x: model((x - mean) / std)."
         )
 
 

@@ -18,6 +18,6 @@ def traced_fields(cls: type[T]) -> type[T]:
     cls = dataclasses.dataclass(frozen=True)(cls)
     names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
     jax.tree_util.register_pytree_node(
-        cls, lambda node: ([getattr(node, name) for name in names], cls), lambda cls, values: cls(*values)
+        cls, lambda node: ([getattr(node, name) for name in names], None), lambda _, values: cls(*values)
     )
     return cls

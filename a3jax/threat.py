@@ -69,13 +69,16 @@ class Threat(abc.ABC):
     def admits(self, points: np.ndarray, clean: np.ndarray) -> np.ndarray:
         """Which points lie in the ball and the box. This is the test that every witness passes."""
         in_box = ((points >= 0) & (points <= 1)).all(axis=tuple(range(1, points.ndim)))
-        return in_box & (self.distances(points, clean) <= self.eps + TOLERANCE)
+        return in_box & self.reaches(self.distances(points, clean))
+
+    def reaches(self, distances: np.ndarray) -> np.ndarray:
+        return distances <= self.eps + TOLERANCE
 
     def pull_inside(self, points: np.ndarray, clean: np.ndarray) -> np.ndarray:
         """Shrinks the points that float32 sums left just outside the ball."""
         points = points.copy()
         distances = self.distances(points, clean)
-        for row in np.flatnonzero(distances > self.eps + TOLERANCE):
+        for row in np.flatnonzero(~self.reaches(distances)):
             offset = (points[row].astype(np.float64) - clean[row]) * (self.eps / distances[row])
             rounded = (clean[row] + offset).astype(np.float32)
             overshot = np.abs(rounded.astype(np.float64) - clean[row]) > np.abs(offset)

@@ -51,9 +51,7 @@ def pgd(
         )
     images, labels = jnp.asarray(images), jnp.asarray(labels)
     if labels.shape != images.shape[:1] or not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise InputError(
-            f"pgd takes one integer label for each of the {len(images)} images, not {labels.dtype} shaped {labels.shape}."
-        )
+        raise InputError(f"pgd takes {len(images)} integer labels, not {labels.dtype} shaped {labels.shape}.")
     clean = images.astype(jnp.float32) / (255 if images.dtype == jnp.uint8 else 1)
 
     def gradient(points: jax.Array) -> jax.Array:

@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
+
+from tests.linear import Linear
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +14,22 @@ def reference_dir():
     if not folder:
         pytest.skip("needs real checkpoints and test sets: set A3JAX_REFERENCE_DIR")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def linear():
+    return Linear.make()
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

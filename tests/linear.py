@@ -7,6 +7,8 @@ import numpy as np
 import a3jax
 
 ORDERS = {"Linf": np.inf, "L2": 2, "L1": 1}
+# Exact on a linear model of up to ten classes, in a tenth of a second.
+QUICK = a3jax.attacks.mt_pgd(steps=12, restarts=9, targets=9)
 
 
 def apply(params, images):
@@ -81,6 +83,10 @@ class Linear:
             eps=self.half_eps(norm) if eps is None else eps,
             **{"progress": False, **options},
         )
+
+    def assert_exact(self, report):
+        np.testing.assert_array_equal(report.robust, self.exact(report.norm, report.eps))
+        assert report.robust_accuracy == report.robust.mean()
 
 
 def assert_witnesses(report, images, logits_of):

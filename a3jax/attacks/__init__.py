@@ -1,6 +1,7 @@
 """Attacks as host-side policy: which kernels run on which images, and when."""
 
 from a3jax.attacks.a3 import A3, PaperA3
+from a3jax.attacks.a3_plus import A3Plus
 from a3jax.attacks.adi import Adi
 from a3jax.attacks.autoattack import AutoAttack, apgd_ce, apgd_dlr, apgd_targeted, fab, fab_targeted, square
 from a3jax.attacks.base import Attack
@@ -12,6 +13,7 @@ from a3jax.attacks.restarts import Restarts
 __all__ = [
     "A3",
     "ATTACKS",
+    "A3Plus",
     "Adi",
     "Attack",
     "AutoAttack",

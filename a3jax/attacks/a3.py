@@ -115,7 +115,7 @@ def _adjusted(number: int, masked: bool, rules: _ClassRules, ledger: Ledger) -> 
     if rules.longer:
         restarts = 32 if number == len(USUAL) - 1 and not masked else stage.restarts + 1
         stage = stage._replace(attack_steps=stage.attack_steps + 10, restarts=restarts)
-    if len(ledger.survivors) < _FEW_SURVIVORS * len(ledger):
+    if np.sum(ledger.correct > 0) < _FEW_SURVIVORS * len(ledger):
         stage = stage._replace(share=1, restarts=stage.restarts + 10)
     return stage
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from a3jax.kernels import Kernel
 from a3jax.runtime.ledger import Ledger
 from a3jax.runtime.model import Passes
 from a3jax.runtime.rounds import Round
@@ -17,11 +18,15 @@ class Attack(abc.ABC):
 
     @abc.abstractmethod
     def rounds(self, ledger: Ledger) -> Iterator[Round]:
-        """Yields rounds one by one. The ledger holds each round's results by the time the next is asked for."""
+        """Yields rounds one by one. Each one's results are in the ledger before the next is asked for."""
 
     def parts(self, ledger: Ledger) -> tuple["Attack", ...]:
         """The attacks that the report lists for this one."""
         return (self,)
+
+    def kernels(self, ledger: Ledger) -> set[Kernel]:
+        """One of each kernel that it may use, so that they can be checked and compiled before the work."""
+        return {kernel for round_ in self.rounds(ledger) for kernel in round_.kernels}
 
     def forecast(self, ledger: Ledger, rounds_done: int = 0) -> Passes:
         """What the remaining rounds cost if no more images fall."""

@@ -8,6 +8,12 @@ from a3jax.errors import InputError
 from a3jax.runtime.ledger import Ledger
 
 
+def nearest_first(ledger: Ledger) -> np.ndarray:
+    """All survivors, in order of their best margin so far."""
+    survivors = ledger.survivors
+    return survivors[np.argsort(-ledger.best_margin[survivors], kind="stable")]
+
+
 @dataclasses.dataclass(frozen=True)
 class Keep:
     """The `share` of all survivors with the best margin so far, but no fewer than `floor`."""
@@ -19,9 +25,21 @@ class Keep:
         return min(max(int(self.share * survivors + 1e-9), self.floor), survivors)
 
     def choose(self, ledger: Ledger) -> np.ndarray:
-        survivors = ledger.survivors
-        order = np.argsort(-ledger.best_margin[survivors], kind="stable")
-        return np.sort(survivors[order[: self.count(len(survivors))]])
+        ranked = nearest_first(ledger)
+        return np.sort(ranked[: self.count(len(ranked))])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chosen:
+    """Just these images."""
+
+    ids: np.ndarray
+
+    def count(self, survivors: int) -> int:
+        return min(len(self.ids), survivors)
+
+    def choose(self, ledger: Ledger) -> np.ndarray:
+        return np.sort(self.ids)
 
 
 @dataclasses.dataclass(frozen=True)

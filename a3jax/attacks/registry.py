@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 
 from a3jax.attacks import autoattack, baselines
 from a3jax.attacks.a3 import A3, PaperA3
+from a3jax.attacks.a3_plus import A3Plus
 from a3jax.attacks.base import Attack
 from a3jax.errors import InputError
 
 AttackChoice = str | Attack | Sequence[str | Attack]
 
 _BUILDERS: tuple[Callable[[], Attack], ...] = (
+    A3Plus,
     A3,
     PaperA3,
     autoattack.AutoAttack,

@@ -10,7 +10,7 @@ import a3jax
 from a3jax import demo
 from a3jax.cli import options, sources
 from a3jax.errors import InputError
-from a3jax.threat import make_threat
+from a3jax.evaluation.request import choose_attacks, make_threats
 
 
 class Command(NamedTuple):
@@ -20,11 +20,12 @@ class Command(NamedTuple):
     arguments: tuple[str, ...] = ()
 
 
-def _inputs(source: dict[str, Any], search: dict[str, Any]) -> tuple[Any, ...]:
+def _inputs(source: dict[str, Any], search: dict[str, Any]) -> tuple[Any, Any, Any]:
     for name, example in (("model", "trades_small_cnn"), ("data", "FILE.npz")):
         if name not in source:
             raise InputError(f"--{name} is missing. Give it as in --{name}={example}.")
-    make_threat(search["norm"], search["eps"])  # refuses before any file is read
+    # These refuse before any file is read.
+    choose_attacks(search["attack"], search["budget"], make_threats(search["norm"], search["eps"])[0])
     return sources.load_model(source), *sources.load_data(source)
 
 

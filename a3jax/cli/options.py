@@ -1,6 +1,7 @@
 """The flags, and which commands take them."""
 
 import fractions
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,13 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "data": (flags.DEFINE_string, None, "An .npz file with images and labels, or demo."),
     "n": (flags.DEFINE_integer, None, "Use only the first n images."),
     "norm": (flags.DEFINE_string, "Linf", "Linf, L2 or L1."),
-    "eps": (flags.DEFINE_string, None, "The radius for pixels in [0, 1], such as 8/255 or 0.3."),
+    "eps": (
+        flags.DEFINE_string,
+        None,
+        "The radius for pixels in [0, 1], such as 8/255 or 0.3, or several with commas between.",
+    ),
     "attack": (flags.DEFINE_string, None, f"One or more, with commas between, of: {', '.join(ATTACKS)}."),
+    "budget": (flags.DEFINE_string, None, "The most gradients for each image, or quick. For a3-plus."),
     "seed": (flags.DEFINE_integer, 0, "Picks every random draw."),
     "batch_size": (
         flags.DEFINE_integer,
@@ -40,7 +46,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
 }
 MODEL = ("model", "checkpoint", "checkpoint_key")
 DATA = ("data", "n")
-SEARCH = ("norm", "eps", "attack", "seed", "batch_size")
+SEARCH = ("norm", "eps", "attack", "budget", "seed", "batch_size")
 OUTPUT = ("out", "progress")
 
 
@@ -63,9 +69,24 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
         raise InputError(str(error)) from error
 
 
-def parse_eps(text: str | None) -> float | None:
-    if text is None:
-        return None
+def parse_radii(text: str | None) -> list[float] | None:
+    if text is not None and re.fullmatch(r"\d+,\d+", text):
+        whole, rest = text.split(",")
+        raise InputError(
+            f"--eps={text} is ambiguous. Write {whole}.{rest} for one radius, or {whole}.0,{rest} for two."
+        )
+    return None if text is None else [parse_eps(radius) for radius in text.split(",")]
+
+
+def parse_budget(text: str | None) -> float | str | None:
+    """A number if it is one. The library knows the presets, and refuses the rest."""
+    try:
+        return text and float(text)
+    except ValueError:
+        return text
+
+
+def parse_eps(text: str) -> float:
     numerator, slash, denominator = text.partition("/")
     try:
         return (
@@ -85,4 +106,7 @@ def source(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def search(values: flags.FlagValues) -> dict[str, Any]:
-    return {name: values[name].value for name in SEARCH} | {"eps": parse_eps(values.eps)}
+    return {name: values[name].value for name in SEARCH} | {
+        "eps": parse_radii(values.eps),
+        "budget": parse_budget(values.budget),
+    }

@@ -46,7 +46,7 @@ def _open(classifier: Classifier, shape: tuple[int, ...], batch_size: int | None
         if isinstance(error, InputError):
             raise
         raise InputError(
-            f"The model fails on a batch of float32 images shaped {shape[1:]}, with {tracing.first_line(error)}\n"
+            f"The model fails on float32 images shaped {shape[1:]}, with {tracing.first_line(error)}\n"
             "It must work under jax.jit at any batch size: jax.numpy in place of NumPy, no Python branch on "
             "pixel values, and in inference mode, updating no state. One that takes a random key goes in "
             "a3jax.Classifier(apply, params, stochastic=True)."

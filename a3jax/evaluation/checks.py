@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from a3jax.images import Images
-from a3jax.kernels import Query
-from a3jax.losses import Loss, Objective
 from a3jax.runtime import jaxprs, packing
 from a3jax.runtime.ledger import Ledger
 from a3jax.runtime.model import CompiledModel
-from a3jax.runtime.passes import Health, Observation
+from a3jax.runtime.passes import Health, Observation, margin_query
 from a3jax.threat import Threat
 
 _PROBE_IMAGES = 32
+_PROBE_SHARE = 0.125  # of the gradients that the whole evaluation may take
 _PROBE_STEP = 1 / 255
 _UPHILL_SHARE = 0.75  # of the probe's steps must beat their opposites
 _ZERO_GRADIENT_SHARE = 0.1  # a sound ReLU network has a few dead spots
@@ -60,15 +59,15 @@ def check_outputs(model: CompiledModel, outputs: np.ndarray, accuracy: float) ->
     if (tied := np.mean(top[:, 0] == top[:, 1])) > _TIED_SHARE:
         yield Finding(
             "tied-logits",
-            f"The two largest logits are equal on {tied:.0%} of the images, so the order of the classes decides "
-            "those predictions. Check that the weights are loaded.",
+            f"The two largest logits are equal on {tied:.0%} of the images, so the order of the classes "
+            "decides those predictions. Check that the weights are loaded.",
         )
     chance = 1 / model.classes
     if accuracy < chance + 0.1 * (1 - chance):
         yield Finding(
             "near-chance",
-            f"Clean accuracy is {accuracy:.1%}, near the {chance:.1%} of guessing. Suspect the preprocessing, "
-            "the labels or the weights.",
+            f"Clean accuracy is {accuracy:.1%}, near the {chance:.1%} of guessing. Suspect the "
+            "preprocessing, the labels or the weights.",
         )
 
 
@@ -115,9 +114,14 @@ def _iterates(equation: Any) -> bool:
     )
 
 
-def check_gradients(model: CompiledModel, images: Images, labels: np.ndarray) -> Iterator[Finding]:
+def check_gradients(
+    model: CompiledModel, images: Images, labels: np.ndarray, budget: float
+) -> Iterator[Finding]:
     """Takes the margin's gradient on a sample, and tries one small step along it and one against it."""
-    ids = np.linspace(0, len(images) - 1, _PROBE_IMAGES).astype(int)
+    count = int(min(_PROBE_IMAGES, _PROBE_SHARE * budget / model.search_draws))
+    if not count or sum(packing.cover(count, model.sizes)) * model.search_draws > budget:
+        return
+    ids = np.linspace(0, len(images) - 1, count).astype(int)
     points, labels = images[ids], labels[ids]
     # Noise makes repeats of a few images into new trials.
     repeats = np.flatnonzero(np.diff(ids, prepend=-1) == 0)
@@ -134,18 +138,15 @@ def check_gradients(model: CompiledModel, images: Images, labels: np.ndarray) ->
     if decided >= _PROBE_IMAGES // 4 and uphill < _UPHILL_SHARE * decided:
         yield Finding(
             "misleading-gradients",
-            f"A step along the gradient beat a step against it on only {uphill} of {decided} trials, {_OVERSTATED}.",
+            f"A step along the gradient beat a step against it on only {uphill} of {decided} trials, "
+            f"{_OVERSTATED}.",
         )
 
 
 def observe_margin(
     model: CompiledModel, points: np.ndarray, labels: np.ndarray, gradient: bool = False
 ) -> Observation:
-    goal: Any = (
-        np.full(len(labels), Loss.MARGIN, np.int32),
-        np.zeros((len(labels), model.classes), np.float32),
-    )
-    rows = Query(points, Objective(*goal)), labels  # type: ignore[arg-type]
+    rows = margin_query(points, model.classes), labels
     batches = packing.split(rows, packing.cover(len(labels), model.sizes))
     seen = packing.join([model.observe(*batch, gradient=gradient) for batch in batches])
     return packing.take(seen, np.arange(len(labels)))
@@ -173,11 +174,11 @@ def _check_health(counts: np.ndarray, where: str) -> Iterator[Finding]:
     if count := counts[Health.NON_FINITE_GRADIENTS]:
         yield Finding(
             "non-finite-gradients",
-            f"{count} input gradients {where} held NaN or infinite values. The search stepped off those pixels, "
-            "but may be weaker for it. Look for a square root, logarithm or division at 0.",
+            f"{count} input gradients {where} held NaN or infinite values. The search stepped off those "
+            "pixels, but may be weaker for it. Look for a square root, logarithm or division at 0.",
         )
     if count := counts[Health.NON_FINITE_LOGITS]:
         yield Finding(
             "non-finite-logits",
-            f"{count} passes {where} gave NaN or infinite logits. An image with a NaN logit counts as broken.",
+            f"{count} passes {where} gave NaN or infinite logits. An image with a NaN counts as broken.",
         )

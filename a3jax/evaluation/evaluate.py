@@ -16,7 +16,7 @@ from a3jax.errors import InputError
 from a3jax.evaluation import storage
 from a3jax.evaluation.progress import Progress
 from a3jax.evaluation.report import Report
-from a3jax.evaluation.request import make_request
+from a3jax.evaluation.request import Budget, Radii, make_request
 from a3jax.evaluation.run import Run
 from a3jax.version import __version__
 
@@ -26,13 +26,14 @@ def evaluate(
     images: Any,
     labels: Any,
     norm: str = "Linf",
-    eps: float | None = None,
+    eps: Radii = None,
     attack: AttackChoice | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     out_dir: storage.StrPath | None = None,
     progress: bool = True,
     *,
+    budget: Budget = None,
     source: Mapping[str, Any] | None = None,
 ) -> Report:
     """Measures a classifier's robust accuracy.
@@ -43,14 +44,17 @@ def evaluate(
         images: NHWC floats in [0, 1], or uint8 meaning value/255. Any shape after the first axis works.
         labels: One class number for each image, or one-hot rows.
         norm: "Linf", "L2" or "L1".
-        eps: The radius, for pixels in [0, 1]. It has no default.
+        eps: The radius, for pixels in [0, 1]. It has no default. With a list of radii, the report is
+            for the largest, and `report.curve` has the robust accuracy at each.
         attack: A name in `a3jax.attacks.ATTACKS`, an attack object, or a list of them, each of which
-            gets the survivors of those before. The default is "a3", or "autoattack" under L1.
+            gets the survivors of those before. The default is "a3-plus", or "autoattack" under L1.
         seed: Picks every random draw.
         batch_size: The most images in one pass of the search. By default it follows from the model.
         out_dir: A folder to save the report in. If it holds this same evaluation, that is returned
             at once; if it holds another, the call is refused.
         progress: Whether to show progress on standard error.
+        budget: The most gradients that "a3-plus" may take for each image given, or "quick" for 20.
+            By default it stops when images stop falling.
         source: Anything JSON can hold about where the model and data came from, kept in the report.
 
     Raises:
@@ -58,10 +62,11 @@ def evaluate(
     """
     started = time.perf_counter()
     source = storage.as_json(dict(source or {}))
-    request = make_request(model, images, labels, norm, eps, attack, seed, batch_size)
+    request = make_request(model, images, labels, norm, eps, attack, seed, batch_size, budget)
     settings = {
-        "norm": request.threat.name,
-        "eps": request.threat.eps,
+        "norm": request.threats[-1].name,
+        "eps": request.threats[-1].eps,
+        "radii": [threat.eps for threat in request.threats],
         "attack": request.attack_name,
         "attack_settings": ", ".join(map(repr, request.attacks)),
         "seed": request.seed,
@@ -71,7 +76,7 @@ def evaluate(
     with contextlib.nullcontext() if out_dir is None else storage.claim(out_dir) as folder:
         if folder and (finished := storage.finished_report(folder, settings)):
             return finished
-        run = Run(request.model, request.images, request.labels, request.threat, request.seed)
+        run = Run(request)
         with contextlib.closing(Progress(progress)) as display:
             run.attack(request.attacks, display)
         results = _per_image(run) | _totals(run)
@@ -106,6 +111,7 @@ def _per_image(run: Run) -> dict[str, Any]:
         "broken_by": np.where(broken, ledger.fell_to, "").astype(str),
         "broken_at_forward": np.where(broken, ledger.fell_at_passes[:, 0], -1),
         "broken_at_backward": np.where(broken, ledger.fell_at_passes[:, 1], -1),
+        "witness_distance": run.witness_distances(),
         "adversarial": adversarial,
         "perturbed": perturbed,
         "originals": originals,

@@ -14,7 +14,7 @@ from a3jax.evaluation import checks
 from a3jax.evaluation.checks import Finding
 from a3jax.evaluation.progress import Progress, duration
 from a3jax.evaluation.report import format_findings
-from a3jax.evaluation.request import Request, make_request
+from a3jax.evaluation.request import Budget, Radii, Request, make_request
 from a3jax.evaluation.run import Run
 from a3jax.images import Images
 from a3jax.runtime.ledger import Ledger
@@ -50,17 +50,23 @@ def check(
     images: Any,
     labels: Any,
     norm: str = "Linf",
-    eps: float | None = None,
+    eps: Radii = None,
     attack: AttackChoice | None = None,
     seed: int = 0,
     batch_size: int | None = None,
+    *,
+    budget: Budget = None,
 ) -> CheckReport:
     """The model checks alone, with an estimate of the time that `evaluate` would take on these arguments."""
-    request = make_request(model, images, labels, norm, eps, attack, seed, batch_size)
+    request = make_request(model, images, labels, norm, eps, attack, seed, batch_size, budget)
     count = len(request.images)
     # At random, since a test set may be sorted by class or repeat with a period.
     ids = np.sort(np.random.default_rng(0).permutation(count)[:_SAMPLE])
-    run = Run(request.model, Images(request.images[ids]), request.labels[ids], request.threat, request.seed)
+    run = Run(
+        request._replace(
+            images=Images(request.images[ids]), labels=request.labels[ids], threats=request.threats[-1:]
+        )
+    )
     trial = apgd_dlr(_TRIAL_STEPS) if run.ledger.differentiable else square(_TRIAL_STEPS)
     run.attack([trial], Progress(enabled=False))
 
@@ -79,13 +85,14 @@ def _forecast(request: Request, sample: Ledger) -> Passes:
     rows = np.arange(len(request.images)) % len(sample)
     logits = np.zeros((len(rows), sample.classes), np.float32)
     whole = Ledger(
-        request.threat,
+        sample.threat,
         sample.labels[rows],
         Verdict(logits, sample.labels[rows], sample.correct[rows]),
         logits,
     )
     whole.differentiable, whole.gradients_trusted = sample.differentiable, sample.gradients_trusted
-    forecasts = [attack.forecast(whole) for attack in request.attacks if request.threat.eps]
+    whole.draws = sample.draws
+    forecasts = [attack.forecast(whole) for attack in request.attacks if sample.threat.eps]
     search = functools.reduce(Passes.plus, forecasts, Passes()).times(request.model.search_draws)
     return search.plus(Passes(len(rows) * request.model.verdict_draws))
 

@@ -8,7 +8,7 @@ from tqdm import tqdm
 from a3jax.runtime.model import Passes
 
 _PLAIN_INTERVAL = 30.0  # seconds between lines within a stage
-_QUIET_INTERVAL = 1.0  # and between any two lines
+_QUIET_INTERVAL = 3.0  # and between any two lines
 _BAR_INTERVAL = 0.2
 
 
@@ -29,6 +29,11 @@ class Progress:
         """A new round starts, and the whole run now looks like costing `total`."""
         self._stage, self._total = stage, sum(total)
 
+    def announce(self, text: str) -> None:
+        """Says what a pause is for. Only a terminal needs that."""
+        if self._bar is not None:
+            self._bar.set_description_str(text)
+
     def due(self) -> bool:
         waited = time.monotonic() - self._shown_at
         if self._bar is not None:
@@ -39,7 +44,7 @@ class Progress:
 
     def show(self, done: Passes, robust_accuracy: float) -> None:
         now, work = time.monotonic(), sum(done)
-        # The pace is taken from the first step on, which leaves most compilation out of it.
+        # The pace is taken from the first step on, which leaves compilation out of it.
         since, work_before = self._paced_from = self._paced_from or (now, work)
         line = f"{self._stage}, robust {robust_accuracy:.2%}, {duration(now - self._started)} so far"
         if work > work_before:

@@ -9,6 +9,7 @@ from scipy import special
 
 from a3jax.evaluation.checks import Finding
 from a3jax.evaluation.progress import duration
+from a3jax.threat import TOLERANCE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +23,20 @@ class AttackShare:
     seconds: float
 
 
+@dataclasses.dataclass(frozen=True)
+class CurvePoint:
+    eps: float
+    robust_count: int
+    robust_accuracy: float
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report:
     """docs/reports.md describes every field."""
 
     norm: str
     eps: float
+    radii: list[float]
     attack: str
     attack_settings: str
     seed: int
@@ -60,6 +69,7 @@ class Report:
     broken_by: np.ndarray
     broken_at_forward: np.ndarray
     broken_at_backward: np.ndarray
+    witness_distance: np.ndarray
     adversarial: np.ndarray
     # The images that `adversarial` replaces, and where: with them, a saved run can be checked alone.
     perturbed: np.ndarray
@@ -85,17 +95,29 @@ class Report:
     def robust_interval(self) -> tuple[float, float]:
         return confidence_interval(self.robust_accuracy, self.n)
 
+    @property
+    def curve(self) -> list[CurvePoint]:
+        """The robust accuracy at each radius, from the smallest. A witness counts wherever it fits."""
+        counts = [int(np.sum(self.witness_distance > eps + TOLERANCE)) for eps in self.radii[:-1]]
+        smaller = [
+            CurvePoint(eps, count, count / self.n) for eps, count in zip(self.radii, counts, strict=False)
+        ]
+        return [*smaller, CurvePoint(self.eps, self.robust_count, self.robust_accuracy)]
+
     def __repr__(self) -> str:
-        def accuracy(name: str, share: float, count: int, interval: tuple[float, float]) -> str:
+        def accuracy(name: str, share: float, count: int) -> str:
+            low, high = confidence_interval(share, self.n)
             counted = f"{count:,}/{self.n:,}" + " by majority" * self.stochastic
-            return (
-                f"  {name:<16} {share:7.2%}  {counted}, 95% interval {interval[0]:.2%} to {interval[1]:.2%}"
-            )
+            return f"  {name:<16} {share:7.2%}  {counted}, 95% interval {low:.2%} to {high:.2%}"
 
         lines = [
             f"{self.attack} at {self.norm} eps={format_eps(self.eps)}, seed {self.seed}",
-            accuracy("Clean accuracy", self.clean_accuracy, self.clean_count, self.clean_interval),
-            accuracy("Robust accuracy", self.robust_accuracy, self.robust_count, self.robust_interval),
+            accuracy("Clean accuracy", self.clean_accuracy, self.clean_count),
+            accuracy("Robust accuracy", self.robust_accuracy, self.robust_count),
+            *(
+                accuracy(f"  at {format_eps(p.eps)}", p.robust_accuracy, p.robust_count)
+                for p in reversed(self.curve[:-1])
+            ),
             *format_findings(self.findings),
             *(f"  Note: {note}" for note in self.notes),
         ]
@@ -107,7 +129,8 @@ class Report:
             ]
         lines.append(
             f"  {self.forward_passes:,} forward and {self.backward_passes:,} backward passes in "
-            f"{duration(self.seconds)} on {self.device} (a3jax {self.versions['a3jax']}, jax {self.versions['jax']})"
+            f"{duration(self.seconds)} on {self.device} "
+            f"(a3jax {self.versions['a3jax']}, jax {self.versions['jax']})"
         )
         return "\n".join(lines)
 

@@ -1,6 +1,8 @@
 """One evaluation in progress: the clean pass, the checks and the attacks."""
 
+import collections
 import functools
+import math
 import time
 from collections.abc import Iterable, Sequence
 
@@ -12,26 +14,25 @@ from a3jax.errors import InputError
 from a3jax.evaluation import checks
 from a3jax.evaluation.checks import Finding
 from a3jax.evaluation.progress import Progress
-from a3jax.evaluation.report import AttackShare
-from a3jax.images import Images
+from a3jax.evaluation.report import AttackShare, format_eps
+from a3jax.evaluation.request import Request
 from a3jax.runtime import packing
 from a3jax.runtime.driver import Driver
 from a3jax.runtime.ledger import Ledger
-from a3jax.runtime.model import CompiledModel, Passes, Verdict
-from a3jax.threat import Threat
+from a3jax.runtime.model import Passes
 
 
 class Run:
     """Constructing it makes the clean pass and the checks that come before any attack."""
 
-    def __init__(
-        self, model: CompiledModel, images: Images, labels: np.ndarray, threat: Threat, seed: int
-    ) -> None:
-        self.model, self.images, self.seed = model, images, seed
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        model, images, labels = request.model, request.images, request.labels
+        self.model, self.images = model, images
         self.findings: dict[str, Finding] = {}
         self.notes: list[str] = []
-        self.shares: list[AttackShare] = []
         self.padding_passes = 0
+        self._costs: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
 
         clean = packing.join([model.verdict(images[chunk], labels[chunk]) for chunk in images.chunks()])
         if (clean.predictions < 0).all():
@@ -43,44 +44,93 @@ class Run:
             model.search_on_logits()
             seen = [checks.observe_margin(model, images[chunk], labels[chunk]) for chunk in images.chunks()]
             logits = np.concatenate([observation.logits for observation in seen])
-        self.ledger = ledger = Ledger(threat, labels, clean, logits)
+        self._clean, self._logits = clean, logits
 
         self._add(checks.check_outputs(model, clean.outputs, float(clean.correct.mean())))
-        self._add(checks.check_threat(threat, images))
+        self._add(checks.check_threat(request.threats[-1], images))
         self._add(checks.check_structure(model))
-        ledger.differentiable = model.gradient_error is None
-        if ledger.differentiable:
-            self._add(checks.check_gradients(model, images, labels))
-        ledger.gradients_trusted = checks.MASKING_CODES.isdisjoint(self.findings)
+        if model.gradient_error is None:
+            budget = min(getattr(attack, "budget", None) or math.inf for attack in request.attacks)
+            self._add(checks.check_gradients(model, images, labels, budget * len(images)))
+        self.ledger = self._new_ledger(0)
+
+    @property
+    def shares(self) -> list[AttackShare]:
+        ledger = self.ledger
+        fell_to = ledger.fell_to[(ledger.clean_correct > 0.5) & (ledger.correct <= 0.5)]
+        return [
+            AttackShare(name, int(np.sum(fell_to == name)), int(forward), int(backward), float(seconds))
+            for name, (forward, backward, seconds) in self._costs.items()
+        ]
 
     def attack(self, attacks: Sequence[Attack], progress: Progress) -> None:
+        """Attacks at each radius, from the largest down. The ledger keeps the smallest witnesses."""
+        self._attack_at_radius(self.ledger, attacks, progress, np.zeros(len(self.ledger), bool))
+        if self.model.classifier.stochastic:
+            self._score_on_fresh_keys()
+        for done in range(1, len(self.request.threats)):
+            smaller = self._new_ledger(done)
+            distances = self.witness_distances()
+            smaller.correct[smaller.threat.reaches(distances)] = 0
+            withstood = ~self.request.threats[-done].reaches(distances)
+            self._attack_at_radius(smaller, attacks, progress, withstood)
+            self.ledger.absorb(smaller)
+        self._add(checks.check_search(self.ledger))
+
+    def witness_distances(self) -> np.ndarray:
+        """How far each witness lies: 0 if the clean image is misclassified, infinite if there is none."""
+        ledger = self.ledger
+        distances = np.where(ledger.clean_correct > 0.5, np.inf, 0)
+        for image, witness in ledger.witnesses.items():
+            if ledger.correct[image] <= 0.5 < ledger.clean_correct[image]:
+                (distances[image],) = ledger.threat.distances(witness[None], self.images[image : image + 1])
+        return distances
+
+    def _new_ledger(self, radii_done: int) -> Ledger:
+        model, threats = self.model, self.request.threats
+        ledger = Ledger(threats[-1 - radii_done], self.request.labels, self._clean, self._logits)
+        ledger.radii_done, ledger.radii = radii_done, len(threats)
+        ledger.differentiable = model.gradient_error is None
+        ledger.gradients_trusted = checks.MASKING_CODES.isdisjoint(self.findings)
+        ledger.has_kinks, ledger.draws = ledger.differentiable and model.has_kinks, model.search_draws
+        ledger.backward_passes = model.backward_passes // ledger.draws
+        return ledger
+
+    def _attack_at_radius(
+        self, ledger: Ledger, attacks: Sequence[Attack], progress: Progress, withstood_more: np.ndarray
+    ) -> None:
         """Runs each attack on the survivors of those before."""
-        ledger, model = self.ledger, self.model
+        model = self.model
 
         def on_step() -> None:
             if progress.due():
                 progress.show(model.passes, float(ledger.correct.mean()))
 
-        driver = Driver(model, self.images, ledger, self.seed, on_step)
-        parts = [part for attack in attacks for part in attack.parts(ledger)]
+        driver = Driver(model, self.images, ledger, self.request.seed, on_step)
+        parts = [part for attack in attacks for part in attack.parts(ledger)] if ledger.threat.eps else []
+        prefix = f"eps {format_eps(ledger.threat.eps)}, " if ledger.radii > 1 else ""
+        for part in parts:
+            progress.announce(f"compiling {part.name}")
+            driver.compile(part.kernels(ledger))
+
         for position, part in enumerate(parts):
-            started, passes_before, standing = time.perf_counter(), model.passes, np.sum(ledger.correct > 0.5)
-            stage = None
-            for done, round_ in enumerate(part.rounds(ledger) if ledger.threat.eps else ()):
+            started, before, stage = time.perf_counter(), model.passes, None
+            for done, round_ in enumerate(part.rounds(ledger)):
                 if progress.enabled and round_.stage != stage:
                     stage = round_.stage
                     later = (other.forecast(ledger) for other in parts[position + 1 :])
                     left = functools.reduce(Passes.plus, later, part.forecast(ledger, done))
-                    progress.expect(f"{part.name} {stage}", model.passes.plus(left.times(model.search_draws)))
+                    progress.expect(
+                        f"{prefix}{part.name} {stage}", model.passes.plus(left.times(ledger.draws))
+                    )
                 if round_.note and round_.note not in self.notes:
                     self.notes.append(round_.note)
                 driver.run(round_)
-            broken, spent = int(standing - np.sum(ledger.correct > 0.5)), model.passes.minus(passes_before)
-            self.shares.append(AttackShare(part.name, broken, *spent, time.perf_counter() - started))
+                # An image that withstood a larger radius gets one search here, in case large steps misled.
+                if round_.passes_per_image(ledger.classes).forward > 1:
+                    ledger.shelved = withstood_more
+            self._costs[part.name] += (*model.passes.minus(before), time.perf_counter() - started)
         self.padding_passes += driver.padding_passes
-        if model.classifier.stochastic:
-            self._score_on_fresh_keys()
-        self._add(checks.check_search(ledger))
 
     def _score_on_fresh_keys(self) -> None:
         """The ledger kept each image's lowest score, which flatters the attack. New keys don't."""
@@ -88,7 +138,7 @@ class Run:
         for chunk in self.images.chunks():
             ids = np.arange(len(ledger))[chunk]
             points = np.stack(
-                [ledger.witnesses.get(i, clean) for i, clean in zip(ids, self.images[chunk], strict=True)]
+                [ledger.witnesses.get(i, x) for i, x in zip(ids, self.images[chunk], strict=True)]
             )
             _, ledger.predictions[ids], ledger.correct[ids] = self.model.verdict(points, ledger.labels[ids])
         unmoved = np.setdiff1d(np.arange(len(ledger)), list(ledger.witnesses))
@@ -98,22 +148,3 @@ class Run:
     def _add(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             self.findings.setdefault(finding.code, finding)
-
-
-def refuse_unfit(attacks: Sequence[Attack], threat: Threat, model: CompiledModel) -> None:
-    """Plans each attack for one imaginary image, so that a kernel that can't run stops it now."""
-    logits, labels = np.zeros((1, model.classes), np.float32), np.zeros(1, np.int32)
-    ledger = Ledger(threat, labels, Verdict(logits, labels, np.ones(1)), logits)
-    ledger.differentiable = ledger.gradients_trusted = model.gradient_error is None
-    for attack in attacks:
-        for kernel in {kernel for round_ in attack.rounds(ledger) for kernel in round_.kernels}:
-            if threat.name not in kernel.norms:
-                raise InputError(
-                    f"The attack {attack.name!r} is not defined for {threat.name}. "
-                    "Use 'autoattack', or one of its parts."
-                )
-            if any(kernel.passes(model.classes)) and not ledger.differentiable:
-                raise InputError(
-                    f"The attack {attack.name!r} needs gradients, and reverse mode can't differentiate the model "
-                    f"({model.gradient_error}). Use the default attack or 'square', which can do without."
-                )

@@ -24,7 +24,7 @@ SUMMARY, ARRAYS, ADVERSARIAL = "report.json", "arrays.npz", "adversarial.npy"
 _ARRAY_FIELDS = [field.name for field in dataclasses.fields(Report) if field.type is np.ndarray]
 _SUMMARY_FIELDS = [field.name for field in dataclasses.fields(Report) if field.type is not np.ndarray]
 # Saved for readers of the JSON, and recomputed on loading.
-_DERIVED = ("n", "clean_count", "robust_count", "clean_interval", "robust_interval")
+_DERIVED = ("n", "clean_count", "robust_count", "clean_interval", "robust_interval", "curve")
 
 StrPath = str | os.PathLike[str]
 
@@ -129,6 +129,8 @@ def _check_agreement(report: Report, summary: dict[str, Any]) -> None:
             raise ValueError(
                 f"{name} is {summary[name]} in {SUMMARY} and {getattr(report, name)} in {ARRAYS}"
             )
+    if summary["curve"][:-1] != [dataclasses.asdict(point) for point in report.curve[:-1]]:
+        raise ValueError(f"the curve in {SUMMARY} is not that of {ARRAYS}")
     for name in _ARRAY_FIELDS:
         if name != "originals" and len(getattr(report, name)) != report.n:
             raise ValueError(f"{name} does not have {report.n} rows")

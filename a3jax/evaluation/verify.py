@@ -37,8 +37,8 @@ class Verification:
             return "\n  ".join(["Verification failed.", *self.problems])
         witnesses = np.sum(self.report.status == "broken")
         return (
-            f"Verified: all {witnesses:,} witnesses lie in the ball and the box and are misclassified, and the "
-            f"clean predictions agree.\n{self.report}"
+            f"Verified: all {witnesses:,} witnesses lie in the ball and the box and are misclassified, "
+            f"and the clean predictions agree.\n{self.report}"
         )
 
 
@@ -85,13 +85,17 @@ def _check_verdicts(report: Report, clean: Images, model: CompiledModel) -> Iter
         after = before.copy()
         if moved.any():
             after[moved] = model.verdict(np.asarray(points[moved], np.float32), labels[moved]).correct
-        return threat.admits(points, clean[chunk]), before, after
+        return threat.admits(points, clean[chunk]), threat.distances(points, clean[chunk]), before, after
 
-    inside, before, after = packing.join([judge(chunk) for chunk in clean.chunks()])
+    inside, distances, before, after = packing.join([judge(chunk) for chunk in clean.chunks()])
     noise = _SIGMAS * (0.5 / model.verdict_draws) ** 0.5 if report.stochastic else 0
     right_before, broken = report.status != "misclassified", report.status == "broken"
+    true_distances = np.select([broken, right_before], [distances, np.inf], 0)
     faults = {
         "witnesses lie outside the ball or the box": ~inside,
+        "witnesses are not at their recorded distance": ~np.isclose(
+            report.witness_distance, true_distances, 0, 1e-9
+        ),
         "witnesses are classified correctly": broken & (after > 0.5 + noise),
         "images reported robust are misclassified": report.robust & (after < 0.5 - noise),
         "clean predictions differ from the report": np.where(

@@ -5,6 +5,7 @@ from a3jax.kernels.base import Kernel, Query, Reply, Task
 from a3jax.kernels.fab import Fab
 from a3jax.kernels.odi import Bias, Odi
 from a3jax.kernels.pgd import Pgd
+from a3jax.kernels.smoothed_pgd import SmoothedPgd
 from a3jax.kernels.square import Square
 from a3jax.kernels.starts import RandomCorner, SphereNoise, UniformNoise
 
@@ -18,6 +19,7 @@ __all__ = [
     "Query",
     "RandomCorner",
     "Reply",
+    "SmoothedPgd",
     "SphereNoise",
     "Square",
     "Task",

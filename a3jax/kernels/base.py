@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from a3jax import losses
@@ -42,6 +43,7 @@ class Query(NamedTuple):
 
     point: jax.Array
     objective: Objective
+    smoothing: ArrayLike = np.float32(0)  # τ, for a kernel that `smooths`
 
 
 class Reply(NamedTuple):
@@ -66,6 +68,8 @@ class Kernel(abc.ABC):
     diversifies: ClassVar[bool] = False
     # Whether this is a search without gradients, whose successes suggest that they are masked.
     black_box: ClassVar[bool] = False
+    # Whether its gradients pass through ReLUs smoothed by `Query.smoothing`.
+    smooths: ClassVar[bool] = False
 
     def phases(self, threat: Threat) -> tuple["Kernel", ...]:
         """The kernels that carry out this one under the given norm."""

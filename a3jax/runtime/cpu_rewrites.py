@@ -94,7 +94,8 @@ def _in_blocks(
 
 def _by_phase(images: jax.Array, kernel: jax.Array, padding: Padding, spread: Sequence[int]) -> jax.Array:
     """A strided layer's gradient without its zeros: each phase of the stride becomes a group of channels."""
-    sizes, phase_padding = [], []
+    sizes: list[int] = []
+    phase_padding: list[tuple[int, int]] = []
     kernel = jnp.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)])  # a zero tap for the phases that lack one
     for axis in (1, 0):
         length, taps, step = images.shape[1 + axis], kernel.shape[axis] - 1, spread[axis]

@@ -1,7 +1,7 @@
 """Runs rounds: packs live images into masked batches, and verifies what the search finds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -9,12 +9,11 @@ import numpy as np
 
 from a3jax import keys
 from a3jax.images import Images
-from a3jax.kernels import Kernel, Query, Task
-from a3jax.losses import Objective
+from a3jax.kernels import Kernel, Task
 from a3jax.runtime import packing, slots
-from a3jax.runtime.ledger import Ledger
+from a3jax.runtime.ledger import CLEAN, Ledger
 from a3jax.runtime.model import CompiledModel
-from a3jax.runtime.passes import Health, Observation
+from a3jax.runtime.passes import Health, Observation, margin_query
 from a3jax.runtime.rounds import Round
 from a3jax.runtime.slots import Batch, Record
 
@@ -44,19 +43,22 @@ class Driver:
         fitting = _COHORT_PIXELS // (batch * math.prod(images.shape[1:]))
         self._cohort_size = batch * min(max(fitting, 1), _COHORT_BATCHES)
         self.padding_passes = 0
+        ledger.padded = self._padded
 
     def run(self, round_: Round) -> None:
         ledger = self._ledger
-        for kernel in round_.kernels:
-            self._compile(kernel)
         if round_.saves_ranking:
-            ledger.logits[round_.saves_ranking] = ledger.logits[round_.ranking].copy()
+            ledger.logits[round_.saves_ranking] = ledger.logits[CLEAN].copy()
         chosen, before = round_.selection.choose(ledger), self._model.backward_passes
         for start in range(0, len(chosen), self._cohort_size):
             ids, records = self._search(round_, chosen[start : start + self._cohort_size])
             self._enter(round_, ids, records)
         ledger.met_gradients[chosen] |= self._model.backward_passes > before
-        ledger.backward_passes += (self._model.backward_passes - before) // self._model.search_draws
+        ledger.backward_passes = self._model.backward_passes // ledger.draws
+
+    def _padded(self, count: int) -> int:
+        cohorts, rest = divmod(count, self._cohort_size)
+        return cohorts * self._cohort_size + sum(packing.cover(rest, self._model.sizes))
 
     def _search(self, round_: Round, ids: np.ndarray) -> tuple[np.ndarray, Record]:
         """Takes one cohort through the round's kernels."""
@@ -70,12 +72,9 @@ class Driver:
                 if not cohort.batches:
                     break
                 self.padding_passes += cohort.idle * model.search_draws
-                cohort.batches = [
-                    self._advance(
-                        kernel, b, model.observe(b.query, b.task.label, gradient=gradient), index, earlier
-                    )
-                    for b in cohort.batches
-                ]
+                for place, batch in enumerate(cohort.batches):
+                    seen = model.observe(batch.query, batch.task.label, gradient, kernel.smooths)
+                    cohort.batches[place] = self._advance(kernel, batch, seen, index, earlier)
                 cohort.repack_if_worthwhile()
                 self._on_step()
             earlier += len(plan)
@@ -91,7 +90,7 @@ class Driver:
         )
         return Batch(batch.ids, batch.task, record, query, state)
 
-    def _rows(self, ids: np.ndarray, ranking: str) -> Batch:
+    def _rows(self, ids: np.ndarray, ranking: str | np.ndarray) -> Batch:
         """Fresh rows for these images, as host arrays."""
         ledger, clean = self._ledger, self._images[ids]
 
@@ -110,21 +109,31 @@ class Driver:
             done=full(False, dtype=bool),
         )
         task = Task(clean, ledger.labels[ids], ledger.rivals(ids, ranking))  # type: ignore[arg-type]
-        query = Query(record.point, Objective(record.found_at, record.direction))
+        query = margin_query(clean, ledger.classes)
         return Batch(ids.astype(np.int32), task, record, query, None)  # type: ignore[arg-type]
 
+    def compile(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles every batch size now, so that a later call compiles nothing, however its images fall."""
+        for kernel in kernels:
+            self._compile(kernel)
+
     def _compile(self, kernel: Kernel) -> None:
-        """Compiles every batch size now, so that a later call whose images fall differently compiles nothing."""
         model = self._model
         kinds = sorted(set(kernel.passes(model.classes)))
         for size in model.sizes:
-            compiled = [model.compiled(size, gradient) for gradient in kinds]
-            shapes = (type(self._threat), size, *model.image_shape, model.classes, jax.config.jax_enable_x64)
+            compiled = [model.compiled(size, gradient, kernel.smooths) for gradient in kinds]
+            shapes = (
+                type(self._threat),
+                size,
+                *model.image_shape,
+                model.classes,
+                jax.dtypes.canonicalize_dtype(float),
+            )
             signature = (jax.tree.structure(kernel), *kinds, shapes)
             if signature in _warm:
                 continue
             on_device = _to_device(kernel)
-            rows = _to_device(self._rows(np.zeros(size, int), next(iter(self._ledger.logits))))
+            rows = _to_device(self._rows(np.zeros(size, int), CLEAN))
             batch = self._begin(on_device, keys.stream(0), rows)
             for program in compiled:
                 blank = jax.tree.map(lambda info: np.zeros(info.shape, info.dtype), program.out_info)
@@ -158,6 +167,7 @@ class Driver:
         # A margin above 0 is kept only where the verdict agrees with it.
         ceiling = np.where(ledger.correct[ids] > 0.5, np.float32(0), np.inf)
         ledger.best_margin[ids] = np.maximum(ledger.best_margin[ids], np.minimum(found.margin, ceiling))
+        ledger.latest_margin[ids] = found.margin
         ledger.best_gaps[ids] = np.maximum(ledger.best_gaps[ids], found.best_gaps)
         ledger.best_gaps[ids, ledger.labels[ids]] = -np.inf
 
@@ -189,7 +199,7 @@ class _Cohort:
         self._slots, self.idle = sum(sizes), sum(sizes) - self._count
         batches = packing.split(rows, sizes) if sizes else []
         if self.idle:
-            batches[-1].record.done[-self.idle :] = True  # type: ignore[index]
+            batches[-1].record.done[-self.idle :] = True
         self.batches: list[Batch] = _to_device(batches)
 
     def repack_if_worthwhile(self) -> None:

@@ -73,6 +73,18 @@ def _types(equation: Any) -> list[Any]:
     return [var.aval for var in (*equation.invars, *equation.outvars)]
 
 
+def apply(equation: Any, inputs: list[Any]) -> list[Any]:
+    """The results of one equation."""
+    bound = {
+        var: x for var, x in zip(equation.invars, inputs, strict=True) if not isinstance(var, core.Literal)
+    }
+    outputs = [core.Var(var.aval) for var in equation.outvars]
+    alone = core.Jaxpr(
+        [], list(bound), outputs, [equation.replace(outvars=outputs)], equation.effects, _NO_NAMES
+    )
+    return jax.core.eval_jaxpr(alone, [], *bound.values())
+
+
 def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
     """`function`, with `rule` applied to whatever it traces to."""
 

@@ -1,5 +1,7 @@
 """What is known about each image. It lives on the host, and attacks plan from it alone."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from a3jax.runtime.model import Verdict
@@ -32,10 +34,17 @@ class Ledger:
         self.fell_to_black_box = np.zeros(count, bool)  # after it had withstood gradients
         self.fell_with_direction = np.zeros((count, 2))  # ODI's weights on the true and the reached class
 
+        self.shelved = np.zeros(count, bool)  # unbroken, but left out of further rounds
         self.met_gradients = np.zeros(count, bool)
-        self.differentiable = self.gradients_trusted = True
+        self.latest_margin = self.best_margin.copy()  # the best of the last round that had the image
         self.health = np.zeros(len(Health), np.int64)
-        self.backward_passes = 0
+
+        # What attacks need to know of the model and the driver, which fill these in.
+        self.differentiable = self.gradients_trusted = self.has_kinks = True
+        self.radii_done, self.radii = 0, 1  # where this radius stands among those of the evaluation
+        self.draws = 1  # passes behind each gradient
+        self.backward_passes = 0  # so far, divided by `draws`
+        self.padded: Callable[[int], int] = int  # the most slots that a round of this many images fills
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -43,12 +52,22 @@ class Ledger:
     @property
     def survivors(self) -> np.ndarray:
         """The images that an attack could still make worse."""
-        return np.flatnonzero(self.correct > 0)
+        return np.flatnonzero((self.correct > 0) & ~self.shelved)
 
-    def rivals(self, ids: np.ndarray, ranking: str) -> np.ndarray:
+    def absorb(self, smaller: "Ledger") -> None:
+        """Takes over the witnesses found at a smaller radius, which hold at this one too."""
+        ids = list(smaller.witnesses)
+        self.witnesses |= smaller.witnesses
+        self.health += smaller.health
+        self.best_margin[ids] = np.maximum(self.best_margin[ids], smaller.best_margin[ids])
+        for name in ("correct", "predictions", "fell_to", "fell_at_passes", "fell_to_black_box"):
+            getattr(self, name)[ids] = getattr(smaller, name)[ids]
+
+    def rivals(self, ids: np.ndarray, ranking: str | np.ndarray) -> np.ndarray:
         """Each image's wrong classes, likeliest first."""
-        order = np.argsort(-gaps(self.logits[ranking][ids], self.labels[ids]), axis=1, kind="stable")
-        return order[:, :-1].astype(np.int32)
+        scores = (self.logits[ranking] if isinstance(ranking, str) else ranking)[ids]
+        order = np.argsort(-scores, axis=1, kind="stable").astype(np.int32)
+        return order[order != self.labels[ids, None]].reshape(len(ids), -1)
 
 
 def gaps(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

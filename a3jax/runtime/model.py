@@ -10,7 +10,7 @@ import numpy as np
 from a3jax import keys
 from a3jax.classifier import Classifier
 from a3jax.kernels import Query
-from a3jax.runtime import jaxprs, packing, passes, tracing
+from a3jax.runtime import jaxprs, packing, passes, smoothing, tracing
 from a3jax.runtime.passes import Observation
 from a3jax.runtime.tracing import Program
 
@@ -92,17 +92,18 @@ class CompiledModel:
         ]
         return np.concatenate([np.asarray(result) for result in results], axis=1)[:, : len(images)]
 
-    def observe(self, query: Query, labels: Any, *, gradient: bool) -> Observation:
+    def observe(self, query: Query, labels: Any, gradient: bool, smooth: bool = False) -> Observation:
         """One pass of the search over a batch whose size is in `sizes`."""
         size = len(labels)
         self.forward_passes += size * self.search_draws
         self.backward_passes += size * self.search_draws * gradient
-        return self.compiled(size, gradient)(self._search(size)[1], query, labels, self._fresh_key())
+        run = self.compiled(size, gradient, smooth)
+        return run(self._search(size)[1], query, labels, self._fresh_key())
 
-    def compiled(self, size: int, gradient: bool) -> Any:
-        program = self._search(size)[0]
+    def compiled(self, size: int, gradient: bool, smooth: bool) -> Any:
+        program, smooth = self._search(size)[0], smooth and gradient and self.has_kinks
         return passes.compile_search(
-            program, gradient=gradient, draws=self.search_draws, take_log=self._takes_log
+            program, gradient=gradient, smooth=smooth, draws=self.search_draws, take_log=self._takes_log
         )
 
     @property
@@ -112,6 +113,14 @@ class CompiledModel:
     @property
     def gradient_error(self) -> str | None:
         return self._search(self.sizes[-1])[0].gradient_error
+
+    @functools.cached_property
+    def has_kinks(self) -> bool:
+        """Whether the model has ReLUs whose gradient can be smoothed."""
+        try:
+            return smoothing.has_kinks(self._search(self.sizes[-1])[0].jaxpr)
+        except Exception:  # a model that can't be rewritten is attacked with its plain gradient
+            return False
 
     def search_on_logits(self) -> None:
         """For a model that returns probabilities: search before its softmax, or else on their logarithm."""

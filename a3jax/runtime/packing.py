@@ -33,7 +33,7 @@ def automatic_batch_size(program: Any, traced_size: int) -> int:
 
 
 def ladder(batch_size: int, images: int) -> tuple[int, ...]:
-    """The batch sizes of one evaluation, largest first. Each costs a compilation, so there are three at most."""
+    """An evaluation's batch sizes, largest first. Each costs a compilation, so there are three at most."""
     largest = min(batch_size, 4 ** math.ceil(math.log(images, 4) - 1e-9))
     smallest = min(_SMALLEST, largest)
     return tuple(sorted({max(largest // shrink, smallest) for shrink in (1, 4, 16)}, reverse=True))

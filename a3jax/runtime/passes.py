@@ -11,7 +11,7 @@ import numpy as np
 
 from a3jax import keys, losses
 from a3jax.kernels import Query
-from a3jax.runtime import cpu_rewrites
+from a3jax.runtime import cpu_rewrites, smoothing
 from a3jax.runtime.tracing import KEY_TYPE, Program
 from a3jax.solvers import TINY
 
@@ -55,13 +55,16 @@ def compile_verdict(program: Program, draws: int) -> Callable[..., jax.Array]:
 
 @functools.lru_cache(maxsize=128)
 def compile_search(
-    program: Program, *, gradient: bool, draws: int, take_log: bool
+    program: Program, *, gradient: bool, smooth: bool, draws: int, take_log: bool
 ) -> Callable[..., Observation]:
     """(weights, query, labels, key) to an observation. A gradient costs one pass in each direction."""
 
     def observe_once(weights: Any, query: Query, labels: jax.Array, key: jax.Array) -> Observation:
         def model(points: jax.Array) -> jax.Array:
-            outputs = program(weights, points, key)
+            if smooth:
+                outputs = smoothing.smoothed(program.jaxpr, weights, points, key, jnp.max(query.smoothing))
+            else:
+                outputs = program(weights, points, key)
             return jnp.log(jnp.maximum(outputs, TINY)) if take_log else outputs
 
         raw, pull_back = jax.vjp(model, query.point) if gradient else (model(query.point), None)
@@ -81,13 +84,16 @@ def compile_search(
             clearly_misclassified=each.clearly_misclassified.all(0), health=each.health.sum(0, jnp.int32)
         )
 
-    size = program.images.shape[0]
-    labels = jax.ShapeDtypeStruct((size,), np.int32)
-    goal = losses.Objective(labels, jax.ShapeDtypeStruct((size, program.classes), np.float32))  # type: ignore[arg-type]
-    query = Query(program.images, goal)  # type: ignore[arg-type]
-    return (
-        jax.jit(cpu_rewrites.tuned(observe)).lower(list(program.weights), query, labels, KEY_TYPE).compile()
-    )
+    query = margin_query(np.zeros(program.images.shape, np.float32), program.classes)
+    arguments = list(program.weights), query, np.zeros(len(query.point), np.int32), KEY_TYPE
+    return jax.jit(cpu_rewrites.tuned(observe)).lower(*arguments).compile()
+
+
+def margin_query(points: Any, classes: int) -> Query:
+    """A batch of queries for the margin at these points, as host arrays."""
+    loss: Any = np.full(len(points), losses.Loss.MARGIN, np.int32)
+    weights: Any = np.zeros((len(points), classes), np.float32)
+    return Query(points, losses.Objective(loss, weights), np.zeros(len(points), np.float32))
 
 
 def _draw_key(key: jax.Array, draw: jax.Array) -> jax.Array:
@@ -115,8 +121,8 @@ def _add_gradient(observation: Observation, gradient: jax.Array, query: Query) -
     largest = jnp.max(jnp.where(broken, 0, jnp.abs(gradient)))
     # A pixel with no derivative, such as a square root's at 0, is sent inwards to where it has one.
     sign = jnp.where(jnp.isnan(gradient), jnp.where(query.point < 0.5, 1, -1), jnp.sign(gradient))
-    # Cross-entropy underflows on confident models that are sound, so it is no evidence.
-    telling = query.objective.loss != losses.Loss.CROSS_ENTROPY
+    # On a sound model cross-entropy can underflow, and DLR is flat where the label ranks third.
+    telling = (query.objective.loss != losses.Loss.CROSS_ENTROPY) & (observation.misclassified == 0)
     counts = jnp.array([telling, telling & (largest == 0) & ~broken.any(), broken.any()], jnp.int32)
     return observation._replace(
         gradient=jnp.where(broken, sign * jnp.where(largest > 0, largest, 1), gradient),

@@ -29,7 +29,8 @@ class Round:
     stage: str  # for the progress line
     kernels: tuple[Kernel, ...]
     selection: Selection
-    ranking: str = CLEAN  # the logits in the ledger that rank the wrong classes
+    # What ranks each image's wrong classes: logits in the ledger, by name, or scores shaped like them.
+    ranking: str | np.ndarray = CLEAN
     saves_ranking: str | None = None  # the name under which to keep the logits at the best point
     note: str | None = None  # for the report
 

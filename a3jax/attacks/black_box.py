@@ -1,0 +1,66 @@
+"""The end of `a3-plus`: a probe without gradients, and a full search where that does better than they did."""
+
+import math
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from a3jax.attacks.osd import nearest_first
+from a3jax.attacks.purse import Purse
+from a3jax.kernels import Kernel, Square
+from a3jax.runtime.ledger import Ledger
+from a3jax.runtime.model import Passes
+from a3jax.runtime.rounds import Round
+
+_PROBE_IMAGES, _PROBE_QUERIES = 32, 200
+_PROBE_SHARE = 0.05  # of a budget's queries, at most
+_PROBE_WINS = 0.125  # the share of the sample on which Square must do better
+_CLEARLY = 0.05  # better by this share of the margin that is left
+_QUERIES, _TARGETED_QUERIES, _TARGETS = 5000, 1000, 3
+_FIRST_GROUP = 64
+
+KERNELS: set[Kernel] = {Square()}
+
+
+def rounds(ledger: Ledger, purse: Purse) -> Iterator[Round]:
+    if ledger.gradients_trusted and not (yield from _probe(ledger, purse)):
+        return
+    # Nearest first, in growing groups. If only the probe doubted gradients, a group with no break ends it.
+    waiting, size = nearest_first(ledger), _FIRST_GROUP if ledger.gradients_trusted else len(ledger)
+    while True:
+        standing = len(ledger.survivors)
+        yield from _search(ledger, purse, waiting[:size])
+        waiting, size = waiting[size:], 2 * size
+        if not len(waiting) or len(ledger.survivors) == standing:
+            return
+
+
+def forecast(ledger: Ledger, purse: Purse) -> Passes:
+    survivors = len(ledger.survivors)
+    if ledger.gradients_trusted:
+        queries = min(survivors, _PROBE_IMAGES) * _PROBE_QUERIES
+    else:
+        queries = survivors * (_QUERIES + _TARGETS * _TARGETED_QUERIES)
+    return Passes(int(min(queries, purse.queries_left)))
+
+
+def _probe(ledger: Ledger, purse: Purse) -> Generator[Round, None, bool]:
+    """Whether a short Square beats the gradients' best margins, on a sample from near misses to far ones."""
+    count = int(min(_PROBE_IMAGES, _PROBE_SHARE * purse.queries_left / _PROBE_QUERIES))
+    ranked = nearest_first(ledger)
+    sample = ranked[:: max(len(ranked) // max(count, 1), 1)][:count]
+    to_beat = (1 - _CLEARLY) * ledger.best_margin[sample]
+    yield purse.round("black-box probe", (Square(_PROBE_QUERIES),), sample)
+    return np.sum(ledger.latest_margin[sample] > to_beat) >= max(_PROBE_WINS * len(sample), 1)
+
+
+def _search(ledger: Ledger, purse: Purse, ids: np.ndarray) -> Iterator[Round]:
+    """Square on the margin, then on single classes, since the margin commits to one rival early."""
+    targets = min(_TARGETS, ledger.classes - 1) if ledger.classes > 2 else 0
+    wanted = max(len(ids), 1) * (_QUERIES + targets * _TARGETED_QUERIES)
+    thrift = min(purse.queries_left / wanted, 1)
+    yield purse.round("black-box search", (Square(math.ceil(thrift * _QUERIES) or 1),), ids)
+    ranking = ledger.best_gaps.copy()
+    for rank in range(1, targets + 1):
+        search = Square(math.ceil(thrift * _TARGETED_QUERIES) or 1, rank)
+        yield purse.round("black-box search", (search,), ids, ranking)

@@ -1,0 +1,98 @@
+"""The default attack's budget, its stopping rule, and curves over several radii."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import a3jax
+from a3jax import attacks, demo
+from experiments.reference import Setting
+from tests.linear import QUICK, Linear, assert_witnesses
+
+
+def test_it_is_the_default(linear):
+    assert linear.evaluate().attack == "a3-plus"
+
+
+@pytest.mark.parametrize(("n", "batch_size"), [(1, None), (3, None), (60, None), (60, 7), (333, None)])
+def test_a_budget_is_never_overspent(n, batch_size):
+    linear = Linear.make(n=n)
+    for budget in (1, 2.5, 7, 20, 133):
+        report = linear.evaluate(eps=0.02, budget=budget, batch_size=batch_size)
+        assert report.backward_passes <= budget * n
+        assert_witnesses(report, linear.images, linear.logits)
+    assert report.backward_passes > 0.7 * budget * n
+    linear.assert_exact(report)
+
+
+def test_quick_is_twenty_gradients(linear):
+    assert linear.evaluate(budget="quick").backward_passes == linear.evaluate(budget=20).backward_passes
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"budget": 0},
+        {"budget": np.nan},
+        {"budget": "fast"},
+        {"budget": 20, "attack": "a3"},
+        {"budget": 20, "norm": "L1"},
+    ],
+)
+def test_impossible_budgets_are_refused(linear, options):
+    with pytest.raises(a3jax.InputError, match="budget"):
+        linear.evaluate(**options)
+
+
+def test_it_stops_early_when_nothing_falls():
+    linear = Linear.make(n=1000)
+    report = linear.evaluate()
+    linear.assert_exact(report)
+    most = 70 * report.robust_count + 60_000
+    assert report.backward_passes < most / 2
+    assert report.forward_passes < 1.5 * report.backward_passes
+
+
+def test_it_beats_pgd_at_the_same_cost():
+    images, labels = demo.load_digits()
+    ours, pgd = (
+        a3jax.evaluate(demo.load_model(), images, labels, eps=0.2, progress=False, **options)
+        for options in ({"budget": 10}, {"attack": attacks.pgd(20, 1)})
+    )
+    assert ours.backward_passes < pgd.backward_passes
+    assert ours.robust_count < pgd.robust_count
+
+
+def test_smoothing_earns_its_place(reference_dir):
+    setting = Setting("mnist_madry_tiny", "Linf", "0.3", 2000)
+    smoothed, plain = (
+        setting.evaluate(reference_dir, attack=attacks.A3Plus(20, smoothing=s)) for s in (True, False)
+    )
+    assert smoothed.robust_count < plain.robust_count - 10
+
+
+@pytest.mark.parametrize(
+    ("norm", "attack"), [("Linf", None), ("L2", None), ("Linf", QUICK), ("L1", "apgd-t")]
+)
+def test_a_curve_is_exact_at_every_radius(linear, norm, attack, tmp_path):
+    radii = [factor * linear.half_eps(norm) for factor in (1, 0, 2, 0.5, 4)]
+    report = linear.evaluate(norm=norm, eps=radii, attack=attack, out_dir=tmp_path)
+    assert report.eps == max(radii)
+    assert [(p.eps, p.robust_count) for p in report.curve] == [
+        (r, linear.exact(norm, r).sum()) for r in sorted(radii)
+    ]
+    assert_witnesses(report, linear.images, linear.logits)
+    assert sum(share.broken for share in report.shares) == report.clean_count - report.robust_count
+    assert a3jax.load_report(tmp_path).curve == report.curve
+    assert a3jax.verify(tmp_path, linear.model)
+    assert not a3jax.verify(
+        dataclasses.replace(report, witness_distance=report.witness_distance / 2), linear.model
+    )
+
+
+def test_a_curve_shares_one_budget_and_costs_under_three_runs():
+    linear = Linear.make(n=1000)
+    radii = np.linspace(0.01, 0.05, 5)
+    assert linear.evaluate(eps=radii, budget=30).backward_passes <= 30 * 1000
+    assert linear.evaluate(eps=radii).backward_passes < 3 * linear.evaluate(eps=radii[2]).backward_passes

@@ -1,0 +1,182 @@
+"""Models that make naive evaluations silently wrong."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import a3jax
+from a3jax import attacks
+from tests.linear import QUICK, Linear, assert_witnesses, codes
+
+
+def unnamed_softmax(logits):
+    return jnp.exp(jax.nn.log_softmax(logits))
+
+
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [
+        (jax.nn.softmax, {"probabilities"}),
+        (unnamed_softmax, {"probabilities"}),
+        (jax.nn.log_softmax, set()),
+        (lambda z: z * 1e4, set()),
+        (lambda z: z * 1e-6, set()),
+        (lambda z: jax.nn.softmax(z * 1e4), {"probabilities"}),
+        (jax.jit(lambda z: jax.nn.softmax(z * 1e4)), {"probabilities"}),
+    ],
+    ids=["softmax", "unnamed-softmax", "log-softmax", "large", "small", "saturated", "saturated-jit"],
+)
+def test_rescaled_outputs_change_nothing(linear, head, expected):
+    report = linear.evaluate(lambda x: head(linear.logits(x)))
+    linear.assert_exact(report)
+    assert codes(report) == expected
+    assert all(f"[{code}]" in str(report) for code in expected)
+
+
+@jax.custom_vjp
+def backwards(x):
+    return x
+
+
+backwards.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
+
+
+def looping(x):
+    return jax.lax.while_loop(lambda state: state[0] < 2, lambda state: (state[0] + 1, 1 - state[1]), (0, x))[
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("front", "code"),
+    [
+        (jax.lax.stop_gradient, "zero-gradients"),
+        (lambda x: jnp.round(x * 255) / 255, "zero-gradients"),
+        (backwards, "misleading-gradients"),
+        (looping, "no-gradients"),
+    ],
+    ids=["stop-gradient", "rounded", "backwards", "while-loop"],
+)
+def test_the_default_attack_turns_to_black_box_search_when_gradients_fail(linear, front, code):
+    def model(images):
+        return linear.logits(front(images))
+
+    eps = np.round(linear.half_eps("Linf") * 255) / 255
+    report = linear.evaluate(model, eps=eps)
+    assert code in codes(report)
+    assert 0 <= report.robust_count - linear.exact("Linf", eps).sum() <= 2
+    assert_witnesses(report, linear.images, model)
+
+
+def test_autoattack_flags_black_box_wins_and_gives_each_attack_its_share(linear):
+    report = linear.evaluate(lambda x: linear.logits(jax.lax.stop_gradient(x)), attack="autoattack")
+    assert codes(report) == {"zero-gradients", "black-box-beats-gradients"}
+    assert [share.name for share in report.shares] == ["apgd-ce", "apgd-t", "fab-t", "square"]
+    assert [share.broken for share in report.shares] == [
+        np.sum(report.broken_by == s.name) for s in report.shares
+    ]
+    assert sum(share.broken for share in report.shares) == report.clean_count - report.robust_count
+    assert report.shares[-1].broken > 10
+
+
+def test_a_gradient_attack_on_a_model_without_gradients_is_refused(linear):
+    with pytest.raises(a3jax.InputError, match=r"needs gradients.*while_loop.*square"):
+        linear.evaluate(lambda x: linear.logits(looping(x)), attack="autoattack")
+
+
+def test_loops_are_flagged_but_stacked_layers_are_not(linear):
+    def purified(x):
+        return linear.logits(jax.lax.fori_loop(0, 3, lambda _, x: x - 0.01 * (x - 0.5), x))
+
+    def stacked(x):
+        return linear.logits(jax.lax.scan(lambda x, gain: (x * gain, None), x, jnp.float32([2, 0.5]))[0])
+
+    for model, expected in ((purified, {"loop"}), (stacked, set())):
+        assert codes(a3jax.check(model, linear.images, linear.labels, eps=0.02)) == expected
+
+
+@pytest.mark.parametrize("norm", ["Linf", "L2"])
+def test_nan_gradients_do_not_make_images_robust(linear, norm):
+    report = linear.evaluate(lambda x: linear.logits(jnp.sqrt(x) ** 2), norm=norm)
+    assert codes(report) == {"non-finite-gradients"}
+    linear.assert_exact(report)
+    assert np.isfinite(report.adversarial).all()
+
+
+def test_nan_logits_count_as_broken_whatever_the_label(linear):
+    def model(images):
+        on_grid = (jnp.abs(images * 255 - jnp.round(images * 255)) < 1e-3).all(axis=(1, 2, 3))
+        return jnp.where(on_grid[:, None], linear.logits(images), jnp.nan)
+
+    assert 0 in linear.labels
+    report = linear.evaluate(model, eps=0.001)
+    assert "non-finite-logits" in codes(report)
+    assert (report.clean_accuracy, report.robust_accuracy) == (0.9, 0)
+    assert (report.adversarial_predictions[report.status == "broken"] == -1).all()
+
+
+def test_equal_logits_are_flagged(linear):
+    report = linear.evaluate(lambda x: 0 * linear.logits(x), attack=QUICK)
+    assert codes(report) == {"tied-logits", "near-chance", "zero-gradients"}
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_dependence_on_batch_neighbours_is_refused(linear, batch_size):
+    for images in (linear.images, linear.images[:1]):
+        with pytest.raises(a3jax.InputError, match="other images in its batch"):
+            a3jax.evaluate(
+                lambda x: linear.logits(x - x.mean(0)),
+                images,
+                [0] * len(images),
+                eps=0.1,
+                batch_size=batch_size,
+            )
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x, rng: rng.normal(size=x.shape[1:]).astype("f"),
+        lambda x, rng: jax.random.normal(jax.random.key(0), x.shape),
+        lambda x, rng: jax.pure_callback(lambda x: rng.random(x.shape, "f"), x, x),
+    ],
+    ids=["numpy", "fixed-key", "callback"],
+)
+def test_undeclared_randomness_is_refused(linear, noise):
+    rng = np.random.default_rng(0)
+    with pytest.raises(a3jax.InputError, match="stochastic=True"):
+        linear.evaluate(lambda x: linear.logits(x + 0.05 * noise(x, rng)))
+
+
+@pytest.mark.parametrize("attack", [None, attacks.AutoAttack("rand")])
+def test_a_randomised_model_scores_its_expected_accuracy(attack):
+    linear, sigma = Linear.make(classes=2, seed=1), 0.05
+    eps = linear.half_eps("Linf")
+
+    def noisy(params, images, key):
+        return linear.logits(images + sigma * jax.random.normal(key, images.shape))
+
+    model = a3jax.Classifier(noisy, None, stochastic=True)
+    report = linear.evaluate(model, eps=eps, attack=attack)
+    # With two classes, the noise adds one Gaussian to the margin.
+    spread = sigma * np.linalg.norm(np.diff(linear.params["w"]))
+    clean, worst = (stats.norm.cdf(-linear.worst_margins("Linf", r) / spread) for r in (0, eps))
+    assert report.clean_accuracy == pytest.approx(clean.mean(), abs=0.012)
+    assert report.robust_accuracy == pytest.approx(worst.mean(), abs=0.012)
+    clear = np.abs(worst - 0.5) > 0.2
+    np.testing.assert_array_equal(report.robust[clear], worst[clear] > 0.5)
+    assert codes(report) == {"randomised"}
+    assert a3jax.verify(report, model)
+
+
+def test_check_estimates_the_full_run_from_a_sample():
+    linear = Linear.make(n=600)
+    eps = linear.half_eps("Linf")
+    result = a3jax.check(linear.model, linear.images, linear.labels, eps=eps, attack="apgd-t")
+    actual = linear.evaluate(eps=eps, attack="apgd-t")
+    assert result.findings == []
+    assert result.estimated_passes.backward == pytest.approx(actual.backward_passes, rel=0.3)
+    assert result.estimated_seconds > 0
+    assert "No findings" in str(result)

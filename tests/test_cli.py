@@ -1,0 +1,181 @@
+"""The command line, as users type it."""
+
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import a3jax
+from a3jax.cli.main import main
+from a3jax.data import load_npz
+from tests.linear import Linear
+
+LOADER = """
+from absl import flags
+from tests.linear import Linear
+
+if "eps" not in flags.FLAGS:
+    flags.DEFINE_float("eps", 0.0, "A training script's own flag, with the same name as one of ours.")
+
+def load(checkpoint=None):
+    return Linear.make(int(open(checkpoint).read()) if checkpoint else 0).model
+"""
+MINE = ["--model=my_nets:load", "--data=test.npz", "--eps=6/255", "--attack=mt-pgd"]
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, linear):
+    """Runs a command in a folder that holds a user's model and data."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_nets.py").write_text(LOADER)
+    np.savez("test.npz", images=linear.images, labels=linear.labels)
+
+    def run(*arguments):
+        status = main(arguments)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_evaluate_then_verify(cli, linear, tmp_path):
+    status, out, err = cli("evaluate", *MINE, "--n=50", "--out=run")
+    report = a3jax.load_report("run")
+    assert status == 0
+    assert report.eps == 6 / 255
+    np.testing.assert_array_equal(report.robust, linear.exact("Linf", 6 / 255)[:50])
+    assert f"{report.robust_count}/50" in out
+    assert "mt-pgd 1/5, robust" in err
+    assert "\r" not in err
+
+    status, _, err = cli("verify", "run")
+    assert status == 1
+    assert "add --model=my_nets:load" in err
+    status, out, _ = cli("verify", "run", "--model=my_nets:load", "--data=test.npz")
+    assert (status, out[:8]) == (0, "Verified")
+
+    (tmp_path / "other").write_text("1")
+    status, _, err = cli("verify", "run", "--model=my_nets:load", "--checkpoint=other")
+    assert status == 1
+    assert "Verification failed" in err
+
+
+def test_a_report_cannot_make_verify_run_code(cli, tmp_path):
+    cli("evaluate", *MINE, "--out=run")
+    (tmp_path / "planted.py").write_text("open('ran', 'w')")
+    summary = json.loads((tmp_path / "run/report.json").read_text())
+    (tmp_path / "run/report.json").write_text(json.dumps(summary | {"source": {"model": "planted:load"}}))
+    assert cli("verify", "run")[0] == 1
+    assert not (tmp_path / "ran").exists()
+
+
+def test_demo_then_verify_from_another_folder(cli, tmp_path, monkeypatch):
+    status, out, err = cli("demo", "--attack=pgd", "--out=run", "--noprogress")
+    assert (status, err) == (0, "")
+    assert "eps=0.1" in out
+    assert "/500" in out
+    monkeypatch.chdir(tmp_path / "run")
+    assert cli("verify", ".")[0] == 0
+
+
+def test_a_real_checkpoint(cli, reference_dir):
+    files = [
+        f"--checkpoint={reference_dir}/models/mnist_trades.pt",
+        f"--data={reference_dir}/data/mnist_test.npz",
+    ]
+    status, out, _ = cli(
+        "evaluate", "--model=trades_small_cnn", *files, "--eps=0.3", "--n=16", "--attack=pgd", "--out=run"
+    )
+    assert status == 0
+    assert "100.00%  16/16" in out
+    assert cli("verify", "run")[0] == 0
+
+
+def test_check(cli):
+    status, out, _ = cli("check", *MINE)
+    assert status == 0
+    assert "No findings" in out
+    assert "Estimated time for mt-pgd on all 60" in out
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_flag_files(cli, tmp_path, encoding, newline):
+    lines = [*MINE[:2], "# a comment", "", "  --eps=1/255 ", "--attack=pgd", "--out=résumé 1"]
+    (tmp_path / "run.flags").write_text("\n".join(lines), encoding=encoding, newline=newline)
+    assert cli("evaluate", "--flagfile=run.flags", "--eps=2/255")[0] == 0
+    assert a3jax.load_report("résumé 1").eps == 2 / 255
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["evalute"], "not a command"),
+        (["evaluate", *MINE, "--epss=1"], "Did you mean: eps"),
+        (["evaluate", *MINE, "--eps=8"], "8/255"),
+        (["evaluate", *MINE, "--eps=0,3"], "Write 0.3 for one radius"),
+        (["evaluate", *MINE, "--eps=1/0"], "not a number"),
+        (["evaluate", *MINE[:2]], "No eps"),
+        (["evaluate", *MINE[1:]], "--model is missing"),
+        (["evaluate", *MINE, "--n=61"], "the 60 images"),
+        (["evaluate", *MINE, "--n=ten"], "--n=ten"),
+        (["evaluate", *MINE, "--data=missing.npz"], "does not exist"),
+        (["evaluate", *MINE, "--data=my_nets.py"], "not an .npz"),
+        (["evaluate", *MINE, "--model=my_nets:missing"], "AttributeError"),
+        (["evaluate", *MINE, "--model=trades_small"], "Did you mean 'trades_small_cnn'"),
+        (["evaluate", *MINE, "--model=trades_small_cnn"], "--checkpoint"),
+        (["evaluate", *MINE, "--model=trades_small_cnn", "--checkpoint=test.npz"], ".npz"),
+        (["evaluate", *MINE, "extra"], "'extra' is not a flag"),
+        (["evaluate", "--flagfile=missing"], "missing"),
+        (["verify"], "DIR is missing"),
+        (["verify", "."], "no report.json"),
+    ],
+)
+def test_a_refusal_is_one_message(cli, arguments, message):
+    status, out, err = cli(*arguments)
+    assert (status, out) == (1, "")
+    assert err.startswith("a3jax: ")
+    assert message in err
+
+
+def test_help(cli):
+    assert "verify" in cli("--help")[1]
+    assert "8/255" in cli("evaluate", "--help")[1]
+
+
+def test_a_terminal_gets_a_bar(linear, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr("a3jax.evaluation.progress._BAR_INTERVAL", 0)
+    linear.evaluate(attack="pgd", progress=True)
+    last = [line for line in sys.stderr.getvalue().split("\r") if line.strip()][-1]
+    assert all(part in last for part in ("%|", "pgd 4/4", "robust", "left"))
+
+
+@pytest.mark.parametrize(
+    "names", [("images", "labels"), ("x_test", "y_test"), ("X", "y"), ("arr_0", "arr_1")]
+)
+def test_npz_names(tmp_path, names):
+    linear = Linear.make()
+    np.savez(
+        tmp_path / "data.npz", x_train=[0], **dict(zip(names, (linear.images, linear.labels), strict=True))
+    )
+    np.testing.assert_equal(load_npz(tmp_path / "data.npz", 5), (linear.images[:5], linear.labels[:5]))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": np.array([{}]), "labels": [0]}, "Object arrays"),
+        ({"pixels": [0]}, "pixels"),
+        ({"images": np.zeros((3, 2)), "labels": [0, 1]}, "3 images and 2 labels"),
+    ],
+)
+def test_npz_refusals(tmp_path, arrays, message):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(a3jax.InputError, match=message):
+        load_npz(tmp_path / "data.npz", 1)

@@ -1,0 +1,151 @@
+"""The search's rewritten programs, against JAX's own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import lax
+
+import a3jax
+from a3jax.runtime import cpu_rewrites, jaxprs, smoothing, tracing
+
+RNG = np.random.default_rng(0)
+
+
+def assert_same_both_ways(layer, images):
+    def both(x):
+        outputs, pull_back = jax.vjp(layer, x)
+        return outputs, pull_back(jnp.cos(jnp.arange(outputs.size, dtype="f")).reshape(outputs.shape))[0]
+
+    faster = jaxprs.rewritten(both, cpu_rewrites.faster_form)
+    assert str(jax.make_jaxpr(faster)(images)) != str(jax.make_jaxpr(both)(images))
+    for ours, theirs in zip(jax.jit(faster)(images), jax.jit(both)(images), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-4)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_convolutions(seed):
+    rng = np.random.default_rng(seed)
+    inputs, outputs = rng.choice([1, 3, 8, 40], 2)
+    size, taps, strides = rng.integers(1, 12, 2), rng.integers(1, 6, 2), rng.integers(1, 4, 2)
+    padding = [
+        (int(rng.integers(0, 4)), int(max(t - s, rng.integers(0, 3))))
+        for t, s in zip(taps, size, strict=True)
+    ]
+    kernel = rng.normal(size=(*taps, inputs, outputs)).astype("f")
+    numbers = ("NHWC", "HWIO", "NHWC")
+    layer = lambda x: lax.conv_general_dilated(
+        x, kernel, strides.tolist(), padding, dimension_numbers=numbers
+    )
+    assert_same_both_ways(layer, rng.normal(size=(2, *size, inputs)).astype("f"))
+
+
+@pytest.mark.parametrize(
+    ("options", "inputs"),
+    [({}, 4), ({"feature_group_count": 2}, 2), ({"rhs_dilation": (2, 1)}, 4), ({"lhs_dilation": (2, 3)}, 4)],
+)
+def test_channels_first_grouped_dilated_and_transposed_convolutions(options, inputs):
+    kernel = RNG.normal(size=(4, inputs, 3, 3)).astype("f")
+    layer = lambda x: lax.conv_general_dilated(x, kernel, (1, 1), [(1, 2), (-1, 1)], **options)
+    assert_same_both_ways(layer, RNG.normal(size=(2, 4, 7, 8)).astype("f"))
+
+
+@pytest.mark.parametrize(("size", "window"), [((8, 8), (2, 2)), ((7, 10), (2, 3))])
+def test_max_pools_with_ties_and_remainders(size, window):
+    images = RNG.integers(0, 3, (2, *size, 3)).astype("f")
+    assert_same_both_ways(lambda x: nnx.max_pool(x, window, window), images)
+
+
+def test_convolutions_in_loops_keep_the_fast_layout():
+    """XLA's naive loop, some twenty times slower, shows as kernel labels other than 01io."""
+    kernel, images = RNG.normal(size=(2, 3, 3, 32, 32)).astype("f"), np.zeros((2, 8, 8, 32), "f")
+    convolve = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    def model(kernels, x):
+        return lax.scan(lambda x, k: (jnp.tanh(convolve(x, k, (1, 1), "SAME")), None), x, kernels)[0].mean(
+            (1, 2)
+        )
+
+    def plain(kernels):
+        return jax.grad(lambda x: model(kernels, x).sum())(images)
+
+    def ours(kernels):
+        return a3jax.pgd(
+            functools.partial(model, kernels), images, np.int32([0, 1]), jax.random.key(0), eps=0.1
+        )
+
+    if jax.default_backend() != "cpu":
+        pytest.skip("about XLA's CPU backend")
+    assert "01oi" in jax.jit(plain).lower(kernel).compile().as_text()
+    assert "01oi" not in jax.jit(ours).lower(kernel).compile().as_text()
+
+
+def smoothed_slope(activation, pre_activations, width):
+    """The model's outputs and derivative, when it is `activation` applied to its shifted input."""
+    model = a3jax.Classifier(lambda _, x: activation(x - 1), None)
+    closed, weights = tracing.trace(model, pre_activations.shape)
+    jaxpr = jaxprs.without_constants(closed)
+    run = functools.partial(
+        smoothing.smoothed, jaxpr, weights, key=np.zeros(2, np.uint32), width=np.float32(width)
+    )
+    outputs, pull_back = jax.vjp(run, jnp.asarray(pre_activations + 1))
+    return outputs, pull_back(jnp.ones_like(outputs))[0], smoothing.has_kinks(jaxpr)
+
+
+ACTIVATIONS = np.float32([np.linspace(-1, 1, 8), np.linspace(-8, 4, 8)]) + 1 / 64
+SCALE = np.sqrt(np.mean(ACTIVATIONS**2, axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("relu", "leak"),
+    [
+        (jax.nn.relu, 0),
+        (jax.jit(jax.nn.relu), 0),
+        (jax.checkpoint(jax.nn.relu), 0),
+        (lambda a: jnp.maximum(a, 0), 0),
+        (lambda a: jnp.maximum(jnp.zeros_like(a), a), 0),
+        (lambda a: jnp.clip(a, min=0), 0),
+        (lambda a: -jnp.minimum(-a, 0), 0),
+        (lambda a: jnp.where(a > 0, a, 0), 0),
+        (lambda a: jnp.where(a <= 0, 0.0, a), 0),
+        (lambda a: a * (a > 0), 0),
+        (lambda a: (a + jnp.abs(a)) / 2, 0),
+        (lambda a: jax.nn.leaky_relu(a, 0.1), 0.1),
+        (lambda a: jnp.maximum(a, 0.1 * a), 0.1),
+        (jax.nn.relu6, 0),
+    ],
+)
+def test_every_spelling_of_relu_is_smoothed_and_no_output_changes(relu, leak):
+    for width in (0.0, 0.5):
+        outputs, slope, has_kinks = smoothed_slope(relu, ACTIVATIONS, width)
+        ramp = np.clip(0.5 + ACTIVATIONS / (2 * width * SCALE), 0, 1) if width else ACTIVATIONS > 0
+        assert has_kinks
+        np.testing.assert_array_equal(outputs, relu(jnp.asarray(ACTIVATIONS + 1) - 1))
+        np.testing.assert_allclose(slope, leak + (1 - leak) * ramp, atol=1e-6)
+
+
+@jax.custom_jvp
+def straight_through(a):
+    return jnp.clip(a, 0, 1)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.tanh,
+        straight_through,
+        lambda a: a / jnp.sqrt(jnp.maximum(a.var(axis=1, keepdims=True), 0)),
+        lambda a: jax.nn.softmax(a) * a,
+        lambda a: lax.scan(lambda x, _: (jax.nn.relu(x), None), a, length=2)[0],
+    ],
+    ids=["smooth", "own-rule", "guard", "softmax", "loop"],
+)
+def test_other_derivatives_are_left_alone(function):
+    _, slope, _ = smoothed_slope(function, ACTIVATIONS, 1.0)
+    np.testing.assert_allclose(slope, jax.grad(lambda a: function(a).sum())(ACTIVATIONS), atol=1e-5)

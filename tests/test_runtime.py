@@ -1,0 +1,145 @@
+"""What a run costs: passes, padding and compilations."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import a3jax
+from a3jax import attacks, demo
+from a3jax.classifier import as_classifier
+from a3jax.runtime import jaxprs, packing
+from a3jax.runtime.model import CompiledModel
+from tests.linear import QUICK, Linear, apply
+from tests.test_inputs import TrainingNet
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 1000])
+def test_batch_size_changes_neither_the_robust_set_nor_the_draws(linear, batch_size):
+    expected = linear.evaluate(attack=QUICK)
+    report = linear.evaluate(attack=QUICK, batch_size=batch_size)
+    linear.assert_exact(report)
+    assert report.n == 60
+    np.testing.assert_allclose(report.adversarial, expected.adversarial, atol=1e-6)
+
+
+def test_the_seed_picks_the_draws(linear):
+    first, again, other = (linear.evaluate(attack=QUICK, seed=seed).adversarial for seed in (1, 1, 2))
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+def test_reported_passes_are_those_that_the_model_saw(linear):
+    seen = {"forward": 0, "backward": 0}
+
+    def count(direction, values):
+        jax.debug.callback(lambda v: seen.update({direction: seen[direction] + len(v)}), values)
+        return values
+
+    @jax.custom_vjp
+    def counted(images):
+        return count("forward", images)
+
+    counted.defvjp(lambda images: (count("forward", images), None), lambda _, g: (count("backward", g),))
+    report = linear.evaluate(lambda x: linear.logits(counted(x)), attack=[QUICK, attacks.square(20)])
+    jax.effects_barrier()
+    assert seen == {"forward": report.forward_passes, "backward": report.backward_passes}
+
+
+def test_no_passes_go_to_finished_or_discarded_images():
+    linear = Linear.make(n=1000)
+    report = linear.evaluate(
+        attack=attacks.pgd(steps=50, restarts=3).with_osd(attacks.Osd((1, 0.1), floor=1))
+    )
+    needed = 50 * report.robust_count * 1.2
+    # A linear model's images fall within a few steps, if they fall at all.
+    assert needed * 0.99 < report.backward_passes < needed * 1.1
+    assert report.forward_passes < report.backward_passes * 1.03 + 2 * report.n
+    assert report.padding_passes < 0.02 * report.forward_passes
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 16, 64, 100, 1024])
+def test_batches_cover_any_count_with_little_padding(batch_size):
+    sizes = packing.ladder(batch_size, 10_000)
+    assert sizes[0] == batch_size
+    assert len(sizes) <= 3
+    for count in range(0, 2100, 7):
+        batches = packing.cover(count, sizes)
+        assert set(batches) <= set(sizes)
+        assert count <= sum(batches) < count + sizes[-1]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda p: a3jax.Classifier(apply, p), lambda p: lambda x: apply(p, x), TrainingNet],
+    ids=["classifier", "closure", "nnx"],
+)
+@pytest.mark.parametrize("attack", [None, "a3"])
+def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, attack, compilations):
+    first, second = Linear.make(0), Linear.make(1)
+    models = build(first.params), build(second.params)
+    # Everything falls at once in the first call, so it runs few of the programs that the second needs.
+    first.evaluate(models[0], eps=0.9, attack=attack)
+    compilations.clear()
+    second.assert_exact(second.evaluate(models[1], seed=3, attack=attack))
+    assert compilations == []
+
+    jax.jit(lambda x: x + 1)(1.0)
+    assert len(compilations) == 1
+
+
+def test_a_function_whose_weights_or_constants_changed_is_never_stale():
+    held = {}
+
+    def model(images):
+        return held["sign"] * jax.jit(lambda x: apply(held["params"], x))(images)
+
+    for seed in (0, 1):
+        linear = Linear.make(seed, n=4)
+        held.update(params=linear.params, sign=1.0)
+        linear.assert_exact(linear.evaluate(model, attack=QUICK))
+    held["sign"] = -1.0
+    assert linear.evaluate(model, eps=0).clean_accuracy == 0
+
+
+def test_a_step_differentiates_the_images_alone():
+    model = CompiledModel(as_classifier(demo.load_model()), (4, 28, 28, 1), None, 0)
+    forward, gradient = (model.compiled(4, g, False).cost_analysis()["flops"] for g in (False, True))
+    # A second forward pass, or gradients of the weights, would make it three times.
+    assert 1.5 * forward < gradient < 2.6 * forward
+
+
+def test_the_verdict_is_at_the_highest_precision(linear):
+    model = CompiledModel(linear.model, linear.images.shape, None, 0)
+    (product,) = (e for e in jaxprs.equations(model.program.jaxpr) if e.primitive.name == "dot_general")
+    assert set(product.params["precision"]) == {jax.lax.Precision.HIGHEST}
+
+
+def test_what_only_the_search_misclassifies_is_not_reported_broken(linear):
+    @jax.custom_jvp
+    def flattering(logits):
+        return logits
+
+    # Under differentiation, the model gives other logits than it does alone.
+    flattering.defjvp(lambda primals, tangents: (jnp.roll(primals[0], 1, axis=1), tangents[0]))
+    report = linear.evaluate(lambda x: flattering(linear.logits(x)), eps=1e-4, attack=QUICK)
+    assert report.robust_accuracy == report.clean_accuracy
+    assert (report.best_margin[report.robust] <= 0).all()
+
+
+def test_importing_has_no_side_effects():
+    script = """
+import sys, jax
+from absl import flags
+settings = dict(jax.config.values)
+import a3jax
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized()
+assert all(jax.config.values[name] == value for name, value in settings.items())
+assert not [module for module in flags.FLAGS.flags_by_module_dict() if "a3jax" in module]
+assert not {"torch", "tensorflow", "tensorflow_datasets", "matplotlib"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
