@@ -18,6 +18,9 @@ def fill_level(weight: ArrayLike, rate: jax.Array, room: jax.Array, total: Array
     The sum is concave and piecewise linear in t, so Newton's method from 0 never overshoots.
     """
 
+    # XLA sums fifteen times slower when the last axis has length one, as a grey image's does.
+    weight, rate, room = jnp.ravel(weight), rate.ravel(), room.ravel()
+
     def improve(_: int, level: jax.Array) -> jax.Array:
         filled = jnp.sum(weight * jnp.minimum(level * rate, room))
         slope = jnp.sum(jnp.where(level * rate < room, weight * rate, 0))

@@ -131,19 +131,19 @@ class L1(Threat):
 
     def project(self, point: jax.Array, clean: jax.Array) -> jax.Array:
         offset = point - clean
-        size, room = jnp.abs(offset), _room(clean, offset)
+        size, room = jnp.abs(offset).ravel(), _room(clean, offset).ravel()
         _, cut = bisect(lambda cut: jnp.sum(jnp.clip(size - cut, 0, room)) > self.eps, jnp.max(size))
-        return jnp.clip(clean + jnp.sign(offset) * jnp.clip(size - cut, 0, room), 0, 1)
+        return jnp.clip(clean + jnp.sign(offset) * jnp.clip(size - cut, 0, room).reshape(clean.shape), 0, 1)
 
     def move_to_plane(self, point: jax.Array, normal: jax.Array, gap: jax.Array) -> jax.Array:
         # The steepest pixels move all the way, and the next one goes as far as is still needed.
-        sign, weight, room, needed = _towards_plane(point, normal, gap)
+        sign, weight, room, needed = _towards_plane(point.ravel(), normal.ravel(), gap)
         gain = weight * room
         low, high = bisect(lambda cut: jnp.sum(jnp.where(weight > cut, gain, 0)) >= needed, jnp.max(weight))
         full, partial = weight > high, (weight > low) & (weight <= high)
         missing = needed - jnp.sum(jnp.where(full, gain, 0))
         share = jnp.clip(missing / jnp.maximum(jnp.sum(jnp.where(partial, gain, 0)), TINY), 0, 1)
-        return sign * room * jnp.where(full, 1, share * partial)
+        return (sign * room * jnp.where(full, 1, share * partial)).reshape(point.shape)
 
 
 def _room(point: jax.Array, direction: jax.Array) -> jax.Array:

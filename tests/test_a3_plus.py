@@ -57,7 +57,7 @@ def test_it_stops_early_when_nothing_falls():
 def test_it_beats_pgd_at_the_same_cost():
     images, labels = demo.load_digits()
     ours, pgd = (
-        a3jax.evaluate(demo.load_model(), images, labels, eps=0.2, progress=False, **options)
+        a3jax.evaluate(demo.load_model(), images, labels, eps=0.15, progress=False, **options)
         for options in ({"budget": 10}, {"attack": attacks.pgd(20, 1)})
     )
     assert ours.backward_passes < pgd.backward_passes
@@ -73,7 +73,7 @@ def test_smoothing_earns_its_place(reference_dir):
 
 
 @pytest.mark.parametrize(
-    ("norm", "attack"), [("Linf", None), ("L2", None), ("Linf", QUICK), ("L1", "apgd-t")]
+    ("norm", "attack"), [("Linf", None), ("L2", None), ("Linf", QUICK), ("L1", "fab-t")]
 )
 def test_a_curve_is_exact_at_every_radius(linear, norm, attack, tmp_path):
     radii = [factor * linear.half_eps(norm) for factor in (1, 0, 2, 0.5, 4)]
