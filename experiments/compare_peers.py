@@ -23,7 +23,7 @@ def compare(
 ) -> Iterator[dict[str, Any]]:
     setting, peer = row
     for seed in seeds:
-        name = f"{setting.model}-{setting.norm}-{setting.n}-{attack}-{seed}"
+        name = f"{setting.title}-{attack}-{seed}"
         report = setting.evaluate(folder, attack=attack, seed=seed, out_dir=runs and Path(runs, name))
         ours = {
             "robust": report.robust_count,

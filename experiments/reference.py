@@ -25,6 +25,16 @@ class Setting:
     eps: str
     n: int
 
+    @classmethod
+    def parse(cls, text: str) -> "Setting":
+        """From model:norm:eps:n."""
+        model, norm, eps, n = text.split(":")
+        return cls(model, norm, eps, int(n))
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}-{self.norm}-{self.n}"
+
     @property
     def radius(self) -> float:
         return parse_eps(self.eps)
@@ -52,9 +62,11 @@ def peer_results(folder: Path) -> list[tuple[Setting, dict[str, str]]]:
         ]
 
 
-def define_flags() -> None:
+def define_flags(required: bool = True) -> None:
     default = os.environ.get("A3JAX_REFERENCE_DIR")
-    flags.DEFINE_string("reference_dir", default, "The reference folder.", required=default is None)
+    flags.DEFINE_string(
+        "reference_dir", default, "The reference folder.", required=required and default is None
+    )
     flags.DEFINE_list("models", [], "Only these reference models.")
     flags.DEFINE_string("out", None, "A CSV file for the table.")
 

@@ -72,9 +72,7 @@ def test_smoothing_earns_its_place(reference_dir):
     assert smoothed.robust_count < plain.robust_count - 10
 
 
-@pytest.mark.parametrize(
-    ("norm", "attack"), [("Linf", None), ("L2", None), ("Linf", QUICK), ("L1", "fab-t")]
-)
+@pytest.mark.parametrize(("norm", "attack"), [("Linf", None), ("L2", None), ("Linf", QUICK), ("L1", "fab-t")])
 def test_a_curve_is_exact_at_every_radius(linear, norm, attack, tmp_path):
     radii = [factor * linear.half_eps(norm) for factor in (1, 0, 2, 0.5, 4)]
     report = linear.evaluate(norm=norm, eps=radii, attack=attack, out_dir=tmp_path)

@@ -2,7 +2,7 @@
 
 import fractions
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +62,30 @@ def define(names: Sequence[str]) -> flags.FlagValues:
 def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
     """Reads flags and flag files into `values`, and returns the other arguments."""
     try:
-        return values(["a3jax", *arguments])[1:]
-    except UnicodeError as error:
-        raise InputError(f"A flag file is not plain text: {error}. Save it as UTF-8.") from error
+        return values(["a3jax", *_with_flag_files(arguments)])[1:]
     except flags.Error as error:
         raise InputError(str(error)) from error
+
+
+def _with_flag_files(arguments: Iterable[str], reading: tuple[str, ...] = ()) -> Iterator[str]:
+    """Expands --flagfile. absl would read the file in the locale's encoding, and keep a byte-order mark."""
+    rest = iter(arguments)
+    for argument in rest:
+        flag, equals, name = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        name = name if equals else next(rest, "")
+        if name in reading:
+            raise InputError(f"The flag file {name} includes itself.")
+        try:
+            text = Path(name).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise InputError(f"The flag file {name} can't be read as UTF-8 text: {error}") from error
+        lines = (line.strip() for line in text.splitlines())
+        yield from _with_flag_files(
+            (x for x in lines if x and not x.startswith(("#", "//"))), (*reading, name)
+        )
 
 
 def parse_radii(text: str | None) -> list[float] | None:
