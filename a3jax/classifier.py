@@ -1,6 +1,7 @@
 """The one form in which a3jax holds a user's model."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -60,5 +61,22 @@ def _from_nnx(module: Any) -> Classifier:
     inference = nnx.clone(module)
     inference.eval()
     graph, state = nnx.split(inference)
-    # Copying the variables lets layers update their counters without touching `state`.
-    return Classifier(lambda state, images: nnx.merge(graph, state, copy=True)(images), state)
+
+    def apply(state: Any, images: jax.Array) -> Any:
+        # Copying the variables lets layers update them without touching `state`.
+        copy = nnx.merge(graph, state, copy=True)
+        before = jax.tree.leaves(nnx.state(copy, nnx.RngCount))
+        logits = copy(images)
+        if any(map(operator.is_not, before, jax.tree.leaves(nnx.state(copy, nnx.RngCount)))):
+            raise undeclared_randomness("it draws from its own random stream, even in inference mode")
+        return logits
+
+    return Classifier(apply, state)
+
+
+def undeclared_randomness(evidence: str) -> InputError:
+    return InputError(
+        f"The model is randomised: {evidence}. Any one draw would give a wrong figure. Turn the noise off "
+        "(is dropout in training mode?), or pass a3jax.Classifier(apply, params, stochastic=True) with "
+        "apply(params, images, key)."
+    )

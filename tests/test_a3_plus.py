@@ -8,7 +8,7 @@ import pytest
 import a3jax
 from a3jax import attacks, demo
 from experiments.reference import Setting
-from tests.linear import QUICK, Linear, assert_witnesses
+from tests.linear import QUICK, Linear, assert_witnesses, codes
 
 
 def test_it_is_the_default(linear):
@@ -36,6 +36,7 @@ def test_quick_is_twenty_gradients(linear):
         {"budget": 0},
         {"budget": np.nan},
         {"budget": "fast"},
+        {"budget": 2, "eps": [0.1, 0.2, 0.3]},
         {"budget": 20, "attack": "a3"},
         {"budget": 20, "norm": "L1"},
     ],
@@ -94,3 +95,9 @@ def test_a_curve_shares_one_budget_and_costs_under_three_runs():
     radii = np.linspace(0.01, 0.05, 5)
     assert linear.evaluate(eps=radii, budget=30).backward_passes <= 30 * 1000
     assert linear.evaluate(eps=radii).backward_passes < 3 * linear.evaluate(eps=radii[2]).backward_passes
+
+
+def test_images_that_a_budget_never_reached_are_flagged():
+    assert codes(Linear.make(n=2).evaluate(eps=0.3, budget=1)) == {"not-attacked"}
+    report = Linear.make().evaluate(eps=0.3, budget=1)
+    assert (report.robust_count, report.findings) == (0, [])

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import stats
 
 import a3jax
@@ -91,9 +92,14 @@ def test_loops_are_flagged_but_stacked_layers_are_not(linear):
         return linear.logits(jax.lax.fori_loop(0, 3, lambda _, x: x - 0.01 * (x - 0.5), x))
 
     def stacked(x):
-        return linear.logits(jax.lax.scan(lambda x, gain: (x * gain, None), x, jnp.float32([2, 0.5]))[0])
+        return linear.logits(jax.lax.scan(lambda x, gain: (x * gain, None), x, jnp.float32([[2], [0.5]]))[0])
 
-    for model, expected in ((purified, {"loop"}), (stacked, set())):
+    def scheduled(x):
+        return linear.logits(
+            jax.lax.scan(lambda x, rate: (x - rate * x, None), x, jnp.float32([0.02, 0.01]))[0]
+        )
+
+    for model, expected in ((purified, {"loop"}), (scheduled, {"loop"}), (stacked, set())):
         assert codes(a3jax.check(model, linear.images, linear.labels, eps=0.02)) == expected
 
 
@@ -180,3 +186,44 @@ def test_check_estimates_the_full_run_from_a_sample():
     assert result.estimated_passes.backward == pytest.approx(actual.backward_passes, rel=0.3)
     assert result.estimated_seconds > 0
     assert "No findings" in str(result)
+
+
+def test_a_masked_class_does_not_hide_dependence_on_the_batch(linear):
+    with pytest.raises(a3jax.InputError, match="other images in its batch"):
+        linear.evaluate(lambda x: linear.logits(x - x.mean(0)).at[:, 9].set(-1e9))
+
+
+class SharedNoise(nnx.Module):
+    def __init__(self):
+        self.rngs = nnx.Rngs(0)
+
+    def __call__(self, images):
+        return (images + jax.random.normal(self.rngs(), images.shape[1:])).reshape(len(images), -1)
+
+
+class OwnKey:
+    def __init__(self):
+        self.key = jax.random.key(0)
+
+    def __call__(self, images):
+        self.key, key = jax.random.split(self.key)
+        return (images + jax.random.normal(key, images.shape[1:])).reshape(len(images), -1)
+
+
+@pytest.mark.parametrize("build", [SharedNoise, OwnKey])
+def test_a_model_that_advances_its_own_key_is_refused(linear, build):
+    with pytest.raises(a3jax.InputError, match="stochastic=True"):
+        linear.evaluate(build())
+
+
+def test_one_frozen_draw_is_flagged(linear):
+    def model(images):
+        return linear.logits(images + 0.01 * jax.random.normal(jax.random.key(0), images.shape[1:]))
+
+    assert codes(linear.evaluate(model, eps=0)) == {"fixed-key"}
+
+
+def test_one_unlucky_restart_is_no_evidence_against_gradients(linear):
+    report = linear.evaluate(attack="apgd-ce,square")
+    assert report.shares[1].broken > 0
+    assert report.findings == []

@@ -9,7 +9,7 @@ import pytest
 import a3jax
 from a3jax import attacks, demo
 from experiments.reference import Setting
-from tests.linear import QUICK, Linear, assert_witnesses
+from tests.linear import QUICK, Linear, assert_witnesses, codes
 
 
 @pytest.mark.parametrize(
@@ -113,12 +113,12 @@ def test_demo_model_is_defended():
     assert report.findings == []
 
 
-@pytest.mark.parametrize("attack", ["a3-plus", "a3", "apgd-ce,apgd-t"])
+@pytest.mark.parametrize("attack", ["a3-plus", "a3", "autoattack"])
 def test_no_certified_image_is_reported_broken(reference_dir, attack):
     truth = json.loads((reference_dir / "truth/mnist_wk17a_first500.json").read_text())
-    # The whole set for the cheap attack; for the dear ones, enough to hold three breakable images.
-    n = 500 if attack == "a3-plus" else 128
+    n = {"a3-plus": 500, "a3": 128, "autoattack": 16}[attack]
     report = Setting("mnist_wk17a", "Linf", "0.1", n).evaluate(reference_dir, attack=attack)
     assert np.flatnonzero(report.robust).tolist() == [i for i in truth["certified_robust"] if i < n]
     assert report.robust_count < report.clean_count
-    assert report.findings == []
+    # APGD and FAB miss image 8, and Square finds it.
+    assert codes(report) == ({"black-box-beats-gradients"} if attack == "autoattack" else set())

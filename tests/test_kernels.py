@@ -118,4 +118,5 @@ def test_square_stays_in_the_ball_and_reaches_every_pixel(threat, shape):
     task = make_task(shape)
     points = np.array([query.point for query, _ in walk(kernels.Square(300), threat, task, lambda i: i)])
     assert threat.distances(points, np.asarray(task.clean)).max() <= threat.eps * (1 + 1e-5)
-    assert (np.abs(np.diff(points, axis=0)) > 0.02).any(axis=0).all()
+    moved = (np.abs(np.diff(points, axis=0)) > 0.02).any(axis=0)
+    assert (moved.any(axis=-1) if moved.ndim == 3 else moved).all()

@@ -12,7 +12,7 @@ pytest.importorskip("pyautoattack", reason="needs the oracle extra")
 from experiments import compare_oracle  # noqa: E402
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.015), ("L2", 0.15), ("L1", 0.6)])
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.015), ("L2", 0.07), ("L1", 0.22)])
 @pytest.mark.parametrize("part", ["apgd-ce", "apgd-dlr", "fab", "fab-t"])
 def test_breaks_what_the_oracle_breaks(norm, eps, part):
     rng = np.random.default_rng(0)

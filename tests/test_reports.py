@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import filelock
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -13,7 +14,7 @@ from scipy import stats
 import a3jax
 from a3jax import attacks
 from a3jax.evaluation.report import format_eps
-from tests.linear import QUICK, Linear
+from tests.linear import QUICK, Linear, apply
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +90,14 @@ def test_the_same_evaluation_returns_the_saved_report(linear, saved, folder):
         ({"attack": "pgd"}, r"attack \(mt-pgd there, pgd now\)"),
         ({"attack": attacks.mt_pgd()}, "attack_settings"),
         ({"model": Linear.make(1).model}, "weights"),
+        (
+            {
+                "model": a3jax.Classifier(
+                    lambda p, x: apply(p, jax.lax.stop_gradient(x)), Linear.make().params
+                )
+            },
+            "model",
+        ),
         ({"images": Linear.make(1).images}, "the data"),
         ({"labels": np.zeros(60)}, "the data"),
     ],
@@ -182,4 +191,7 @@ def test_verify_catches_other_figures_weights_and_data(linear, saved):
         a3jax.verify(dataclasses.replace(report, robust_accuracy=0.1), linear.model)
     )
     assert "same weights?" in str(a3jax.verify(report, other.model))
+    nudged = a3jax.verify(report, a3jax.Classifier(apply, linear.params | {"b": linear.params["b"] + 1e-6}))
+    assert nudged.passed
+    assert "same weights?" in str(nudged)
     assert "given images" in str(a3jax.verify(report, linear.model, other.images, other.labels))

@@ -54,9 +54,10 @@ def test_no_passes_go_to_finished_or_discarded_images():
     report = linear.evaluate(
         attack=attacks.pgd(steps=50, restarts=3).with_osd(attacks.Osd((1, 0.1), floor=1))
     )
-    needed = 50 * report.robust_count * 1.2
+    for_survivors = 50 * report.robust_count * (1 + 0.1 + 0.1)
     # A linear model's images fall within a few steps, if they fall at all.
-    assert needed * 0.99 < report.backward_passes < needed * 1.1
+    for_the_rest = 3 * np.sum(report.status == "broken")
+    assert for_survivors < report.backward_passes < for_survivors + for_the_rest
     assert report.forward_passes < report.backward_passes * 1.03 + 2 * report.n
     assert report.padding_passes < 0.02 * report.forward_passes
 

@@ -162,7 +162,7 @@ def test_adi_and_osd_combine_with_any_base_attack(linear, base):
     [
         ("standard", Linf(0.1), {"apgd-ce": 1, "apgd-t": 9, "fab-t": 9, "square": 1}),
         ("standard", L1(1.0), {"apgd-ce": 5, "apgd-t": 5, "fab-t": 9, "square": 1}),
-        ("plus", L2(1.0), {"apgd-ce": 5, "apgd-dlr": 5, "fab": 5, "square": 1, "apgd-t": 9, "fab-t": 45}),
+        ("plus", L2(1.0), {"apgd-ce": 5, "apgd-dlr": 5, "fab": 5, "square": 1, "apgd-t": 9, "fab-t": 9}),
         ("rand", Linf(0.1), {"apgd-ce": 1, "apgd-dlr": 1}),
     ],
 )

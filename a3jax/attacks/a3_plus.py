@@ -27,6 +27,8 @@ _SMOOTHING_CYCLE = (1, 0.25, 1, 2)  # waves take the best one times each of thes
 _CALIBRATION_IMAGES, _CALIBRATION_SHARE = 32, 0.1
 _WIDE_SHARE = 0.3
 _POLISH_EVERY, _POLISH_SHARE = 4, 0.6  # of one wave, after every so many
+_POLISH_LEAST_IMAGES, _POLISH_MOST_ROUNDS = 4, 12
+_POLISH_CYCLE = ((0.0, False), (1.0, False), (0.0, True), (0.25, True))  # smoothing, and a leaning start
 # A wave's gradients: so many for each survivor, a share of those spent, or a minimum, whichever is most.
 _WAVE_EACH, _WAVE_GROWTH, _WAVE_LEAST = 2, 0.06, 1000
 
@@ -98,21 +100,35 @@ class A3Plus(Attack):
         stage, varied = f"wave {wave}", smoothing * _SMOOTHING_CYCLE[wave % len(_SMOOTHING_CYCLE)]
         wide = _WIDE_SHARE * (self.breadth and wave > 2) if self.pairs else 1
         if self.pairs:
-            start: tuple[Kernel, ...] = (UniformNoise(),)
-            if wave % 2:
-                start += (Odi(_ODI_STEPS, adi.Signs().bias(rank=1)),)
             new, tried, ranking = pairs.choose(gradients * (1 - wide), _FIRST_TRY_STEPS, _RETRY_STEPS)
             yield purse.round(stage, (SmoothedPgd(_FIRST_TRY_STEPS, 1, smoothing),), new, ranking)
-            yield purse.round(stage, (*start, SmoothedPgd(_RETRY_STEPS, 1, varied)), tried, ranking)
+            yield purse.round(
+                stage, (*_start(wave % 2 == 1), SmoothedPgd(_RETRY_STEPS, 1, varied)), tried, ranking
+            )
         if wide:
             ids = pairs.choose_images(gradients * wide / (_ODI_STEPS + _RETRY_STEPS))
             yield purse.round(
                 stage, (UniformNoise(), Odi(_ODI_STEPS), SmoothedPgd(_RETRY_STEPS, 0, varied)), ids
             )
         if self.polish and wave % _POLISH_EVERY == 0:
-            # The last thousandth of a margin takes a long run on the true gradient.
-            ids, ranking = pairs.choose_near_misses(gradients * _POLISH_SHARE / _POLISH_STEPS)
-            yield purse.round(stage, (UniformNoise(), SmoothedPgd(_POLISH_STEPS, 1, 0.0)), ids, ranking)
+            yield from _polish(stage, gradients * _POLISH_SHARE, smoothing, pairs, purse)
+
+
+def _polish(stage: str, gradients: float, smoothing: float, pairs: Pairs, purse: Purse) -> Iterator[Round]:
+    """The last thousandth of a margin takes many long runs. Small rounds let the same images have them."""
+    runs = gradients / _POLISH_STEPS
+    rounds = int(np.clip(runs / _POLISH_LEAST_IMAGES, 1, _POLISH_MOST_ROUNDS))
+    for _ in range(rounds):
+        factor, leans = _POLISH_CYCLE[pairs.long_rounds % len(_POLISH_CYCLE)]
+        ids, ranking = pairs.choose_near_misses(runs / rounds)
+        yield purse.round(
+            stage, (*_start(leans), SmoothedPgd(_POLISH_STEPS, 1, smoothing * factor)), ids, ranking
+        )
+
+
+def _start(leans: bool) -> tuple[Kernel, ...]:
+    """Noise, and perhaps ODI steps that lean towards the target as ADI's do."""
+    return (UniformNoise(), Odi(_ODI_STEPS, adi.Signs().bias(rank=1))) if leans else (UniformNoise(),)
 
 
 def _calibrate(ledger: Ledger, purse: Purse) -> Generator[Round, None, float]:

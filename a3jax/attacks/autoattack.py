@@ -57,7 +57,7 @@ class AutoAttack(Attack):
             return apgd_ce(), apgd_dlr()
         if self.version == "plus":
             untargeted = apgd_ce(restarts=5), apgd_dlr(restarts=5), fab(restarts=5), square()
-            return *untargeted, apgd_targeted(), dataclasses.replace(fab_targeted(), restarts=5 * 9)
+            return *untargeted, apgd_targeted(), fab_targeted()
         if isinstance(ledger.threat, L1):
             return apgd_ce(restarts=5), apgd_targeted(targets=5), fab_targeted(), square()
         return apgd_ce(), apgd_targeted(), fab_targeted(), square()

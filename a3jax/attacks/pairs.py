@@ -8,6 +8,8 @@ _UNTRIED_BONUS = 0.5
 # Added to every rank, so that the very nearest misses, which may well be robust, don't take all.
 _RANK_OFFSET, _RANK_OFFSET_SHARE = 8, 0.02
 _FATIGUE = 1.5
+# Long runs are meant for the very nearest.
+_LONG_RANK_OFFSET, _LONG_FATIGUE = 2, 1.0
 
 
 class Pairs:
@@ -21,6 +23,7 @@ class Pairs:
         self._clean_margin = gaps(ledger.logits[CLEAN], ledger.labels).max(axis=1)
         self._pair_tries = np.zeros(ledger.best_gaps.shape, np.int32)
         self._image_tries, self._long_tries = np.zeros((2, len(ledger)), np.int32)
+        self.long_rounds = 0
 
     def choose(
         self, gradients: float, first_cost: int, retry_cost: int
@@ -39,7 +42,7 @@ class Pairs:
         gain = ledger.best_margin[ids] - self._clean_margin[ids]
         bonus = _UNTRIED_BONUS * np.maximum(gain, np.median(gain))
         hoped = ledger.best_gaps[ids] + np.where(tries == 0, bonus[:, None], 0)
-        turn = np.where(hoped == -np.inf, np.inf, _turns(hoped, tries, _RANK_OFFSET_SHARE))
+        turn = np.where(hoped == -np.inf, np.inf, _turns(hoped, tries, self._offset, _FATIGUE))
 
         targets = turn.argmin(axis=1)
         order = np.argsort(turn.min(axis=1), kind="stable")
@@ -53,22 +56,28 @@ class Pairs:
 
     def choose_images(self, count: float) -> np.ndarray:
         """The images whose turn it is for a restart towards no class in particular."""
-        return self._take_turns(self._image_tries, count, _RANK_OFFSET_SHARE)
+        return self._take_turns(self._image_tries, count, self._offset, _FATIGUE)
 
     def choose_near_misses(self, count: float) -> tuple[np.ndarray, np.ndarray]:
         """The images whose turn it is for a long run, and a ranking that puts their best class first."""
-        return self._take_turns(self._long_tries, count, 0), self._ledger.best_gaps.copy()
+        self.long_rounds += 1
+        ids = self._take_turns(self._long_tries, count, _LONG_RANK_OFFSET, _LONG_FATIGUE)
+        return ids, self._ledger.best_gaps.copy()
 
-    def _take_turns(self, tries: np.ndarray, count: float, offset_share: float) -> np.ndarray:
+    @property
+    def _offset(self) -> float:
+        return _RANK_OFFSET + _RANK_OFFSET_SHARE * len(self._ledger.survivors)
+
+    def _take_turns(self, tries: np.ndarray, count: float, offset: float, fatigue: float) -> np.ndarray:
         ids = self._ledger.survivors
-        turn = _turns(self._ledger.best_margin[ids], tries[ids], offset_share)
+        turn = _turns(self._ledger.best_margin[ids], tries[ids], offset, fatigue)
         # Padding would be paid for anyway.
         ids = ids[np.argsort(turn, kind="stable")[: self._ledger.padded(max(int(count), 1))]]
         tries[ids] += 1
         return ids
 
 
-def _turns(scores: np.ndarray, tries: np.ndarray, offset_share: float) -> np.ndarray:
+def _turns(scores: np.ndarray, tries: np.ndarray, offset: float, fatigue: float) -> np.ndarray:
     ranks = np.empty(scores.size)
     ranks[np.argsort(-scores, axis=None, kind="stable")] = np.arange(scores.size)
-    return (ranks.reshape(scores.shape) + _RANK_OFFSET + offset_share * len(scores)) * (1 + tries) ** _FATIGUE
+    return (ranks.reshape(scores.shape) + offset) * (1 + tries) ** fatigue

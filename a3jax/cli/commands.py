@@ -25,7 +25,7 @@ def _inputs(source: dict[str, Any], search: dict[str, Any]) -> tuple[Any, Any, A
         if name not in source:
             raise InputError(f"--{name} is missing. Give it as in --{name}={example}.")
     # These refuse before any file is read.
-    choose_attacks(search["attack"], search["budget"], make_threats(search["norm"], search["eps"])[0])
+    choose_attacks(search["attack"], search["budget"], make_threats(search["norm"], search["eps"]))
     return sources.load_model(source), *sources.load_data(source)
 
 

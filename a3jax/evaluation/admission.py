@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from a3jax.classifier import Classifier, Model, as_classifier
+from a3jax.classifier import Classifier, Model, as_classifier, undeclared_randomness
 from a3jax.errors import InputError
 from a3jax.images import Images, check_label_range
-from a3jax.runtime import jaxprs, tracing
+from a3jax.runtime import tracing
 from a3jax.runtime.model import CompiledModel
 
 _LAYOUT_SAMPLE = 64
@@ -16,8 +16,8 @@ _NCHW = (
     "The images are shaped {shape}, which is NCHW (channels first), and the model takes NHWC. "
     "Pass images.transpose(0, 2, 3, 1)."
 )
-# Outputs that should be equal may differ by this share of the spread of an image's logits.
-_ROUNDING = 1e-4
+# Outputs that should be equal may differ by this share of their size.
+_ROUNDING = 1e-5
 
 
 def admit(
@@ -34,6 +34,11 @@ def _open(classifier: Classifier, shape: tuple[int, ...], batch_size: int | None
     try:
         return CompiledModel(classifier, shape, batch_size, seed)
     except Exception as error:  # the user's code can raise anything
+        if _accepts(classifier, shape[1:]) and not isinstance(error, InputError):
+            raise InputError(
+                f"The model works on a batch of 4 but not on every other size: {tracing.first_line(error)}\n"
+                "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
+            ) from error
         if len(shape) == 3 and _accepts(classifier, (*shape[1:], 1)):
             return CompiledModel(_with_channel_axis(classifier), shape, batch_size, seed)
         if len(shape) == 4 and _accepts(classifier, (shape[2], shape[3], shape[1])):
@@ -73,14 +78,9 @@ def _refuse_unstable(model: CompiledModel, images: Images) -> None:
     size = model.verdict_size
     batch = images[np.linspace(0, len(images) - 1, size).astype(int)]
     first = model.outputs(batch, same_key=True)
-    randomised = (
-        "The model is randomised: {}. Any one draw would give a wrong figure. Turn the noise off (is dropout "
-        "in training mode?), or pass a3jax.Classifier(apply, params, stochastic=True) with "
-        "apply(params, images, key)."
-    )
     # A second trace, because noise from NumPy or from a stateful generator is frozen into the first.
     if _differ(first, model.outputs(batch, retrace=True, same_key=True)):
-        raise InputError(randomised.format("two calls on the same images gave different logits"))
+        raise undeclared_randomness("two calls on the same images gave different logits")
 
     half = size // 2
     strangers = np.concatenate(
@@ -92,16 +92,17 @@ def _refuse_unstable(model: CompiledModel, images: Images) -> None:
             "alone. Batch norm in training mode does this: put the model in inference mode."
         )
 
-    draws = any(e.primitive.name.startswith("random_") for e in jaxprs.equations(model.program.jaxpr))
-    if draws and not model.classifier.stochastic:
+    if model.draws_numbers and not model.classifier.stochastic:
         rolled = model.outputs(np.roll(batch, 1, axis=0))
         if _differ(np.roll(first, 1, axis=1), rolled):
-            raise InputError(randomised.format("it adds noise from a fixed key, by position in the batch"))
+            raise undeclared_randomness("it adds noise from a fixed key, by position in the batch")
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:
     first, second = (np.nan_to_num(outputs, posinf=0, neginf=0) for outputs in (first, second))
-    return bool((np.abs(first - second) > _ROUNDING * np.ptp(first, axis=-1, keepdims=True)).any())
+    # Not by the row's spread, which one class masked with -1e9 would blow up.
+    scale = np.maximum(np.abs(first), np.abs(first.max(axis=-1, keepdims=True)))
+    return bool((np.abs(first - second) > _ROUNDING * scale).any())
 
 
 def _refuse_scrambled(model: CompiledModel, images: Images, labels: np.ndarray) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from a3jax.images import Images
@@ -14,7 +15,7 @@ from a3jax.runtime.passes import Health, Observation, margin_query
 from a3jax.threat import Threat
 
 _PROBE_IMAGES = 32
-_PROBE_SHARE = 0.125  # of the gradients that the whole evaluation may take
+_PROBE_SHARE = 0.125  # of the gradients that a budget can spare
 _PROBE_STEP = 1 / 255
 _UPHILL_SHARE = 0.75  # of the probe's steps must beat their opposites
 _ZERO_GRADIENT_SHARE = 0.1  # a sound ReLU network has a few dead spots
@@ -100,26 +101,31 @@ def check_structure(model: CompiledModel) -> Iterator[Finding]:
             f"The model is randomised, which RobustBench doesn't admit. Gradients are means over "
             f"{model.search_draws} keys, and accuracies over {model.verdict_draws} fresh ones.",
         )
+    elif model.draws_numbers:
+        yield Finding(
+            "fixed-key",
+            "The model draws random numbers from a fixed key, so the figure is for that one draw. "
+            "If it is meant to be random, pass a3jax.Classifier(apply, params, stochastic=True).",
+        )
 
 
 def _iterates(equation: Any) -> bool:
-    """Whether this is a loop that reads nothing new at each turn, unlike one over stacked layers."""
+    """Whether this is a loop that reads no new weights at each turn, unlike one over stacked layers."""
     if equation.primitive.name != "scan":
         return equation.primitive.name == "while"
     (body,) = jaxprs.inner_programs(equation)
-    inner = getattr(body, "jaxpr", body).invars
-    sliced = any(a.aval.shape != b.aval.shape for a, b in zip(equation.invars, inner, strict=False))
-    return not sliced and not any(
-        e.primitive.name in ("dynamic_slice", "gather") for e in jaxprs.equations(body)
-    )
+    inputs = zip(equation.invars, getattr(body, "jaxpr", body).invars, strict=False)
+    stacks = [outer.aval for outer, inner in inputs if outer.aval.shape != inner.aval.shape]
+    stacks += [e.invars[0].aval for e in jaxprs.equations(body) if e.primitive.name == "dynamic_slice"]
+    return not any(stack.ndim > 1 and jnp.issubdtype(stack.dtype, jnp.floating) for stack in stacks)
 
 
 def check_gradients(
-    model: CompiledModel, images: Images, labels: np.ndarray, budget: float
+    model: CompiledModel, images: Images, labels: np.ndarray, spare: float
 ) -> Iterator[Finding]:
     """Takes the margin's gradient on a sample, and tries one small step along it and one against it."""
-    count = int(min(_PROBE_IMAGES, _PROBE_SHARE * budget / model.search_draws))
-    if not count or sum(packing.cover(count, model.sizes)) * model.search_draws > budget:
+    count = int(min(_PROBE_IMAGES, _PROBE_SHARE * spare))
+    if count < 1 or sum(packing.cover(count, model.sizes)) > spare:
         return
     ids = np.linspace(0, len(images) - 1, count).astype(int)
     points, labels = images[ids], labels[ids]
@@ -155,6 +161,10 @@ def observe_margin(
 def check_search(ledger: Ledger) -> Iterator[Finding]:
     """From what the attacks met."""
     yield from _check_health(ledger.health, "during the search")
+    if ledger.threat.eps and (untried := np.sum(~ledger.searched & (ledger.correct > 0.5))):
+        yield Finding(
+            "not-attacked", f"{untried} images count as robust but were never attacked. Raise the budget."
+        )
     if (late := ledger.fell_to_black_box.sum()) > _BLACK_BOX_SHARE * len(ledger):
         yield Finding(
             "black-box-beats-gradients",

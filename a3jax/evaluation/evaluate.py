@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+import sys
 import time
 from collections.abc import Mapping
 from importlib import metadata
@@ -75,6 +76,8 @@ def evaluate(
     }
     with contextlib.nullcontext() if out_dir is None else storage.claim(out_dir) as folder:
         if folder and (finished := storage.finished_report(folder, settings)):
+            if progress:
+                print(f"{folder} already holds this evaluation, so it was not run again.", file=sys.stderr)
             return finished
         run = Run(request)
         with contextlib.closing(Progress(progress)) as display:

@@ -15,7 +15,7 @@ from a3jax.evaluation.admission import admit
 from a3jax.images import Images, read_labels
 from a3jax.kernels.base import checked_count
 from a3jax.runtime.ledger import Ledger
-from a3jax.runtime.model import CompiledModel, Verdict
+from a3jax.runtime.model import SEARCH_DRAWS, CompiledModel, Verdict
 from a3jax.threat import L1, Threat, make_threat
 
 Radii = float | Sequence[float] | np.ndarray | None
@@ -47,7 +47,8 @@ def make_request(
     budget: Budget,
 ) -> Request:
     threats = make_threats(norm, eps)
-    attacks = choose_attacks(attack, budget, threats[0])
+    draws = SEARCH_DRAWS if getattr(model, "stochastic", False) is True else 1
+    attacks = choose_attacks(attack, budget, threats, draws)
     seed = checked_count(seed, "The seed", least=0)
     if batch_size is not None:
         batch_size = checked_count(batch_size, "The batch size")
@@ -68,8 +69,11 @@ def make_threats(norm: str, eps: Radii) -> tuple[Threat, ...]:
     return tuple(sorted(threats, key=lambda threat: threat.eps))
 
 
-def choose_attacks(attack: AttackChoice | None, budget: Budget, threat: Threat) -> tuple[Attack, ...]:
-    default = "autoattack" if isinstance(threat, L1) else "a3-plus"
+def choose_attacks(
+    attack: AttackChoice | None, budget: Budget, threats: Sequence[Threat], draws: int = 1
+) -> tuple[Attack, ...]:
+    """`draws` is how many passes one of the model's gradients takes."""
+    default = "autoattack" if isinstance(threats[0], L1) else "a3-plus"
     attacks = resolve(default if attack is None else attack)
     if budget is None:
         return attacks
@@ -77,8 +81,14 @@ def choose_attacks(attack: AttackChoice | None, budget: Budget, threat: Threat) 
         raise InputError(
             "A budget is for 'a3-plus' alone, under Linf or L2. Other attacks have fixed schedules."
         )
-    gradients: Any = QUICK_BUDGET if budget == "quick" else budget
-    return (dataclasses.replace(attacks[0], budget=gradients),)
+    gradients: Any = QUICK_BUDGET * draws if budget == "quick" else budget
+    budgeted = dataclasses.replace(attacks[0], budget=gradients)
+    if gradients < draws * len(threats):
+        raise InputError(
+            f"A budget of {gradients:g} can't give each image one step. With {len(threats)} radii, and "
+            f"{draws} passes for each gradient, it must be at least {draws * len(threats)}."
+        )
+    return (budgeted,)
 
 
 def _refuse_unfit(attacks: Sequence[Attack], threat: Threat, model: CompiledModel) -> None:

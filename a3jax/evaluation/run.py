@@ -51,7 +51,9 @@ class Run:
         self._add(checks.check_structure(model))
         if model.gradient_error is None:
             budget = min(getattr(attack, "budget", None) or math.inf for attack in request.attacks)
-            self._add(checks.check_gradients(model, images, labels, budget * len(images)))
+            # One step for every image comes first.
+            spare = budget * len(images) / model.search_draws / len(request.threats) - len(images)
+            self._add(checks.check_gradients(model, images, labels, spare))
         self.ledger = self._new_ledger(0)
 
     @property
@@ -72,7 +74,7 @@ class Run:
             smaller = self._new_ledger(done)
             distances = self.witness_distances()
             smaller.correct[smaller.threat.reaches(distances)] = 0
-            withstood = ~self.request.threats[-done].reaches(distances)
+            withstood = ~self.request.threats[-done].reaches(distances) & self.ledger.searched
             self._attack_at_radius(smaller, attacks, progress, withstood)
             self.ledger.absorb(smaller)
         self._add(checks.check_search(self.ledger))

@@ -17,6 +17,7 @@ import numpy as np
 from a3jax.errors import InputError
 from a3jax.evaluation.checks import Finding
 from a3jax.evaluation.report import AttackShare, Report
+from a3jax.version import __version__
 
 FORMAT_VERSION = 1
 SUMMARY, ARRAYS, ADVERSARIAL = "report.json", "arrays.npz", "adversarial.npy"
@@ -68,6 +69,8 @@ def finished_report(folder: Path, settings: dict[str, Any]) -> Report | None:
         if getattr(report, name) != value
         and (name != "attack_settings" or report.attack == settings["attack"])
     ]
+    if report.versions.get("a3jax") != __version__:
+        differences.append(f"the version of a3jax ({report.versions.get('a3jax')} there, {__version__} now)")
     if differences:
         raise InputError(
             f"{folder} holds the report of another evaluation, which differs in {', '.join(differences)}. "

@@ -15,6 +15,10 @@ from a3jax.runtime import packing
 from a3jax.runtime.model import CompiledModel
 from a3jax.threat import make_threat
 
+_OTHER_MODEL = (
+    "The model's fingerprint differs from the report's: are these the same weights? "
+    "Another version of JAX, or another kind of device, changes it too."
+)
 _LISTED = 5
 # How far, in standard deviations, a randomised model's score may move on new keys.
 _SIGMAS = 5
@@ -24,6 +28,8 @@ _SIGMAS = 5
 class Verification:
     report: Report = dataclasses.field(repr=False)
     problems: list[str]
+    # False after a change of weights or code, but also of JAX or of the kind of device.
+    same_fingerprint: bool = True
 
     @property
     def passed(self) -> bool:
@@ -33,13 +39,15 @@ class Verification:
         return self.passed
 
     def __str__(self) -> str:
+        doubts = [] if self.same_fingerprint else [_OTHER_MODEL]
         if self.problems:
-            return "\n  ".join(["Verification failed.", *self.problems])
+            return "\n  ".join(["Verification failed.", *self.problems, *doubts])
         witnesses = np.sum(self.report.status == "broken")
-        return (
+        verified = (
             f"Verified: all {witnesses:,} witnesses lie in the ball and the box and are misclassified, "
-            f"and the clean predictions agree.\n{self.report}"
+            "and the clean predictions agree."
         )
+        return "\n".join([verified, *doubts, str(self.report)])
 
 
 def verify(
@@ -58,10 +66,8 @@ def verify(
         return Verification(report, ["Some saved images lie outside the box [0, 1]."])
     problems = list(_check_data(report, saved, images, labels))
     compiled = admit(model, saved, report.labels, None, report.seed + 1)
-    disagreements = list(_check_verdicts(report, saved, compiled))
-    if disagreements and compiled.fingerprint != report.model_fingerprint:
-        disagreements.append("The model's fingerprint differs from the report's: are these the same weights?")
-    return Verification(report, problems + disagreements)
+    problems += _check_verdicts(report, saved, compiled)
+    return Verification(report, problems, compiled.fingerprint == report.model_fingerprint)
 
 
 def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iterator[str]:

@@ -22,6 +22,8 @@ _COHORT_BATCHES = 16
 _COHORT_PIXELS = 16 << 20
 # Repacking goes through the host, so it has to free this share of the cohort.
 _WORTH_REPACKING = 0.02
+# One or two restarts can miss the best class of a sound model, so they are no evidence against gradients.
+_FAIR_TRIES = 4
 
 # The kernels and shapes whose every batch size has been compiled in this process.
 _warm: set[Any] = set()
@@ -31,13 +33,8 @@ class Driver:
     def __init__(
         self, model: CompiledModel, images: Images, ledger: Ledger, seed: int, on_step: Callable[[], None]
     ) -> None:
-        self._model, self._images, self._ledger, self._seed, self._on_step = (
-            model,
-            images,
-            ledger,
-            seed,
-            on_step,
-        )
+        self._model, self._images, self._ledger = model, images, ledger
+        self._seed, self._on_step = seed, on_step
         self._threat = _to_device(ledger.threat)
         batch = model.sizes[0]
         fitting = _COHORT_PIXELS // (batch * math.prod(images.shape[1:]))
@@ -53,7 +50,8 @@ class Driver:
         for start in range(0, len(chosen), self._cohort_size):
             ids, records = self._search(round_, chosen[start : start + self._cohort_size])
             self._enter(round_, ids, records)
-        ledger.met_gradients[chosen] |= self._model.backward_passes > before
+        ledger.searched[chosen] = True
+        ledger.gradient_rounds[chosen] += self._model.backward_passes > before
         ledger.backward_passes = self._model.backward_passes // ledger.draws
 
     def _padded(self, count: int) -> int:
@@ -122,14 +120,8 @@ class Driver:
         kinds = sorted(set(kernel.passes(model.classes)))
         for size in model.sizes:
             compiled = [model.compiled(size, gradient, kernel.smooths) for gradient in kinds]
-            shapes = (
-                type(self._threat),
-                size,
-                *model.image_shape,
-                model.classes,
-                jax.dtypes.canonicalize_dtype(float),
-            )
-            signature = (jax.tree.structure(kernel), *kinds, shapes)
+            shapes = (size, *model.image_shape, model.classes, jax.dtypes.canonicalize_dtype(float))
+            signature = (jax.tree.structure((kernel, self._threat)), *kinds, shapes)
             if signature in _warm:
                 continue
             on_device = _to_device(kernel)
@@ -178,7 +170,9 @@ class Driver:
         ledger.fell_at_passes[image] = self._model.forward_passes, self._model.backward_passes
         ledger.fell_to_odi_steps[image] = odi_steps > 0 and record.found_at <= odi_steps
         black_box = any(kernel.black_box for kernel in round_.kernels)
-        ledger.fell_to_black_box[image] = black_box and ledger.met_gradients[image]
+        ledger.fell_to_black_box[image] = black_box and ledger.gradient_rounds[image] >= min(
+            _FAIR_TRIES, ledger.classes - 1
+        )
         ledger.fell_with_direction[image] = (
             record.direction[ledger.labels[image]],
             record.direction[prediction],

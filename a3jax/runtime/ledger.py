@@ -35,7 +35,8 @@ class Ledger:
         self.fell_with_direction = np.zeros((count, 2))  # ODI's weights on the true and the reached class
 
         self.shelved = np.zeros(count, bool)  # unbroken, but left out of further rounds
-        self.met_gradients = np.zeros(count, bool)
+        self.searched = np.zeros(count, bool)
+        self.gradient_rounds = np.zeros(count, np.int32)
         self.latest_margin = self.best_margin.copy()  # the best of the last round that had the image
         self.health = np.zeros(len(Health), np.int64)
 

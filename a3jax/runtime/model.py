@@ -71,6 +71,8 @@ class CompiledModel:
         self.classes = self.program.classes
         self.batch_size = batch_size or packing.automatic_batch_size(self.program.jaxpr, self.verdict_size)
         self.sizes = packing.ladder(self.batch_size, count)
+        for size in self.sizes:
+            self._search(size)
 
     def verdict(self, images: np.ndarray, labels: np.ndarray) -> Verdict:
         draws = self.outputs(images)
@@ -114,6 +116,10 @@ class CompiledModel:
     def gradient_error(self) -> str | None:
         return self._search(self.sizes[-1])[0].gradient_error
 
+    @property
+    def draws_numbers(self) -> bool:
+        return any(e.primitive.name.startswith("random_bits") for e in jaxprs.equations(self.program.jaxpr))
+
     @functools.cached_property
     def has_kinks(self) -> bool:
         """Whether the model has ReLUs whose gradient can be smoothed."""
@@ -130,7 +136,7 @@ class CompiledModel:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the model's computation and weights."""
+        """A hash of the model's computation, derivative rules and weights."""
         program, weights = self._verdict
         digest = hashlib.sha256(program.signature.encode())
         for weight in weights:
@@ -139,17 +145,15 @@ class CompiledModel:
         return digest.hexdigest()
 
     def _trace_verdict(self) -> tuple[Program, list[jax.Array]]:
-        # GPUs default to TF32 and TPUs to bfloat16.
-        with jax.default_matmul_precision("highest"):
-            closed, weights = tracing.trace(self.classifier, (self.verdict_size, *self.image_shape))
-        return tracing.make_program(closed, differentiate=False), self._put(weights)
+        closed, weights = tracing.trace(self.classifier, (self.verdict_size, *self.image_shape))
+        return tracing.make_program(closed), self._put(weights)
 
     def _search(self, size: int) -> tuple[Program, list[jax.Array]]:
         if size not in self._search_programs:
             closed, weights = tracing.trace(self.classifier, (size, *self.image_shape))
             if self.sees_through_softmax:
                 closed = jaxprs.without_softmax(closed)
-            self._search_programs[size] = tracing.make_program(closed, differentiate=True), self._put(weights)
+            self._search_programs[size] = tracing.make_program(closed), self._put(weights)
         return self._search_programs[size]
 
     def _put(self, weights: list[Any]) -> list[jax.Array]:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from a3jax import keys
-from a3jax.classifier import Classifier
+from a3jax.classifier import Classifier, undeclared_randomness
 from a3jax.errors import InputError
 from a3jax.runtime import jaxprs
 
@@ -31,6 +31,8 @@ class Program:
     weights: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(compare=False, repr=False)
     images: jax.ShapeDtypeStruct = dataclasses.field(compare=False)
     classes: int = dataclasses.field(compare=False)
+    # The signature knows a Python callback by its position only.
+    callbacks: tuple[Any, ...] = ()
     # Why reverse mode fails, if it does.
     gradient_error: str | None = dataclasses.field(compare=False, default=None)
 
@@ -51,7 +53,12 @@ def trace(classifier: Classifier, shape: tuple[int, ...]) -> tuple[Any, list[Any
         return _checked_logits(classifier.apply(params, images, *extra), len(images))
 
     arrays = [leaves[i] for i in places]
-    closed = jax.make_jaxpr(model)(arrays, jax.ShapeDtypeStruct(shape, np.float32), KEY_TYPE)
+    # GPUs default to TF32 and TPUs to bfloat16. The verdict must not, and a search that did would
+    # stop at points that the verdict then rejects.
+    with jax.default_matmul_precision("highest"):
+        closed = jax.make_jaxpr(model)(arrays, jax.ShapeDtypeStruct(shape, np.float32), KEY_TYPE)
+    if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+        raise undeclared_randomness("it keeps a key or other state from one call to the next")
     return closed, [*closed.consts, *arrays]
 
 
@@ -74,8 +81,8 @@ def _checked_logits(outputs: Any, count: int) -> jax.Array:
     return jnp.asarray(outputs, jnp.float32)
 
 
-def make_program(closed: Any, *, differentiate: bool) -> Program:
-    """Names a traced model by what it computes. With `differentiate`, its gradient rules count too."""
+def make_program(closed: Any) -> Program:
+    """Names a traced model by what it computes. Its derivative rules count too."""
     jaxpr = jaxprs.without_constants(closed)
     *weights, images, _ = (
         jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype, weak_type=var.aval.weak_type)
@@ -88,24 +95,26 @@ def make_program(closed: Any, *, differentiate: bool) -> Program:
 
     def both_passes(weights: Any, images: jax.Array, key: jax.Array) -> Any:
         logits, pull_back = jax.vjp(lambda x: program(weights, x, key), images)
-        return logits, pull_back(logits)
+        # A derivative rule has its own forward pass, so the plain one is included as well.
+        return program(weights, images, key), pull_back(logits)
 
-    traced, gradient_error = None, None
-    if differentiate:
-        try:
-            traced = jax.jit(both_passes, keep_unused=True).trace(weights, images, KEY_TYPE)
-        except Exception as error:  # whatever the user's own derivative rules raise
-            gradient_error = first_line(error)
-    traced = traced or jax.jit(forward, keep_unused=True).trace(weights, images, KEY_TYPE)
-    return dataclasses.replace(program, signature=_signature(traced), gradient_error=gradient_error)
+    try:
+        traced, failure = jax.jit(both_passes, keep_unused=True).trace(weights, images, KEY_TYPE), None
+    except Exception as error:  # whatever the user's own derivative rules raise
+        traced, failure = (
+            jax.jit(forward, keep_unused=True).trace(weights, images, KEY_TYPE),
+            first_line(error),
+        )
+    callbacks = tuple(e.params["callback"] for e in jaxprs.equations(traced.jaxpr) if "callback" in e.params)
+    return dataclasses.replace(
+        program, signature=_signature(traced), callbacks=callbacks, gradient_error=failure
+    )
 
 
 def _signature(traced: Any) -> str:
     digest = hashlib.sha256(traced.lower().as_text().encode())
-    # The lowered text names a Python callback by its position only, and may omit array literals.
+    # The lowered text may omit array literals.
     for equation in jaxprs.equations(traced.jaxpr):
-        if "callback" in equation.params:
-            digest.update(str(id(equation.params["callback"])).encode())
         for var in equation.invars:
             if isinstance(var, core.Literal) and np.ndim(var.val):
                 digest.update(np.asarray(var.val).tobytes())
