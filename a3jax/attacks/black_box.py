@@ -51,7 +51,10 @@ def _probe(ledger: Ledger, purse: Purse) -> Generator[Round, None, bool]:
     sample = ranked[:: max(len(ranked) // max(count, 1), 1)][:count]
     to_beat = (1 - _CLEARLY) * ledger.best_margin[sample]
     yield purse.round("black-box probe", (Square(_PROBE_QUERIES),), sample)
-    return np.sum(ledger.latest_margin[sample] > to_beat) >= max(_PROBE_WINS * len(sample), 1)
+    # Under a tight budget a break may only mean too few gradients, and noise can fake a better margin.
+    broke_one = purse.queries_left == math.inf and bool((ledger.correct[sample] == 0).any())
+    wins = np.sum(ledger.latest_margin[sample] > to_beat) if ledger.draws == 1 else 0
+    return broke_one or wins >= max(_PROBE_WINS * len(sample), 1)
 
 
 def _search(ledger: Ledger, purse: Purse, ids: np.ndarray) -> Iterator[Round]:

@@ -115,6 +115,9 @@ def without_softmax(program: Any) -> Any | None:
         return edited(
             program, eqns=[shortened if equation is call else equation for equation in program.eqns]
         )
+    # From JAX 0.12, `jax.nn.softmax` is one call with its own derivative rule.
+    if (rule := maker(outputs[0], "custom_jvp_call")) and rule.params.get("name") == "_softmax":
+        return edited(program, outvars=rule.invars) if _types(rule) == [outputs[0].aval] * 2 else None
     if (division := maker(outputs[0], "div")) and (power := maker(division.invars[0], "exp")):
         return edited(program, outvars=power.invars) if power.invars[0].aval == outputs[0].aval else None
     return None
