@@ -6,6 +6,9 @@ import pytest
 
 from tests.linear import Linear
 
+# PyTorch's threads spin while they wait, which makes it far slower beside another worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def reference_dir():

@@ -227,3 +227,10 @@ def test_one_unlucky_restart_is_no_evidence_against_gradients(linear):
     report = linear.evaluate(attack="apgd-ce,square")
     assert report.shares[1].broken > 0
     assert report.findings == []
+
+
+@pytest.mark.parametrize("front", [jax.lax.stop_gradient, backwards], ids=["stop-gradient", "backwards"])
+def test_black_box_search_comes_as_near_under_l2(linear, front):
+    report = linear.evaluate(lambda x: linear.logits(front(x)), norm="L2")
+    assert 0 <= report.robust_count - linear.exact("L2", report.eps).sum() <= 2
+    assert_witnesses(report, linear.images, linear.logits)

@@ -65,7 +65,7 @@ class A3Plus(Attack):
 
     def kernels(self, ledger: Ledger) -> set[Kernel]:
         searches = {SmoothedPgd(), UniformNoise(), Odi()} if ledger.differentiable else set()
-        return searches | black_box.KERNELS
+        return searches | black_box.kernels(ledger)
 
     def forecast(self, ledger: Ledger, rounds_done: int = 0) -> Passes:
         purse = Purse(ledger, self.name, self.budget)

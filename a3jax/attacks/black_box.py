@@ -7,10 +7,11 @@ import numpy as np
 
 from a3jax.attacks.osd import nearest_first
 from a3jax.attacks.purse import Purse
-from a3jax.kernels import Kernel, Square
+from a3jax.kernels import HillClimb, Kernel, Square
 from a3jax.runtime.ledger import Ledger
 from a3jax.runtime.model import Passes
 from a3jax.runtime.rounds import Round
+from a3jax.threat import L2
 
 _PROBE_IMAGES, _PROBE_QUERIES = 32, 200
 _PROBE_SHARE = 0.05  # of a budget's queries, at most
@@ -18,8 +19,7 @@ _PROBE_WINS = 0.125  # the share of the sample on which Square must do better
 _CLEARLY = 0.05  # better by this share of the margin that is left
 _QUERIES, _TARGETED_QUERIES, _TARGETS = 5000, 1000, 3
 _FIRST_GROUP = 64
-
-KERNELS: set[Kernel] = {Square()}
+_CLIMB_QUERIES = 1000
 
 
 def rounds(ledger: Ledger, purse: Purse) -> Iterator[Round]:
@@ -35,12 +35,16 @@ def rounds(ledger: Ledger, purse: Purse) -> Iterator[Round]:
             return
 
 
+def kernels(ledger: Ledger) -> set[Kernel]:
+    return set(next(_plan(ledger)))
+
+
 def forecast(ledger: Ledger, purse: Purse) -> Passes:
     survivors = len(ledger.survivors)
     if ledger.gradients_trusted:
         queries = min(survivors, _PROBE_IMAGES) * _PROBE_QUERIES
     else:
-        queries = survivors * (_QUERIES + _TARGETS * _TARGETED_QUERIES)
+        queries = survivors * _queries_per_image(ledger)
     return Passes(int(min(queries, purse.queries_left)))
 
 
@@ -58,12 +62,24 @@ def _probe(ledger: Ledger, purse: Purse) -> Generator[Round, None, bool]:
 
 
 def _search(ledger: Ledger, purse: Purse, ids: np.ndarray) -> Iterator[Round]:
-    """Square on the margin, then on single classes, since the margin commits to one rival early."""
+    thrift = min(purse.queries_left / (max(len(ids), 1) * _queries_per_image(ledger)), 1)
+    for rank, searches in enumerate(_plan(ledger, thrift)):
+        if rank <= 1:
+            ranking = ledger.best_gaps.copy()
+        yield purse.round("black-box search", searches, ids, ranking)
+
+
+def _plan(ledger: Ledger, thrift: float = 1) -> Iterator[tuple[Kernel, ...]]:
+    """A search on the margin, then on single classes, since the margin commits to one rival early."""
+
+    def cut(queries: int) -> int:
+        return max(int(thrift * queries), 1)
+
     targets = min(_TARGETS, ledger.classes - 1) if ledger.classes > 2 else 0
-    wanted = max(len(ids), 1) * (_QUERIES + targets * _TARGETED_QUERIES)
-    thrift = min(purse.queries_left / wanted, 1)
-    yield purse.round("black-box search", (Square(math.ceil(thrift * _QUERIES) or 1),), ids)
-    ranking = ledger.best_gaps.copy()
-    for rank in range(1, targets + 1):
-        search = Square(math.ceil(thrift * _TARGETED_QUERIES) or 1, rank)
-        yield purse.round("black-box search", (search,), ids, ranking)
+    for rank in range(targets + 1):
+        climb = (HillClimb(cut(_CLIMB_QUERIES), rank),) if isinstance(ledger.threat, L2) else ()
+        yield Square(cut(_TARGETED_QUERIES if rank else _QUERIES), rank), *climb
+
+
+def _queries_per_image(ledger: Ledger) -> int:
+    return sum(len(kernel.passes(ledger.classes)) for searches in _plan(ledger) for kernel in searches)

@@ -3,6 +3,7 @@
 from a3jax.kernels.apgd import Apgd
 from a3jax.kernels.base import Kernel, Query, Reply, Task
 from a3jax.kernels.fab import Fab
+from a3jax.kernels.hill_climb import HillClimb
 from a3jax.kernels.odi import Bias, Odi
 from a3jax.kernels.pgd import Pgd
 from a3jax.kernels.smoothed_pgd import SmoothedPgd
@@ -13,6 +14,7 @@ __all__ = [
     "Apgd",
     "Bias",
     "Fab",
+    "HillClimb",
     "Kernel",
     "Odi",
     "Pgd",
