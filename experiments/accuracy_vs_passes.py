@@ -6,7 +6,6 @@
 Without `--reference_dir` it runs on the demo's model. It needs the `experiments` extra.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,8 +20,10 @@ from a3jax import attacks, demo
 from experiments import reference
 
 ABLATIONS = {
-    f"no-{part}": dataclasses.replace(attacks.A3Plus(name=f"no-{part}"), **{part: False})
-    for part in ("smoothing", "pairs", "breadth", "polish")
+    "no-smoothing": attacks.A3Plus(smoothing=False, name="no-smoothing"),
+    "no-pairs": attacks.A3Plus(pairs=False, name="no-pairs"),
+    "no-breadth": attacks.A3Plus(breadth=False, name="no-breadth"),
+    "no-polish": attacks.A3Plus(polish=False, name="no-polish"),
 }
 Evaluate = Callable[..., a3jax.Report]
 

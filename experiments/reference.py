@@ -50,8 +50,8 @@ class Setting:
 
     def evaluate(self, folder: Path, **options: Any) -> a3jax.Report:
         model = models.load_checkpoint(self.model, self.checkpoint(folder))
-        options = {"norm": self.norm, "eps": self.radius, "progress": False} | options
-        return a3jax.evaluate(model, *self.data(folder), **options)
+        defaults: dict[str, Any] = {"norm": self.norm, "eps": self.radius, "progress": False}
+        return a3jax.evaluate(model, *self.data(folder), **defaults | options)
 
 
 def peer_results(folder: Path) -> list[tuple[Setting, dict[str, str]]]:

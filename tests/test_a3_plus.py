@@ -101,3 +101,10 @@ def test_images_that_a_budget_never_reached_are_flagged():
     assert codes(Linear.make(n=2).evaluate(eps=0.3, budget=1)) == {"not-attacked"}
     report = Linear.make().evaluate(eps=0.3, budget=1)
     assert (report.robust_count, report.findings) == (0, [])
+
+
+@pytest.mark.parametrize("smoothing", [True, False])
+def test_it_keeps_up_with_fab_where_l2_gradients_mislead(reference_dir, smoothing):
+    # Here APGD leaves 81 images, and pyautoattack's targeted FAB leaves 9.
+    setting = Setting("mnist_madry_tiny", "L2", "1.5", 100)
+    assert setting.evaluate(reference_dir, attack=attacks.A3Plus(smoothing=smoothing)).robust_count <= 9

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from a3jax.attacks import adi, black_box
+from a3jax.attacks import adi, black_box, boundary
 from a3jax.attacks.base import Attack
 from a3jax.attacks.osd import nearest_first
 from a3jax.attacks.pairs import Pairs
@@ -61,11 +61,12 @@ class A3Plus(Attack):
         purse = Purse(ledger, self.name, self.budget)
         if ledger.differentiable:
             yield from self._gradient_rounds(ledger, purse)
+        yield from boundary.rounds(ledger, purse)
         yield from black_box.rounds(ledger, purse)
 
     def kernels(self, ledger: Ledger) -> set[Kernel]:
         searches = {SmoothedPgd(), UniformNoise(), Odi()} if ledger.differentiable else set()
-        return searches | black_box.kernels(ledger)
+        return searches | boundary.kernels(ledger) | black_box.kernels(ledger)
 
     def forecast(self, ledger: Ledger, rounds_done: int = 0) -> Passes:
         purse = Purse(ledger, self.name, self.budget)
@@ -136,6 +137,8 @@ def _calibrate(ledger: Ledger, purse: Purse) -> Generator[Round, None, float]:
     affordable = int(_CALIBRATION_SHARE * purse.left / (len(_SMOOTHINGS) * _FIRST_TRY_STEPS))
     sample, margins = nearest_first(ledger)[: min(_CALIBRATION_IMAGES, affordable)], []
     for smoothing in _SMOOTHINGS:
+        tried = ledger.correct[sample] > 0
         yield purse.round("calibration", (SmoothedPgd(_FIRST_TRY_STEPS, 0, smoothing),), sample)
-        margins.append(ledger.latest_margin[sample])
-    return _SMOOTHINGS[np.argmax(np.array(margins)[:, ledger.correct[sample] > 0].sum(axis=1))]
+        margins.append(np.where(tried, np.minimum(ledger.latest_margin[sample], 0), np.nan))
+    # A break is the best result, and says nothing about the smoothings that come after it.
+    return _SMOOTHINGS[np.argmax(np.nansum(np.array(margins) - margins[0], axis=1))]

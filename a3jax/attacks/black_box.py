@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from a3jax.attacks.osd import nearest_first
+from a3jax.attacks.osd import nearest_first, spread_sample
 from a3jax.attacks.purse import Purse
 from a3jax.kernels import HillClimb, Kernel, Square
 from a3jax.runtime.ledger import Ledger
@@ -49,10 +49,9 @@ def forecast(ledger: Ledger, purse: Purse) -> Passes:
 
 
 def _probe(ledger: Ledger, purse: Purse) -> Generator[Round, None, bool]:
-    """Whether a short Square beats the gradients' best margins, on a sample from near misses to far ones."""
+    """Whether a short Square beats the gradients' best margins on a sample."""
     count = int(min(_PROBE_IMAGES, _PROBE_SHARE * purse.queries_left / _PROBE_QUERIES))
-    ranked = nearest_first(ledger)
-    sample = ranked[:: max(len(ranked) // max(count, 1), 1)][:count]
+    sample = spread_sample(ledger, count)
     to_beat = (1 - _CLEARLY) * ledger.best_margin[sample]
     yield purse.round("black-box probe", (Square(_PROBE_QUERIES),), sample)
     # Under a tight budget a break may only mean too few gradients, and noise can fake a better margin.

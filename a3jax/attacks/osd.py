@@ -14,6 +14,12 @@ def nearest_first(ledger: Ledger) -> np.ndarray:
     return survivors[np.argsort(-ledger.best_margin[survivors], kind="stable")]
 
 
+def spread_sample(ledger: Ledger, count: int) -> np.ndarray:
+    """Survivors at even steps from the nearest miss to the furthest."""
+    ranked = nearest_first(ledger)
+    return ranked[:: max(len(ranked) // max(count, 1), 1)][:count]
+
+
 @dataclasses.dataclass(frozen=True)
 class Keep:
     """The `share` of all survivors with the best margin so far, but no fewer than `floor`."""

@@ -51,18 +51,27 @@ class Purse:
         return min(max(quits_at - self.spent, 0), self.left)
 
     def round(
-        self, stage: str, kernels: tuple[Kernel, ...], ids: np.ndarray, ranking: str | np.ndarray = CLEAN
+        self,
+        stage: str,
+        kernels: tuple[Kernel, ...],
+        ids: np.ndarray,
+        ranking: str | np.ndarray = CLEAN,
+        *,
+        capped: bool = True,
     ) -> Round:
-        """A round for as many of `ids`, from the first, as can be paid for."""
+        """A round for as many of `ids`, from the first, as can be paid for.
+
+        Without `capped`, only a budget limits it, and not the attack's own allowance.
+        """
         ledger = self._ledger
         passes = [gradient for kernel in kernels for gradient in kernel.passes(ledger.classes)]
         ids = ids[ledger.correct[ids] > 0]
-        if steps := sum(passes):
+        if (steps := sum(passes)) and (capped or self._limit is not None):
             count = min(len(ids), self.left // steps)
             while count and steps * ledger.padded(count) > self.left:
                 count -= 1
             ids = ids[:count]
-        else:
+        elif not steps:
             self.queries_left = max(self.queries_left - len(ids) * len(passes), 0)
         self._restart += 1
         return Round(self._attack, self._restart, stage, kernels, Chosen(ids), ranking)

@@ -64,7 +64,7 @@ def make_request(
 
 
 def make_threats(norm: str, eps: Radii) -> tuple[Threat, ...]:
-    radii: Any = eps if isinstance(eps, list | tuple) or getattr(eps, "ndim", 0) else [eps]
+    radii: Any = eps if isinstance(eps, list | tuple) or getattr(eps, "shape", ()) != () else [eps]
     threats = {make_threat(norm, radius) for radius in (radii if len(radii) else [None])}
     return tuple(sorted(threats, key=lambda threat: threat.eps))
 

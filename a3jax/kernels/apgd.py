@@ -52,8 +52,9 @@ class Apgd(Kernel):
             return (self,)
         wide = math.floor(0.3 * checked_count(self.steps, "The number of APGD steps") + 0.5)
         lengths = {3.0: wide, 2.0: wide, 1.0: self.steps - 2 * wide}
+        first = max(radius for radius, steps in lengths.items() if steps)
         return tuple(
-            SparseApgd(steps, self.loss, self.target_rank, radius)
+            SparseApgd(steps, self.loss, self.target_rank, radius, noise=float(radius == first))
             for radius, steps in lengths.items()
             if steps
         )
@@ -119,6 +120,8 @@ class SparseApgd(Kernel):
     loss: Loss
     target_rank: int
     radius: float
+    # Gaussian noise on the start. Its projection is sparse, and that sets how many pixels a step moves.
+    noise: float
 
     leaves_ball = True
 
@@ -127,7 +130,7 @@ class SparseApgd(Kernel):
 
     def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, SparseState]:
         threat = threat.scaled(self.radius)
-        point = threat.project(start, task.clean)
+        point = threat.project(start + self.noise * threat.random_direction(key, start), task.clean)
         state = SparseState(Iterate.unseen(point), jnp.float32(threat.eps), _changed(point, task))
         return Query(point, task.aim(self.loss, self.target_rank)), state
 
