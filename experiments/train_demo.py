@@ -94,6 +94,6 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_string("out", None, "The folder for the weights and the held-out digits.", required=True)
     flags.DEFINE_float("eps", 0.12, "The Linf radius to train at.")
-    flags.DEFINE_integer("epochs", 40, "Passes over the training digits.", lower_bound=1)
+    flags.DEFINE_integer("epochs", 30, "Passes over the training digits.", lower_bound=1)
     flags.DEFINE_integer("seed", 0, "Picks the initial weights, the batches and the attack's starts.")
     app.run(main)
