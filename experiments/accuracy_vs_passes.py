@@ -1,7 +1,7 @@
 """Draws robust accuracy against the passes spent, for our attacks and for ablations of a3-plus.
 
     python -m experiments.accuracy_vs_passes --picture=curves.png --out=curves.csv
-    python -m experiments.accuracy_vs_passes --attacks=a3-plus,no-smoothing,no-pairs,no-breadth,no-polish
+    python -m experiments.accuracy_vs_passes --budget=40 --attacks=a3-plus,no-smoothing,no-pairs,no-polish
 
 Without `--reference_dir` it runs on the demo's model. It needs the `experiments` extra.
 """
@@ -90,6 +90,8 @@ def main(_: list[str]) -> None:
             targets[setting.title] = functools.partial(setting.evaluate, Path(options.reference_dir))
     else:
         targets["demo"] = functools.partial(a3jax.evaluate, demo.load_model(), *demo.load_digits(), eps=0.15)
+    if options.budget:
+        targets = {title: functools.partial(call, budget=options.budget) for title, call in targets.items()}
     seeds = [int(seed) for seed in options.seeds]
     reference.tabulate(run(targets, options.attacks, seeds, options.picture, options.runs), options.out)
 
@@ -98,7 +100,7 @@ if __name__ == "__main__":
     reference.define_flags(required=False)
     flags.DEFINE_list(
         "settings",
-        ["mnist_madry_tiny:Linf:0.3:2000", "cifar10_resnet3b2_bn:Linf:4/255:1000"],
+        ["mnist_madry_tiny:Linf:0.3:500", "cifar10_cnn_a_adv:Linf:2/255:300"],
         "Each is model:norm:eps:n.",
     )
     flags.DEFINE_list(
@@ -106,6 +108,7 @@ if __name__ == "__main__":
         ["a3-plus", "a3", "autoattack", "pgd", "odi", "mt-pgd"],
         f"Attacks by name, and ablations of a3-plus: {', '.join(ABLATIONS)}.",
     )
+    flags.DEFINE_float("budget", None, "Gradients per image, to compare a3-plus's ablations at one cost.")
     flags.DEFINE_list("seeds", ["0"], "One run for each.")
     flags.DEFINE_string("picture", None, "A PNG, PDF or SVG file for the curves.")
     flags.DEFINE_string("runs", None, "A folder to save each run in. Finished runs are not repeated.")

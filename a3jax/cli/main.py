@@ -51,6 +51,8 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("a3jax: interrupted.", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 141
     return 0
 
 
