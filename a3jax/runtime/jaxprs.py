@@ -116,11 +116,16 @@ def without_softmax(program: Any) -> Any | None:
             program, eqns=[shortened if equation is call else equation for equation in program.eqns]
         )
     # From JAX 0.12, `jax.nn.softmax` is one call with its own derivative rule.
-    if (rule := maker(outputs[0], "custom_jvp_call")) and rule.params.get("name") == "_softmax":
+    if (rule := maker(outputs[0], "custom_jvp_call")) and _function_name(rule) == "_softmax":
         return edited(program, outvars=rule.invars) if _types(rule) == [outputs[0].aval] * 2 else None
     if (division := maker(outputs[0], "div")) and (power := maker(division.invars[0], "exp")):
         return edited(program, outvars=power.invars) if power.invars[0].aval == outputs[0].aval else None
     return None
+
+
+def _function_name(call: Any) -> str:
+    (body,) = inner_programs(call)
+    return getattr(body, "jaxpr", body).debug_info.func_name
 
 
 def _recast(program: Any, inner: Any, cast: Any) -> Any:
