@@ -4,13 +4,13 @@ from a3jax import attacks, kernels
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
 from a3jax.core.threat import Threat
-from a3jax.evaluation.checks import Finding
-from a3jax.evaluation.distances import Distances
+from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.evaluate import evaluate
 from a3jax.evaluation.minimal import minimal_distances
 from a3jax.evaluation.preflight import check
-from a3jax.evaluation.report import Report
-from a3jax.evaluation.storage import load_report
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.reports.storage import load_report
 from a3jax.evaluation.verify import verify
 from a3jax.pure import Perturbation, perturb, pgd
 from a3jax.pytorch import from_torch

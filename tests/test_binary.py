@@ -7,7 +7,7 @@ import pytest
 
 import a3jax
 from a3jax.core.images import Images
-from a3jax.evaluation.admission import admit
+from a3jax.evaluation.inputs.admission import admit
 from a3jax.transforms import sigmoids, tracing, unstable
 from tests.linear import Linear, suggestions
 

@@ -181,7 +181,7 @@ def test_a_terminal_gets_a_bar(linear, monkeypatch):
             return True
 
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr("a3jax.evaluation.progress._BAR_INTERVAL", 0)
+    monkeypatch.setattr("a3jax.evaluation.running.progress._BAR_INTERVAL", 0)
     linear.evaluate(attack="pgd", progress=True)
     last = [line for line in sys.stderr.getvalue().split("\r") if line.strip()][-1]
     assert all(part in last for part in ("%|", "pgd 4/4", "robust", "left"))

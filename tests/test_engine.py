@@ -15,7 +15,7 @@ import a3jax
 from a3jax import attacks, kernels
 from a3jax.attacks import Passes, Round, Tries
 from a3jax.engine.search import Search
-from a3jax.evaluation import progress
+from a3jax.evaluation.running import progress
 from tests.linear import QUICK, Linear, assert_witnesses
 from tests.slow import slow
 from tests.test_resume import on_call, throw

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import a3jax
-from a3jax.evaluation import fit
+from a3jax.evaluation.checks import fit
 from tests.linear import QUICK, Linear, codes, suggestions
 
 LINEAR = Linear.make(n=200)

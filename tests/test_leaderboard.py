@@ -9,7 +9,7 @@ import pytest
 
 from a3jax import Finding, InputError, attacks, publish, robustbench, zoo
 from a3jax.cli.main import main
-from a3jax.evaluation.report import AttackShare
+from a3jax.evaluation.reports.report import AttackShare
 from a3jax.publish import data_sets
 from a3jax.robustbench import entries
 from tests.saved_runs import (

@@ -8,7 +8,7 @@ import numpy as np
 
 from a3jax import Finding
 from a3jax.engine.cost import Passes
-from a3jax.evaluation import progress
+from a3jax.evaluation.running import progress
 from tests.saved_runs import MARKUP, with_distances, with_outcomes
 
 

@@ -20,7 +20,7 @@ from a3jax.attacks import baselines
 from a3jax.cli.main import main
 from a3jax.core.images import Images
 from a3jax.data import load_npz
-from a3jax.evaluation.report import AttackShare
+from a3jax.evaluation.reports.report import AttackShare
 from a3jax.publish import charts, data_sets, scores
 from a3jax.publish.attack_names import attack_label, is_thorough, own_attacks
 from tests.linear import QUICK

@@ -11,7 +11,7 @@ from PIL import Image
 
 import a3jax
 from a3jax.core.images import Images
-from a3jax.evaluation.admission import admit
+from a3jax.evaluation.inputs.admission import admit
 from tests.linear import QUICK, suggestions
 
 

@@ -13,7 +13,7 @@ from scipy import stats
 
 import a3jax
 from a3jax import attacks
-from a3jax.evaluation.report import format_eps
+from a3jax.evaluation.reports.report import format_eps
 from tests.linear import QUICK, Linear, apply
 
 
@@ -203,7 +203,7 @@ def test_verify_catches_other_figures_weights_and_data(linear, saved):
 def test_large_arrays_are_mapped_from_a_file_and_hold_the_same(linear, monkeypatch):
     images = np.round(linear.images * 255).astype(np.uint8)
     held = linear.evaluate(images=images, attack=QUICK)
-    monkeypatch.setattr("a3jax.evaluation.results._MOST_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr("a3jax.evaluation.running.results._MOST_BYTES_IN_MEMORY", 100)
     monkeypatch.setattr("a3jax.core.images._CHUNK_PIXELS", 1)
     mapped = linear.evaluate(images=images, attack=QUICK)
     for name in ("adversarial", "originals"):

@@ -19,7 +19,7 @@ from a3jax import attacks
 from a3jax.engine import driver
 from a3jax.engine.journal import Journal
 from a3jax.engine.search import Search
-from a3jax.evaluation import storage
+from a3jax.evaluation.reports import storage
 from a3jax.output import folders
 from tests.linear import QUICK, Linear, apply
 from tests.slow import slow

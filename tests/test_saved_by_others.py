@@ -14,7 +14,7 @@ from a3jax import attacks
 from a3jax.convert import read_checkpoint
 from a3jax.engine import archive
 from a3jax.engine.journal import Journal
-from a3jax.evaluation.fingerprint import Fingerprint
+from a3jax.evaluation.reports.fingerprint import Fingerprint
 from a3jax.transforms import tracing
 from tests.linear import QUICK, Linear, apply
 from tests.test_resume import assert_same_run, contents, crash_at_step, on_call

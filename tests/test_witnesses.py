@@ -12,8 +12,8 @@ from a3jax import InputError, publish
 from a3jax.cli import sources
 from a3jax.cli.main import main
 from a3jax.core.images import Images
-from a3jax.evaluation.admission import admit
-from a3jax.evaluation.fingerprint import Fingerprint
+from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.reports.fingerprint import Fingerprint
 from tests.linear import ORDERS, apply
 from tests.saved_runs import linear_run, saved, under, varied
 

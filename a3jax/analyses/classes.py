@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.report import Report
 
 
 class Fairness(NamedTuple):

@@ -17,7 +17,7 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.threat import NORMS, norm_named
 from a3jax.engine.hosts import Hosts
-from a3jax.evaluation.request import choose_attacks, make_threats
+from a3jax.evaluation.inputs.request import choose_attacks, make_threats
 
 
 def _inputs(values: flags.FlagValues, source: sources.Source, search: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from a3jax import robustbench
 from a3jax.cli import commands, options, sources
 from a3jax.cli.command import Command
 from a3jax.core.errors import InputError
-from a3jax.evaluation.storage import load_report
+from a3jax.evaluation.reports.storage import load_report
 from a3jax.robustbench import protocol
 
 

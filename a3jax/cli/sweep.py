@@ -9,7 +9,7 @@ from a3jax.cli import options, subjects
 from a3jax.cli.command import Command, Flag
 from a3jax.core.errors import InputError
 from a3jax.engine.hosts import Hosts
-from a3jax.evaluation.report import format_eps
+from a3jax.evaluation.reports.report import format_eps
 from a3jax.output import folders, tables
 
 _FLAGS: dict[str, Flag] = {

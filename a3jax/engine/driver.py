@@ -25,6 +25,7 @@ from a3jax.engine.schedule import Schedule
 from a3jax.engine.search import Search
 from a3jax.engine.search_model import SearchModel
 from a3jax.engine.threads import Threads
+from a3jax.transforms.precision import Precision
 from a3jax.transforms.tracing import first_line
 
 T = TypeVar("T")
@@ -124,6 +125,8 @@ class Driver:
         """The outcomes of this host's share of the round."""
         schedule = Schedule(round_, ledger.problem, self.model.traced.image_shape)
         model = dataclasses.replace(self.model, own_losses=schedule.own_losses)
+        if round_.precise and model.precision is Precision.BFLOAT16:
+            model = dataclasses.replace(model, precision=Precision.TF32, gap_error=model.gap_error / 8)
         searches = [
             Search(model, self.images, ledger, schedule, numbers)
             for numbers in self._cohorts(self._share(schedule, ledger), schedule)

@@ -43,6 +43,7 @@ class Round:
         expected_passes: What the attack expects this round and its later ones to take, if that differs
             from its declared cost.
         from_witnesses: Whether a try starts from its image's witness, if it has one.
+        precise: Whether its margins are too thin for bfloat16, so that an accelerator uses TF32 at least.
     """
 
     attack: str
@@ -54,6 +55,7 @@ class Round:
     note: str | None = None
     expected_passes: Passes | None = None
     from_witnesses: bool = False
+    precise: bool = False
 
     @functools.cached_property
     def ids(self) -> np.ndarray:

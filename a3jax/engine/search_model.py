@@ -4,7 +4,6 @@ All kernels share its two passes, the gradient and the forward pass, each at up 
 """
 
 import dataclasses
-import functools
 import math
 import threading
 from collections.abc import Callable
@@ -13,7 +12,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from a3jax.core import losses
 from a3jax.core.goal import HUGE, Goal
 from a3jax.core.solvers import TINY
 from a3jax.engine import batches
@@ -21,63 +19,16 @@ from a3jax.engine.batches import BatchSizes
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable, types_of
-from a3jax.engine.model import TracedModel, over_draws
+from a3jax.engine.model import TracedModel
+from a3jax.engine.passes import SearchPass, compile_pass, compile_recipes
 from a3jax.kernels import Query
-from a3jax.kernels.observation import Observation, margin_query, mean_over_draws, observe, with_gradient_of
-from a3jax.transforms import frozen, precision, surrogates
-from a3jax.transforms.cpu import rewrites
-from a3jax.transforms.meshes import outside_mesh
+from a3jax.kernels.observation import Observation, margin_query
+from a3jax.transforms import frozen
 from a3jax.transforms.precision import Precision
-from a3jax.transforms.tracing import KEY_TYPE, Program, TracedLoss, first_line
+from a3jax.transforms.tracing import Program, TracedLoss
 
 # The rest of the memory is for the cohorts, and for what XLA's libraries take besides.
 _MEMORY_SHARE = 0.6
-
-
-@dataclasses.dataclass(frozen=True)
-class SearchPass:
-    """One pass over one device's batch. Equal passes share their compiled code."""
-
-    program: Program
-    devices: Devices
-    gradient: bool
-    smooth: bool
-    precision: Precision
-    draws: int
-    takes_log: bool
-    for_cpu: bool
-    targeted: bool = False
-    own_losses: tuple[TracedLoss, ...] = ()
-    # The user's surrogate model, whose weights follow the model's, and whether it needs the logarithm.
-    guide: Program | None = None
-    guide_takes_log: bool = False
-
-    @property
-    def weights(self) -> tuple[Any, ...]:
-        return self.program.weights + (self.guide.weights if self.guide else ())
-
-    def __call__(self, weights: Any, query: Query, goal: Goal, key: jax.Array) -> Observation:
-        own, guides = weights[: len(self.program.weights)], weights[len(self.program.weights) :]
-
-        def differentiable(program: Program, weights: Any, points: jax.Array, key: jax.Array) -> jax.Array:
-            if self.smooth:
-                return surrogates.run(program.jaxpr, weights, points, key, query.smoothing, query.widening)
-            return program(weights, points, key)
-
-        def model(key: jax.Array, points: jax.Array) -> jax.Array:
-            if self.guide is None:
-                return losses.logits_of(differentiable(self.program, own, points, key), self.takes_log)
-            logits = losses.logits_of(self.program(own, jax.lax.stop_gradient(points), key), self.takes_log)
-            led = losses.logits_of(differentiable(self.guide, guides, points, key), self.guide_takes_log)
-            return with_gradient_of(logits, led)
-
-        def one_draw(key: jax.Array) -> Observation:
-            return observe(functools.partial(model, key), query, goal, self.gradient, self.own_losses)
-
-        if self.draws == 1:
-            return one_draw(key)
-        # The key is already this device's own.
-        return mean_over_draws(over_draws(one_draw, self.devices.only(None), key, self.draws))
 
 
 @dataclasses.dataclass
@@ -233,48 +184,7 @@ class SearchModel:
             prepared |= {id(weight): weight for weight in weights}
             if missing := {n: recipe for n, recipe in zip(names, recipes, strict=True) if n not in prepared}:
                 types = tuple(types_of(weights))
-                prepare = self.cached(_compile_recipes, self.traced.devices, tuple(missing.values()), types)
+                prepare = self.cached(compile_recipes, self.traced.devices, tuple(missing.values()), types)
                 prepared |= zip(missing, prepare(weights, ()), strict=True)
         arrays = [prepared[name] for name in names]
         return executable, arrays if on in (None, self.traced.devices) else on.replicate(arrays)
-
-
-@functools.lru_cache(maxsize=128)
-@outside_mesh()
-def compile_pass(search_pass: SearchPass) -> tuple[Executable, tuple[frozen.Recipe, ...]]:
-    """((the recipes' arrays, key), (query, goal)) to an observation."""
-    program, devices, notes = search_pass.program, search_pass.devices, set()
-    labels = np.zeros(program.images.shape[0], np.int32)
-    rows = types_of(
-        (
-            margin_query(program.images, program.classes),
-            Goal(labels, labels if search_pass.targeted else None),
-        )
-    )
-    weights = search_pass.weights
-    try:
-        shape = program.images.shape
-        function = precision.lowered(search_pass, search_pass.precision, shape, emulate=search_pass.for_cpu)
-        rule = rewrites.rule_for(weights) if search_pass.for_cpu else frozen.accelerator_rule
-        function, recipes = frozen.split(function, rule, weights, *rows, KEY_TYPE)
-    except Exception as error:  # the model can hold any operation, and JAX's internals can change
-        notes.add(
-            f"The search ran the model as it is, as rewriting it for speed failed ({first_line(error)})."
-        )
-        function, recipes = search_pass, [frozen.Recipe(i, aval=w) for i, w in enumerate(weights)]
-
-    def search(shared: Any, rows: Any) -> Any:
-        prepared, key = shared
-        return function(prepared, *rows, devices.own_key(key) if search_pass.draws > 1 else key)
-
-    executable = Executable(devices, search, ([recipe.aval for recipe in recipes], KEY_TYPE), rows, "model")
-    executable.notes |= notes
-    return executable, tuple(recipes)
-
-
-@functools.lru_cache(maxsize=128)
-def _compile_recipes(devices: Devices, recipes: tuple[frozen.Recipe, ...], weights: Any) -> Executable:
-    def prepare(weights: Any, _: Any) -> list[Any]:
-        return [frozen.compute(recipe, weights) for recipe in recipes]
-
-    return Executable(devices, prepare, list(weights), (), "weights")

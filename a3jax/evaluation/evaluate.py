@@ -7,9 +7,9 @@ from typing import Any
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.classifier import Model
 from a3jax.core.threat import NormChoice
-from a3jax.evaluation.conduct import conduct
-from a3jax.evaluation.report import Report
-from a3jax.evaluation.request import Budget, Radii, make_request
+from a3jax.evaluation.inputs.request import Budget, Radii, make_request
+from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.running.conduct import conduct
 from a3jax.output.folders import StrPath
 
 

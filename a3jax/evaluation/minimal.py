@@ -6,9 +6,9 @@ from typing import Any, cast
 
 from a3jax.attacks.minimal import Minimal
 from a3jax.core.classifier import Model
-from a3jax.evaluation.conduct import conduct
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.request import make_request
+from a3jax.evaluation.inputs.request import make_request
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.running.conduct import conduct
 from a3jax.output.folders import StrPath
 
 

@@ -15,12 +15,14 @@ from a3jax.core.threat import NormChoice
 from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.ledger import Ledger
-from a3jax.evaluation import fit, forecast, own_code
-from a3jax.evaluation.checks import Finding
-from a3jax.evaluation.progress import duration
-from a3jax.evaluation.report import format_findings
-from a3jax.evaluation.request import Budget, Radii, Request, make_request
-from a3jax.evaluation.run import Run
+from a3jax.evaluation.checks import fit
+from a3jax.evaluation.checks.findings import Finding
+from a3jax.evaluation.inputs import own_code
+from a3jax.evaluation.inputs.request import Budget, Radii, Request, make_request
+from a3jax.evaluation.reports.report import format_findings
+from a3jax.evaluation.running import forecast
+from a3jax.evaluation.running.progress import duration
+from a3jax.evaluation.running.run import Run
 
 _SAMPLE = 64
 _FIT_SAMPLE = 512  # it takes more images to tell whether the data fits, and they need no gradients

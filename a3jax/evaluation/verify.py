@@ -14,11 +14,11 @@ from a3jax.core.images import Images, read_labels
 from a3jax.core.threat import make_threat
 from a3jax.engine import batches
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation import storage
-from a3jax.evaluation.admission import admit
-from a3jax.evaluation.checks import are_probabilities
-from a3jax.evaluation.fingerprint import Fingerprint
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.checks.findings import are_probabilities
+from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import StrPath
 
 _OTHER_MODEL = (

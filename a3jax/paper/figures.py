@@ -15,7 +15,7 @@ from a3jax.core.errors import InputError
 from a3jax.engine.hosts import HostLost, Hosts
 from a3jax.engine.ledger import Ledger
 from a3jax.evaluation.evaluate import evaluate
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.report import Report
 from a3jax.kernels.base import checked_count
 from a3jax.output.folders import StrPath
 from a3jax.paper import grid

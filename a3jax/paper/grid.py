@@ -7,8 +7,8 @@ import numpy as np
 
 from a3jax import sweep
 from a3jax.attacks.registry import AttackChoice, resolve
-from a3jax.evaluation import storage
-from a3jax.evaluation.report import Report, format_eps
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.kernels.base import checked_count
 from a3jax.output.folders import Folder, StrPath, as_folder
 from a3jax.paper.significance import paired_difference, rounded_p

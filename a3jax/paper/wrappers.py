@@ -12,7 +12,7 @@ from a3jax.attacks import Attack
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round, cost_of
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.report import Report
 from a3jax.kernels import Kernel
 
 

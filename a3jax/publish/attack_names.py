@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from a3jax.attacks.minimal import Minimal
 from a3jax.attacks.registry import resolve
-from a3jax.evaluation import outside
-from a3jax.evaluation.report import Report, format_eps
+from a3jax.evaluation.reports import outside
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.publish import citations
 from a3jax.publish.citations import Citation
 

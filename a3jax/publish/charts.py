@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import Report, confidence_interval, format_eps
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report, confidence_interval, format_eps
 from a3jax.output import figures, tables
 from a3jax.output.folders import Folder, StrPath, as_folder
 from a3jax.publish import data_sets, runs, scores, styles

@@ -8,8 +8,8 @@ import numpy as np
 import scipy
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.publish import likeness, runs
 from a3jax.publish.attack_names import attack_label

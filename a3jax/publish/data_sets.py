@@ -7,7 +7,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.publish.attack_names import counted
 from a3jax.robustbench import entries

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.report import Report
 from a3jax.publish import pixels
 
 _LONGEST_SIDE = 320

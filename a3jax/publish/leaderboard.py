@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from a3jax.evaluation.report import confidence_interval, format_eps
+from a3jax.evaluation.reports.report import confidence_interval, format_eps
 from a3jax.output import tables
 from a3jax.output.folders import StrPath
 from a3jax.publish import data_sets, standings

@@ -1,8 +1,8 @@
 """Whether two runs are of the same model, threat and attack."""
 
 from a3jax.core.threat import BUILT_IN_NORMS
-from a3jax.evaluation.fingerprint import Fingerprint
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.reports.report import Report
 from a3jax.publish.attack_names import attack_label, code_hash
 
 

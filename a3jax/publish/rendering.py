@@ -4,7 +4,7 @@ from typing import Any
 
 import jinja2
 
-from a3jax.evaluation.report import format_eps
+from a3jax.evaluation.reports.report import format_eps
 from a3jax.version import __version__
 
 _NORMS = {"Linf": "L∞"}

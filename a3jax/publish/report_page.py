@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.progress import duration
-from a3jax.evaluation.report import CurvePoint, Report, confidence_interval, format_eps
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import CurvePoint, Report, confidence_interval, format_eps
+from a3jax.evaluation.running.progress import duration
 from a3jax.kernels.base import checked_count
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath

@@ -8,8 +8,8 @@ from pathlib import PureWindowsPath
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation import storage
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder, is_local
 from a3jax.robustbench import entries

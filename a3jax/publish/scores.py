@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.report import Report
 
 
 class ClassScore(NamedTuple):

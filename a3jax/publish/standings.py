@@ -10,9 +10,9 @@ from a3jax import zoo
 from a3jax.core.errors import InputError
 from a3jax.core.threat import BUILT_IN_NORMS
 from a3jax.data.text import parse_fraction
-from a3jax.evaluation import storage
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report
 from a3jax.publish import data_sets, runs, styles
 from a3jax.publish.attack_names import attack_label, counted, is_thorough
 from a3jax.robustbench import entries

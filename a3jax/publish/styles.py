@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from a3jax.evaluation.report import Report, format_eps
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.output import tables
 from a3jax.publish.citations import Citation
 

@@ -11,8 +11,8 @@ import numpy as np
 from a3jax import sweep
 from a3jax.core.errors import InputError
 from a3jax.data.text import read_text
-from a3jax.evaluation import storage
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, is_local
 from a3jax.publish import likeness, runs

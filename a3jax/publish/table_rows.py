@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from a3jax.evaluation.report import Report, confidence_interval
+from a3jax.evaluation.reports.report import Report, confidence_interval
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -11,8 +11,8 @@ from typing import TypeVar
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import Report, format_eps
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.output.folders import StrPath
 from a3jax.publish import data_sets, likeness, styles, table_formats, table_rows
 from a3jax.publish.runs import RunOrFolder, robust_images

@@ -10,7 +10,7 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.threat import Threat, make_threat
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation.report import Report
+from a3jax.evaluation.reports.report import Report
 from a3jax.evaluation.verify import own_model
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from a3jax.engine.model import VERDICT_DRAWS
-from a3jax.evaluation import outside
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import Report, format_eps
+from a3jax.evaluation.reports import outside
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.output import tables
 from a3jax.publish import data_sets, runs
 from a3jax.publish.attack_names import Described, attack_label, counted, outside_attacks, own_attacks

@@ -9,8 +9,8 @@ from a3jax.core import keys, losses
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
-from a3jax.evaluation.admission import failure_on
-from a3jax.evaluation.binary import SAY_WHICH
+from a3jax.evaluation.inputs.admission import failure_on
+from a3jax.evaluation.inputs.binary import SAY_WHICH
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, observe, with_gradient_of
 from a3jax.transforms import frozen, jaxprs, precision, sigmoids, surrogates, tracing, unstable

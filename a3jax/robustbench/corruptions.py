@@ -11,8 +11,8 @@ from a3jax.core.images import Images
 from a3jax.data import CORRUPTIONS, SEVERITIES, Labelled
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation.admission import admit
-from a3jax.evaluation.progress import bar
+from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.running.progress import bar
 
 # AlexNet's mean errors on RobustBench's 5,000 images, from its unaggregated_results.csv. Those in the
 # ImageNet-C paper are for all 50,000, and don't give the leaderboard's figures.

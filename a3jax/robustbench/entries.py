@@ -5,10 +5,10 @@ from typing import Any
 
 from a3jax.attacks import AutoAttack
 from a3jax.core.errors import InputError
-from a3jax.evaluation import outside
-from a3jax.evaluation.checks import MASKING_CODES
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import Report, format_eps
+from a3jax.evaluation.checks.findings import MASKING_CODES
+from a3jax.evaluation.reports import outside
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.output import tables
 from a3jax.output.folders import StrPath, as_folder
 

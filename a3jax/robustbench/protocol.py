@@ -16,12 +16,13 @@ from a3jax.core.threat import make_threat
 from a3jax.data import SEVERITIES, Labelled, load_corrupted, load_dataset
 from a3jax.data.selection import how_many
 from a3jax.engine.hosts import Hosts
-from a3jax.evaluation import fit, storage
-from a3jax.evaluation.admission import admit
+from a3jax.evaluation.checks import fit
 from a3jax.evaluation.evaluate import evaluate
-from a3jax.evaluation.fingerprint import Fingerprint
-from a3jax.evaluation.report import Report
-from a3jax.evaluation.request import choose_attacks
+from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.inputs.request import choose_attacks
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder, locked
 from a3jax.pytorch import from_torch

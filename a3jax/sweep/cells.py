@@ -13,12 +13,12 @@ from a3jax.attacks import A3Plus, Attack
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.errors import InputError
 from a3jax.core.images import Images, read_labels
-from a3jax.evaluation import storage
-from a3jax.evaluation.admission import admit
 from a3jax.evaluation.evaluate import evaluate
-from a3jax.evaluation.fingerprint import Fingerprint
-from a3jax.evaluation.report import Report, format_eps
-from a3jax.evaluation.request import Budget, choose_attacks, make_threats
+from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.inputs.request import Budget, choose_attacks, make_threats
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.kernels.base import checked_count
 from a3jax.output import tables
 from a3jax.output.folders import Folder

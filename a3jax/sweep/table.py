@@ -6,7 +6,7 @@ from typing import Any
 
 from a3jax.attacks.registry import AttackChoice
 from a3jax.engine.hosts import Hosts
-from a3jax.evaluation.request import Budget
+from a3jax.evaluation.inputs.request import Budget
 from a3jax.kernels.base import checked_count
 from a3jax.output import folders, tables
 from a3jax.subjects import Subject, distinct

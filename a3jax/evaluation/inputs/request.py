@@ -21,8 +21,8 @@ from a3jax.core.images import Images, read_labels
 from a3jax.core.threat import NormChoice, Threat, make_threat
 from a3jax.engine.ledger import Problem
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation.admission import admit, admit_surrogate
-from a3jax.evaluation.fingerprint import Fingerprint
+from a3jax.evaluation.inputs.admission import admit, admit_surrogate
+from a3jax.evaluation.reports.fingerprint import Fingerprint
 from a3jax.kernels import Kernel
 from a3jax.kernels.base import checked_count
 from a3jax.transforms.precision import Precision

@@ -12,7 +12,7 @@ from a3jax.core.errors import InputError
 from a3jax.core.images import Images, check_label_range
 from a3jax.engine.devices import out_of_memory
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation import binary
+from a3jax.evaluation.inputs import binary
 from a3jax.transforms import jaxprs, tracing
 
 NCHW = (

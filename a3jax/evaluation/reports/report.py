@@ -11,8 +11,8 @@ from a3jax.core.bounds import UNIT_RANGE, read_bounds
 from a3jax.core.conditions import Conditions
 from a3jax.core.images import as_pixels
 from a3jax.core.threat import BUILT_IN_NORMS, within
-from a3jax.evaluation.checks import Finding
-from a3jax.evaluation.progress import duration
+from a3jax.evaluation.checks.findings import Finding
+from a3jax.evaluation.running.progress import duration
 from a3jax.output import tables
 
 _PARTIAL = "PARTIAL: the run was stopped, so it overstates robustness. Run it again."

@@ -8,9 +8,9 @@ import numpy as np
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.threat import Threat, make_threat
-from a3jax.evaluation.checks import are_probabilities
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import AttackShare, Report, format_eps
+from a3jax.evaluation.checks.findings import are_probabilities
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import AttackShare, Report, format_eps
 from a3jax.evaluation.verify import own_model, verify
 
 PREFIX = "outside:"

@@ -10,9 +10,10 @@ from a3jax.core.pytrees import stable_repr
 from a3jax.engine import archive, journal
 from a3jax.engine.archive import Arrays
 from a3jax.engine.hosts import Hosts
-from a3jax.evaluation import fingerprint, own_code, storage
-from a3jax.evaluation.report import Report
-from a3jax.evaluation.request import Request
+from a3jax.evaluation.inputs import own_code
+from a3jax.evaluation.inputs.request import Request
+from a3jax.evaluation.reports import fingerprint, storage
+from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import Folder
 from a3jax.version import __version__
 

@@ -16,8 +16,9 @@ from scipy import special
 from a3jax.core.errors import InputError
 from a3jax.core.images import Images
 from a3jax.engine.model import TracedModel, Verdict
-from a3jax.evaluation import admission, binary, relabelling
-from a3jax.evaluation.checks import Finding
+from a3jax.evaluation.checks import relabelling
+from a3jax.evaluation.checks.findings import Finding
+from a3jax.evaluation.inputs import admission, binary
 from a3jax.transforms import jaxprs, sigmoids
 
 # For a refusal and for a finding: the least gain in accuracy, and the most chance that it is luck.

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from a3jax.evaluation.report import CurvePoint, Report
+from a3jax.evaluation.reports.report import CurvePoint, Report
 
 _SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)
 

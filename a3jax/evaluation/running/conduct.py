@@ -11,12 +11,14 @@ from a3jax.core.errors import InputError
 from a3jax.engine import journal
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
-from a3jax.evaluation import fit, identity, results, storage
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.progress import Progress
-from a3jax.evaluation.report import Report
-from a3jax.evaluation.request import Request
-from a3jax.evaluation.run import Run
+from a3jax.evaluation.checks import fit
+from a3jax.evaluation.inputs.request import Request
+from a3jax.evaluation.reports import identity, storage
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.running import results
+from a3jax.evaluation.running.progress import Progress
+from a3jax.evaluation.running.run import Run
 from a3jax.output.folders import Folder, StrPath, as_folder
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from a3jax.core.bounds import limits
 from a3jax.core.images import Images
-from a3jax.evaluation.run import Run
+from a3jax.evaluation.running.run import Run
 from a3jax.version import __version__
 
 _MOST_BYTES_IN_MEMORY = 256 << 20

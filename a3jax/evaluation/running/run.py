@@ -25,11 +25,12 @@ from a3jax.engine.nearest import NearestLedger
 from a3jax.engine.rounds import cost_of
 from a3jax.engine.schedule import start_compiling
 from a3jax.engine.search_model import SearchModel
-from a3jax.evaluation import checks, earlier, fit, forecast
-from a3jax.evaluation.checks import Finding
-from a3jax.evaluation.progress import Progress
-from a3jax.evaluation.report import AttackShare, format_eps
-from a3jax.evaluation.request import Request
+from a3jax.evaluation.checks import findings, fit
+from a3jax.evaluation.checks.findings import Finding
+from a3jax.evaluation.inputs.request import Request
+from a3jax.evaluation.reports.report import AttackShare, format_eps
+from a3jax.evaluation.running import earlier, forecast
+from a3jax.evaluation.running.progress import Progress
 from a3jax.transforms.precision import Precision
 
 
@@ -109,7 +110,7 @@ class Run:
         self._keep_earlier_witnesses(last_step, parts[-1].name, self.ledger)
         if self.request.model.classifier.stochastic:
             self._score_on_fresh_keys(last_step.title)
-        self._add(checks.check_search(self.ledger))
+        self._add(findings.check_search(self.ledger))
 
     def witness_distances(self) -> np.ndarray:
         """How far each witness lies: 0 if the clean image is misclassified, infinite if there is none."""
@@ -152,7 +153,7 @@ class Run:
         return model
 
     def _gives_probabilities(self, model: TracedModel) -> bool:
-        return checks.are_probabilities(model.outputs(self.images[:8]).mean(axis=0))
+        return findings.are_probabilities(model.outputs(self.images[:8]).mean(axis=0))
 
     @property
     def _spare_gradients(self) -> float:
@@ -169,14 +170,14 @@ class Run:
             )
         accuracy = float(clean.correct.mean())
         self._add(fit.check_labels(request.model, clean, request.labels))
-        self._notes |= dict.fromkeys(checks.notes_on_outputs(request.model, clean.outputs))
-        self._add(checks.check_outputs(request.model, clean.outputs))
-        self._add(checks.check_predictions(clean, request.labels))
-        self._add(checks.check_repeats(request.model, clean.outputs, self.images))
-        self._add(checks.check_published(accuracy, len(self.images), request.published_accuracy))
+        self._notes |= dict.fromkeys(findings.notes_on_outputs(request.model, clean.outputs))
+        self._add(findings.check_outputs(request.model, clean.outputs))
+        self._add(findings.check_predictions(clean, request.labels))
+        self._add(findings.check_repeats(request.model, clean.outputs, self.images))
+        self._add(findings.check_published(accuracy, len(self.images), request.published_accuracy))
         if not request.problem.minimises:
-            self._add(checks.check_threat(request.threats[-1], self.images))
-        self._add(checks.check_structure(request.model, request.surrogate is not None))
+            self._add(findings.check_threat(request.threats[-1], self.images))
+        self._add(findings.check_structure(request.model, request.surrogate is not None))
 
     def _calibrate(self) -> None:
         """Settles the precision and the batch size for this hardware. A resumed run does so again."""
@@ -197,7 +198,7 @@ class Run:
             )
             bill = meter.bill(driver.hosts.index, len(request.model.devices))
             driver.step(Step("gradient check", np.arange(0)), lambda: [{"bill": bill}] * driver.hosts.leads)
-            self._add(checks.check_gradients(trial))
+            self._add(findings.check_gradients(trial))
         driver.model = dataclasses.replace(
             driver.model, precision=Precision(trial.precision), gap_error=trial.gap_error
         )
@@ -229,7 +230,7 @@ class Run:
         problem = dataclasses.replace(
             self.request.problem,
             threat=self.request.threats[-1 - radii_done],
-            gradients_trusted=checks.MASKING_CODES.isdisjoint(self.findings),
+            gradients_trusted=findings.MASKING_CODES.isdisjoint(self.findings),
             radii_done=radii_done,
             batch_unit=self.driver.unit,
         )

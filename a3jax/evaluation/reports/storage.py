@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.checks import Finding
-from a3jax.evaluation.distances import Distances
-from a3jax.evaluation.report import AttackShare, Report
+from a3jax.evaluation.checks.findings import Finding
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import AttackShare, Report
 from a3jax.output import folders
 from a3jax.output.folders import Folder, StrPath, as_folder
 

@@ -1,0 +1,1 @@
+"""Looks for reasons to distrust a figure."""

@@ -1,0 +1,1 @@
+"""Reads and refuses an evaluation's arguments, once and before any work."""

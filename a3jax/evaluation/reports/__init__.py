@@ -1,0 +1,1 @@
+"""An evaluation's result, and how it is saved and recognised."""

@@ -1,0 +1,1 @@
+"""Takes an evaluation from its clean pass to its report."""
