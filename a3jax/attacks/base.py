@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Iterator
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class Attack(abc.ABC):
     """
 
     name: str
+    # Raise it when the same settings search differently, so that an old result is not taken for a new one.
+    version: ClassVar[int] = 1
 
     @abc.abstractmethod
     def rounds(self, ledger: Ledger) -> Iterator[Round]:

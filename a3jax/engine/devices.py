@@ -65,15 +65,21 @@ class Devices:
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(jax.tree.map(_on_this_host, tree), self._alone or self._whole)
 
-    def jit(self, function: Callable[..., Any], *, rows_out: bool = True) -> Any:
-        """`function(shared, rows)`, which is written for one device, over all of them."""
+    def jit(self, function: Callable[..., Any], *, rows_out: bool = True, donate: bool = False) -> Any:
+        """`function(shared, rows)`, which is written for one device, over all of them.
+
+        With `donate` it takes further rows as a third argument, and may overwrite them.
+        """
+        row_arguments = 2 if donate else 1
         if len(self) > 1:
-            specs, out = (jax.P(), jax.P(_ROWS)), jax.P(_ROWS) if rows_out else jax.P()
+            specs, out = (jax.P(), *[jax.P(_ROWS)] * row_arguments), jax.P(_ROWS) if rows_out else jax.P()
             function = jax.shard_map(
                 function, mesh=self._mesh, in_specs=specs, out_specs=out, check_vma=False
             )
         outputs = self._by_rows if rows_out else self._whole
-        return jax.jit(function, in_shardings=(self._whole, self._by_rows), out_shardings=outputs)
+        inputs = self._whole, *[self._by_rows] * row_arguments
+        donated = (2,) if donate else ()
+        return jax.jit(function, in_shardings=inputs, out_shardings=outputs, donate_argnums=donated)
 
     def own_key(self, key: jax.Array) -> jax.Array:
         """Within a compiled function: key data that differ from one device to the next."""
