@@ -26,16 +26,26 @@ class Executable:
         shared: The types of that argument.
         rows: The types of one device's share.
         role: Which of the CPU's compiler options suit it. With None it gets XLA's defaults.
+        donated: The types of one device's share of a third argument, which a call may overwrite.
 
     Attributes:
         notes: For the report, on anything that had to be done a slower way.
     """
 
     def __init__(
-        self, devices: Devices, function: Callable[..., Any], shared: Any, rows: Any, role: str | None = None
+        self,
+        devices: Devices,
+        function: Callable[..., Any],
+        shared: Any,
+        rows: Any,
+        role: str | None = None,
+        *,
+        donated: Any = None,
     ) -> None:
         self.devices, self.function, self.role = devices, function, role
-        self.types = types_of(shared), types_of(rows, len(devices))
+        self.donates = donated is not None
+        by_rows = (rows, donated) if self.donates else (rows,)
+        self.types = types_of(shared), *types_of(by_rows, len(devices))
         self.notes: set[str] = set()
         self._x64 = jax.config.values["jax_enable_x64"]
         self._compiled: dict[Devices, Any] = {}
@@ -61,8 +71,9 @@ class Executable:
                     self._compiled[devices] = self._copy_to(devices) or self._compile(devices)
         return self._compiled[devices]
 
-    def __call__(self, shared: Any, rows: Any, devices: Devices | None = None) -> Any:
-        return self.on(devices or self.devices)(shared, rows)
+    def __call__(self, shared: Any, rows: Any, devices: Devices | None = None, *, donated: Any = None) -> Any:
+        arguments = (shared, rows, donated) if self.donates else (shared, rows)
+        return self.on(devices or self.devices)(*arguments)
 
     def working_bytes(self) -> int:
         """What one call takes on each device beyond its arguments, or 0 if XLA doesn't say."""
@@ -72,7 +83,9 @@ class Executable:
     @outside_mesh()
     def trace(self, devices: Devices | None = None) -> Any:
         with jax.enable_x64(self._x64):
-            jitted = (devices or self.devices).jit(self.function, rows_out=self.role != "weights")
+            jitted = (devices or self.devices).jit(
+                self.function, rows_out=self.role != "weights", donate=self.donates
+            )
             return jitted.trace(*self.types)
 
     @outside_mesh()
