@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy import optimize
 
+from a3jax.core.bounds import read_bounds
 from a3jax.core.threat import NORMS, TOLERANCE
 from tests.linear import ORDERS
 
@@ -44,6 +45,12 @@ def test_radius_zero_and_zero_gradients_give_no_nan(norm):
     np.testing.assert_array_equal(NORMS[norm](0.0).project(clean + 0.1, clean), clean)
     np.testing.assert_array_equal(NORMS[norm](0.5).project(clean, clean), clean)
     assert not NORMS[norm](0.5).unit(np.zeros(SIZE, np.float32)).any()
+
+
+def test_a_faint_slope_without_bounds_gives_no_nan():
+    threat = NORMS["L2"](1e18, read_bounds((-np.inf, np.inf)))
+    point = threat.project(np.float32([1e-10, 0]), np.zeros(2, np.float32))
+    np.testing.assert_array_equal(point, np.float32([1e-10, 0]))
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e25])

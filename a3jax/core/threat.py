@@ -17,7 +17,7 @@ from a3jax.core import keys
 from a3jax.core.bounds import Bounds, limits, scale_of
 from a3jax.core.errors import InputError
 from a3jax.core.pytrees import traced_fields
-from a3jax.core.solvers import TINY, bisect, fill_level
+from a3jax.core.solvers import TINY, bisect, divisor, fill_level
 
 # In [0, 1], a witness may lie this far outside the ball: a pixel plus eps rounds by up to 6e-8 in float32.
 TOLERANCE = 1e-7
@@ -94,7 +94,7 @@ class Threat(abc.ABC):
     def unit(self, gradient: jax.Array) -> jax.Array:
         """The gradient as a step of length one, or zero if it is zero."""
         scaled, _ = _rescale(gradient)
-        return scaled / jnp.maximum(self.length(scaled), TINY)
+        return scaled / divisor(self.length(scaled))
 
     def ascend(self, point: jax.Array, gradient: jax.Array, size: Any) -> jax.Array:
         """A step of this size up the gradient. It still has to be projected."""
@@ -130,7 +130,7 @@ class Threat(abc.ABC):
 
     def distances(self, points: np.ndarray, clean: np.ndarray) -> np.ndarray:
         """Each point's distance from its image, on the host."""
-        with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with jax.enable_x64(True):
             return np.array([float(self.length(jnp.asarray(row))) for row in points.astype(float) - clean])
 
     def diameter(self, image_shape: tuple[int, ...]) -> float:
@@ -263,7 +263,7 @@ def _steepest_first(weight: jax.Array, room: jax.Array, gain: jax.Array, needed:
 
 def _rescale(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Brings the largest entry to 1, so that squares neither overflow nor vanish."""
-    scale = jnp.maximum(jnp.max(jnp.abs(vector)), TINY)
+    scale = divisor(jnp.max(jnp.abs(vector)))
     return vector / scale, scale
 
 
