@@ -8,8 +8,18 @@ import pytest
 import a3jax
 from a3jax import attacks, demo
 from experiments.reference import Setting
-from tests.linear import QUICK, Linear, assert_witnesses, codes
+from tests.linear import QUICK, Linear, assert_witnesses
 from tests.slow import slow, slow_test
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """The useful gradients of the latest run, with those of its checks."""
+    ledgers, rounds = [], attacks.A3Plus.rounds
+    monkeypatch.setattr(
+        attacks.A3Plus, "rounds", lambda self, ledger: rounds(self, ledgers.append(ledger) or ledger)
+    )
+    return lambda report: ledgers[-1].useful_gradients
 
 
 def test_it_is_the_default(linear):
@@ -17,13 +27,13 @@ def test_it_is_the_default(linear):
 
 
 @pytest.mark.parametrize(("n", "batch_size"), [(1, None), (3, None), (60, None), (60, 7), (333, None)])
-def test_a_budget_is_never_overspent(n, batch_size):
+def test_a_budget_is_never_overspent(n, batch_size, gradients):
     linear = Linear.make(n=n)
     for budget in (1, 2.5, 7, 20, 133):
         report = linear.evaluate(eps=0.02, budget=budget, batch_size=batch_size)
-        assert report.backward_passes <= budget * n
+        assert gradients(report) <= budget * n
         assert_witnesses(report, linear.images, linear.logits)
-    assert report.backward_passes > 0.7 * budget * n
+    assert gradients(report) > 0.7 * budget * n
     linear.assert_exact(report)
 
 
@@ -95,22 +105,21 @@ def test_a_curve_is_exact_at_every_radius(linear, norm, attack, tmp_path):
 
 
 @slow_test
-def test_a_curve_shares_one_budget_and_costs_under_three_runs():
+def test_a_curve_shares_one_budget_and_costs_under_three_runs(gradients):
     linear = Linear.make(n=1000)
     radii = np.linspace(0.01, 0.05, 5)
-    assert linear.evaluate(eps=radii, budget=30).backward_passes <= 30 * 1000
+    assert gradients(linear.evaluate(eps=radii, budget=30)) <= 30 * 1000
     assert linear.evaluate(eps=radii).backward_passes < 3 * linear.evaluate(eps=radii[2]).backward_passes
 
 
-def test_quick_has_its_budget_at_each_radius(linear):
-    assert 1.7 * 20 * 60 < linear.evaluate(budget="quick", eps=[0.01, 0.02]).backward_passes <= 2 * 20 * 60
+def test_quick_has_its_budget_at_each_radius(linear, gradients):
+    assert 1.7 * 20 * 60 < gradients(linear.evaluate(budget="quick", eps=[0.01, 0.02])) <= 2 * 20 * 60
 
 
-def test_images_that_a_budget_never_reached_are_flagged():
-    # Five gradients pay for one batch of four.
-    assert codes(Linear.make(n=5).evaluate(eps=0.3, budget=1)) == {"not-attacked"}
-    report = Linear.make().evaluate(eps=0.3, budget=1)
-    assert (report.robust_count, report.findings) == (0, [])
+def test_the_smallest_budget_reaches_every_image():
+    for n in (5, 60):
+        report = Linear.make(n=n).evaluate(eps=0.3, budget=1)
+        assert (report.robust_count, report.findings) == (0, [])
 
 
 @pytest.mark.parametrize("smoothing", [True, *slow(False)])

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterator
+from typing import ClassVar
 
 from a3jax.attacks import black_box, boundary, waves
 from a3jax.attacks.base import Attack
@@ -36,6 +37,7 @@ class A3Plus(Attack):
     breadth: bool = True
     polish: bool = True
     name: str = "a3-plus"
+    version: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
         is_number = isinstance(self.budget, numbers.Real) and not isinstance(self.budget, bool)

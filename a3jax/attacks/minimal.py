@@ -45,8 +45,8 @@ class Minimal(Attack):
 
     def rounds(self, ledger: NearestLedger) -> Iterator[Round]:  # type: ignore[override]
         ids, problem, restarts = ledger.survivors, ledger.problem, itertools.count()
-        padded = max(len(ids) + -len(ids) % problem.batch_unit, 1)
-        steps = max(int(min(self.budget, (self.budget * len(ledger) - ledger.gradients) / padded)), 2)
+        left = self.budget * len(ledger) - ledger.useful_gradients
+        steps = max(int(min(self.budget, left / max(len(ids), 1))), 2)
         has_suspects = bool(problem.surrogates - {RELU})
 
         def search(stage: str, targets: np.ndarray, steps: int, turn: int = 0) -> Round:

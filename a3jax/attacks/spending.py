@@ -1,6 +1,5 @@
 """How much `a3-plus` may still spend, and when it stops."""
 
-import bisect
 import math
 
 import numpy as np
@@ -32,9 +31,8 @@ class Spending:
 
     @property
     def spent(self) -> int:
-        """Without a budget, padding is left out, so that the attack is the same on any hardware."""
-        ledger = self._ledger
-        return ledger.useful_gradients - self._start if self._limit is None else ledger.gradients
+        """Padding is left out, so that the attack is the same on any hardware."""
+        return self._ledger.useful_gradients - self._start
 
     @property
     def left(self) -> int:
@@ -49,8 +47,7 @@ class Spending:
         """So many steps for every survivor, or as many as a budget pays for."""
         if self._limit is None:
             return steps
-        count = len(self._ledger.survivors)
-        return min(steps, self.left // max(count + -count % self._ledger.problem.batch_unit, 1))
+        return min(steps, self.left // max(len(self._ledger.survivors), 1))
 
     def worth_spending(self) -> int:
         """The gradients to spend if nothing more falls. A budget replaces the stopping rule."""
@@ -62,7 +59,7 @@ class Spending:
 
         Without `capped`, only a budget limits it, and not the attack's own allowance.
         """
-        ledger = self._ledger
+        ledger, left = self._ledger, self.left
         paid: list[Tries] = []
         for group in tries:
             group = group[ledger.correct[group.ids] > 0]
@@ -70,7 +67,8 @@ class Spending:
             if not backward:
                 self.queries_left = max(self.queries_left - len(group.ids) * forward, 0)
             elif capped or self._limit is not None:
-                group = group[: self._affordable(paid, group)]
+                group = group[: left // backward]
+                left -= len(group.ids) * backward
             paid.append(group[np.argsort(group.ids, kind="stable")])
         self._restart += 1
         return Round(self._attack, self._restart, stage, tuple(paid), expected_passes=expected)
@@ -87,17 +85,6 @@ class Spending:
             self._standing, self._last_fall = survivors, self.spent
         return max(self._last_fall + self._allowance(_PATIENCE) - self.spent, 0) if survivors else 0
 
-    def _affordable(self, paid: list[Tries], group: Tries) -> int:
-        def cost(count: int) -> int:
-            groups, classes = (*paid, group[:count]), self._ledger.classes
-            if self._limit is None:
-                return sum(len(group.ids) * cost_of(group.kernels, classes).backward for group in groups)
-            return Round("", 0, "", groups).most_gradients(classes, self._ledger.problem.batch_unit)
-
-        if cost(len(group.ids)) <= self.left:
-            return len(group.ids)
-        return bisect.bisect(range(1, len(group.ids)), self.left, key=cost)
-
     def _allowance(self, limits: dict[str, int]) -> int:
         return _allowance(self._ledger.problem, len(self._ledger.survivors), **limits)
 
@@ -110,7 +97,7 @@ def typical_gradients(problem: Problem, survivors: int, budget: float | None) ->
 
 
 def _limit(problem: Problem, budget: float) -> int:
-    """A budget covers the whole evaluation, with the model checks, the padding and the earlier radii."""
+    """A budget covers the whole evaluation, with the model checks and the earlier radii."""
     return math.floor((problem.radii_done + 1) / problem.radii * budget * problem.images / problem.draws)
 
 
