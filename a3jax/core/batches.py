@@ -1,19 +1,32 @@
 """Reads a test set that comes in pieces, such as a `DataLoader`, into two arrays on the host."""
 
+import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from a3jax.core import loaders
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import as_array
 
+_BATCHES_READ_AGAIN = 8
+_PAIRS = 'Pass pairs, as in ((batch["image"], batch["label"]) for batch in batches).'
+_PAIRS_FROM_A_LOADER = (
+    "Make the DataLoader yield pairs, with "
+    '`collate_fn=lambda rows: torch.utils.data.default_collate([(r["image"], r["label"]) for r in rows])`.'
+)
 
-def gathered(images: Any, labels: Any) -> tuple[Any, Any]:
-    """The images and labels of a `Dataset` or an iterable of batches, read once. Arrays pass through."""
+
+def gathered(images: Any, labels: Any, beside: Sequence[Any] = ()) -> tuple[Any, Any]:
+    """The images and labels of a `Dataset` or an iterable of batches. Arrays pass through.
+
+    A `DataLoader` is read whole and in its data set's order. `beside` holds the other arguments that may
+    have a row for each image, such as a mask, with which an order that can't be mended is refused.
+    """
     ancestors = ancestors_of(images)
     is_dataset = "torch.utils.data.dataset.Dataset" in ancestors
     if not (is_dataset or _is_stream(images)):
@@ -25,10 +38,33 @@ def gathered(images: Any, labels: Any) -> tuple[Any, Any]:
             f"The images are a {type(images).__name__}, and labels were given as well. Pass a NumPy or JAX "
             "array with the labels, or an iterable of (images, labels) batches and no labels."
         )
-    if is_dataset and not isinstance(images, Iterable):
-        images = map(images.__getitem__, range(len(images)))
-    image_parts, label_parts = _read(_batches(images, is_dataset))
-    return _joined(image_parts, "images"), _joined(label_parts, "labels")
+    source, shuffled = images, False
+    is_indexed = loaders.is_loader(source) and not isinstance(source.dataset, Iterable)
+    if loaders.is_loader(source):
+        source = loaders.in_order(source)
+    elif is_dataset and not isinstance(source, Iterable):
+        source = map(source.__getitem__, range(len(source)))
+    else:
+        shuffled = loaders.shuffles_within(source)
+    image_parts, label_parts = _read(_batches(source, is_dataset))
+    images, labels = _joined(image_parts, "images"), _joined(label_parts, "labels")
+    has_rows = any(np.shape(x)[:1] == images.shape[:1] and np.ndim(x) in (1, images.ndim) for x in beside)
+    if has_rows and not is_indexed and (shuffled or not _repeats(source, is_dataset, images)):
+        raise InputError(
+            "The images come shuffled, or differ each time that they are read, so they can't be matched with "
+            "the rows of the mask or the targets. Turn the shuffling and any augmentation off."
+        )
+    return images, labels
+
+
+def _repeats(source: Iterable[Any], are_examples: bool, images: np.ndarray) -> bool:
+    """Whether a second reading starts as the first did. An iterator has none, and so passes."""
+    start = 0
+    for batch, _ in itertools.islice(_batches(source, are_examples), _BATCHES_READ_AGAIN):
+        if not np.array_equal(batch, images[start : start + len(batch)], equal_nan=True):
+            return False
+        start += len(batch)
+    return True
 
 
 def _is_stream(images: Any) -> bool:
@@ -41,10 +77,8 @@ def _is_stream(images: Any) -> bool:
 def _batches(pieces: Iterable[Any], are_examples: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for number, piece in enumerate(pieces):
         if isinstance(piece, Mapping):
-            raise InputError(
-                f"Batch {number} is a mapping with the keys {list(piece)}. Pass pairs, as in "
-                '((batch["image"], batch["label"]) for batch in batches).'
-            )
+            remedy = _PAIRS_FROM_A_LOADER if loaders.is_loader(pieces) else _PAIRS
+            raise InputError(f"Batch {number} is a mapping with the keys {list(piece)}. {remedy}")
         if not (isinstance(piece, tuple | list) and len(piece) == 2):
             parts = f" of {len(piece)} parts" if isinstance(piece, tuple | list) else ""
             raise InputError(

@@ -135,14 +135,15 @@ def check_repeats(model: TracedModel, outputs: np.ndarray, images: Images) -> It
         )
 
 
-def check_threat(threat: Threat, images: Images) -> Iterator[Finding]:
+def check_threat(threat: Threat, images: Images, mask: np.ndarray | None = None) -> Iterator[Finding]:
     if _MANY_LEVELS <= threat.span < np.inf and 0 < threat.eps < threat.span / 255 / 4:
         yield Finding(
             "eps-in-other-units",
             f"The bounds are {threat.bounds}, and eps is in their units. So eps={threat.eps:g} is a small "
             f"fraction of one grey level. Did you mean {threat.eps * threat.span:g}?",
         )
-    if threat.eps >= threat.diameter(images.shape[1:]):
+    # Within a mask, an unlimited change is the usual way to state a patch.
+    if (mask is None or mask.all()) and threat.eps >= threat.diameter(images.shape[1:]):
         yield Finding(
             "eps-covers-everything",
             f"Under {threat.name}, eps={threat.eps:g} can turn any image into any other. "

@@ -35,6 +35,7 @@ _HELD_OUT_SHARE = 0.2
 _BLOCK, _MOST_IMAGES, _PATIENCE = 32, 512, 3
 _SHARE_NEAR_UNIT = 0.9  # of a score's values lie within 0.5 of [0, 1], if it was fitted to 0 and 1
 _LISTED_CLASSES = 30
+_IF_THE_LABELS_ARE_RIGHT = "If the labels are right, pass trust_labels=True or --trust_labels."
 
 
 class Misfit(InputError):
@@ -118,9 +119,13 @@ def _flattens_first(model: TracedModel) -> bool:
     return all(e.primitive.name != "conv_general_dilated" for e in jaxprs.equations(model.program.jaxpr))
 
 
-def check_labels(model: TracedModel, clean: Verdict, labels: np.ndarray) -> list[Finding]:
+def check_labels(
+    model: TracedModel, clean: Verdict, labels: np.ndarray, trust_labels: bool = False
+) -> list[Finding]:
     """From the clean pass alone."""
     findings = _check_threshold(clean, labels) if sigmoids.has_one_output(model.program.jaxpr) else []
+    if trust_labels:
+        return findings
     return findings + check_order(labels, clean.predictions, model.classes)
 
 
@@ -145,7 +150,8 @@ def check_order(labels: np.ndarray, predictions: np.ndarray, classes: int) -> li
 
     order = max(orders, key=merit).order
     tried = _Comparison(right, order[labels], predictions)
-    return _conclude(evidence, f"With the classes renumbered, {tried}. {_advice(order, labels)}", order)
+    message = f"With the classes renumbered, {tried}. {_advice(order, labels)} {_IF_THE_LABELS_ARE_RIGHT}"
+    return _conclude(evidence, message, order)
 
 
 def _held_out(labels: np.ndarray, predictions: np.ndarray, classes: int) -> _Comparison:
