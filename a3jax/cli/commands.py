@@ -143,7 +143,7 @@ def _data_source(report: a3jax.Report, given: sources.Source, folder: str) -> so
 _INPUTS = options.shared(*options.MODEL, *options.DATA)
 _INTEGERS = [name for name, (definer, _, _) in _INPUTS.items() if definer is flags.DEFINE_integer]
 _RUN = options.shared(*options.SEARCH, *options.OUTPUT) | conditions.FLAGS
-_DISTANCES: dict[str, Flag] = options.shared("seed", "batch_size") | {
+_DISTANCES: dict[str, Flag] = options.shared("seed", "batch_size", "trust_labels") | {
     "norm": (flags.DEFINE_string, None, "Linf, L2 or L1. By default the zoo entry's, or else L2."),
     "budget": (flags.DEFINE_float, Minimal.budget, "The most gradients for each image."),
 }

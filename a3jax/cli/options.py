@@ -56,12 +56,13 @@ _FLAGS: dict[str, Flag] = {
     "seed": (flags.DEFINE_integer, 0, "Picks every random draw."),
     "batch_size": _integer("The most images in one pass. By default it follows from the model."),
     "precision": (flags.DEFINE_string, "auto", "auto, or float32 to keep an accelerator's search exact."),
+    "trust_labels": (flags.DEFINE_boolean, False, "The labels are right, even if others fit the model."),
     "out": _text("A folder or object-store URL to save the report and the witnesses in."),
     "progress": (flags.DEFINE_boolean, True, "Show progress on standard error."),
 }
 MODEL = ("model", "checkpoint", "checkpoint_key", "threat_model", "model_dir")
 DATA = ("dataset", "data", "n", *sources.DATA_OPTIONS)
-SEARCH = ("norm", "eps", "attack", "budget", "seed", "batch_size", "precision")
+SEARCH = ("norm", "eps", "attack", "budget", "seed", "batch_size", "precision", "trust_labels")
 OUTPUT = ("out", "progress")
 _PATHS = ("checkpoint", "model_dir", "data", "labels", "classes", "data_dir", "image_list")
 # A spreadsheet quotes a whole line, and Windows' "copy as path" a value.

@@ -31,6 +31,7 @@ def evaluate(
     mask: Any = None,
     targets: Any = None,
     surrogate: Model | None = None,
+    trust_labels: bool = False,
     source: Mapping[str, Any] | None = None,
     all_hosts: bool = True,
 ) -> Report:
@@ -64,6 +65,8 @@ def evaluate(
         targets: One wrong class for each image. An image is then broken only if it is given that class.
         surrogate: Another model with the same classes, whose gradients lead the search. The logits and
             the verdict are still those of `model`.
+        trust_labels: True says that the labels are right, even if another numbering of the classes fits
+            the model far better, as it may after unlearning or with a backdoor.
         source: Anything JSON can hold about where the model and data came from, kept in the report.
         all_hosts: Under `jax.distributed`, every host makes the same call and gets the same report.
             With False, this host evaluates by itself.
@@ -73,6 +76,12 @@ def evaluate(
     """
     arguments = model, images, labels, norm, eps, attack, seed, batch_size, budget, precision
     request = functools.partial(
-        make_request, *arguments, bounds=bounds, mask=mask, targets=targets, surrogate=surrogate
+        make_request,
+        *arguments,
+        bounds=bounds,
+        mask=mask,
+        targets=targets,
+        surrogate=surrogate,
+        trust_labels=trust_labels,
     )
     return conduct(request, out_dir, progress, source, all_hosts)

@@ -27,6 +27,7 @@ def minimal_distances(
     mask: Any = None,
     targets: Any = None,
     surrogate: Model | None = None,
+    trust_labels: bool = False,
     source: Mapping[str, Any] | None = None,
     all_hosts: bool = True,
 ) -> Distances:
@@ -44,6 +45,12 @@ def minimal_distances(
     """
     arguments = model, images, labels, norm, None, Minimal(budget), seed, batch_size, None, "float32"
     request = functools.partial(
-        make_request, *arguments, bounds=bounds, mask=mask, targets=targets, surrogate=surrogate
+        make_request,
+        *arguments,
+        bounds=bounds,
+        mask=mask,
+        targets=targets,
+        surrogate=surrogate,
+        trust_labels=trust_labels,
     )
     return cast(Distances, conduct(request, out_dir, progress, source, all_hosts))

@@ -72,6 +72,7 @@ def check(
     mask: Any = None,
     targets: Any = None,
     surrogate: Model | None = None,
+    trust_labels: bool = False,
 ) -> CheckReport:
     """Runs an evaluation's checks without its attack, and estimates how long `evaluate` would take.
 
@@ -99,6 +100,7 @@ def check(
         mask=mask,
         targets=targets,
         surrogate=surrogate,
+        trust_labels=trust_labels,
     )
     own_code.digest(request.kernels, request.problem, request.images.shape[1:])
     count = len(request.images)
@@ -131,7 +133,7 @@ def _check_fit(request: Request, ids: np.ndarray) -> list[Finding]:
     findings = fit.check_images(model, images, labels)
     parts = [part for chunk in images.chunks() if len(part := ids[chunk])]
     clean = batches.join([model.verdict(images[part], labels[part]) for part in parts])
-    return findings + fit.check_labels(model, clean, labels[ids])
+    return findings + fit.check_labels(model, clean, labels[ids], request.trust_labels)
 
 
 def _forecast(request: Request, sample: Ledger) -> Passes | None:

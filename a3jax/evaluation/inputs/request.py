@@ -48,6 +48,7 @@ class Request(NamedTuple):
     surrogate: TracedModel | None
     notes: tuple[str, ...]  # from a3jax.data's loaders
     one_hot: bool
+    trust_labels: bool
 
     @property
     def leader(self) -> TracedModel:
@@ -118,6 +119,7 @@ def make_request(
     mask: Any = None,
     targets: Any = None,
     surrogate: Model | None = None,
+    trust_labels: bool = False,
 ) -> Request:
     """An attack that minimises takes no eps, and may go anywhere within the bounds."""
     bounds, minimises = read_bounds(bounds), isinstance(attack, Attack) and attack.minimises
@@ -129,7 +131,7 @@ def make_request(
     if precision not in PRECISIONS:
         raise InputError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, and is {precision!r}.")
     notes = tuple(getattr(labels, "notes", ()))
-    images, labels = gathered(images, labels)
+    images, labels = gathered(images, labels, beside=(mask, targets))
     images = Images(images, bounds)
     labels, given = read_labels(labels, len(images)), labels
     conditions = Conditions(bounds, read_mask(mask, images.shape), read_targets(targets, labels, len(images)))
@@ -160,6 +162,7 @@ def make_request(
         guide,
         notes,
         one_hot=math.prod(np.shape(given)) > len(labels),
+        trust_labels=trust_labels,
     )
     for chosen in attacks:
         kernels = [

@@ -135,7 +135,7 @@ class Run:
         kernels = [list(part.kernels(problem)) for part in request.parts]
         model = SearchModel(
             traced,
-            BatchSizes.choose(traced.devices, most, problem.images, request.budget * problem.images),
+            BatchSizes.choose(traced.devices, most, problem.images),
             probabilities=self._gives_probabilities(traced),
             always_smooth=all(any(kernel.smooths for kernel in own) for own in kernels),
             draws=problem.draws,
@@ -147,9 +147,8 @@ class Run:
         )
         if problem.differentiable and calibration.sample_size(model, self._spare_gradients):
             model.executable(model.sizes.small, gradient=True).start_compiling()
-            # With one batch size, it is already clear which programs the first attack will use.
-            if model.sizes.small == model.sizes.large and len(request.precisions) == 1 and problem.threat.eps:
-                start_compiling(model, kernels[0], problem)
+        if problem.threat.eps:
+            start_compiling(model, kernels[0], problem)
         return model
 
     def _gives_probabilities(self, model: TracedModel) -> bool:
@@ -169,14 +168,14 @@ class Run:
                 "The model returns NaN for every clean image. Check its weights and normalisation."
             )
         accuracy = float(clean.correct.mean())
-        self._add(fit.check_labels(request.model, clean, request.labels))
+        self._add(fit.check_labels(request.model, clean, request.labels, request.trust_labels))
         self._notes |= dict.fromkeys(findings.notes_on_outputs(request.model, clean.outputs))
         self._add(findings.check_outputs(request.model, clean.outputs))
         self._add(findings.check_predictions(clean, request.labels))
         self._add(findings.check_repeats(request.model, clean.outputs, self.images))
         self._add(findings.check_published(accuracy, len(self.images), request.published_accuracy))
         if not request.problem.minimises:
-            self._add(findings.check_threat(request.threats[-1], self.images))
+            self._add(findings.check_threat(request.threats[-1], self.images, request.conditions.mask))
         self._add(findings.check_structure(request.model, request.surrogate is not None))
 
     def _calibrate(self) -> None:
@@ -232,7 +231,6 @@ class Run:
             threat=self.request.threats[-1 - radii_done],
             gradients_trusted=findings.MASKING_CODES.isdisjoint(self.findings),
             radii_done=radii_done,
-            batch_unit=self.driver.unit,
         )
         request = self.request
         arguments = problem, request.labels, self._clean, self._logits, self.driver.meter, request.conditions
@@ -278,7 +276,8 @@ class Run:
     def _score_on_fresh_keys(self, title: str) -> None:
         """The ledger kept each image's lowest score, which flatters the attack. New keys don't."""
         ledger = self.ledger
-        _, ledger.predictions, ledger.correct = self._judge_all(title, self.worst_points)
+        fresh = self._judge_all(title, self.worst_points)
+        ledger.predictions, ledger.correct = fresh.predictions, fresh.correct
         unmoved = np.setdiff1d(np.arange(len(ledger)), list(ledger.witnesses))
         ledger.clean_correct[unmoved] = ledger.correct[unmoved]
         ledger.clean_predictions[unmoved] = ledger.predictions[unmoved]
