@@ -12,7 +12,7 @@ from a3jax.convert.converted import is_safetensors, read_safetensors
 from a3jax.convert.file_kinds import RECIPES
 from a3jax.convert.formats import open_contents
 from a3jax.convert.limits import MAX_FILE_SIZE, check_expansion, check_limit
-from a3jax.convert.state_dicts import choose_state_dict
+from a3jax.convert.state_dicts import UnknownKey, choose_state_dict
 from a3jax.convert.tensors import parse_tensor
 from a3jax.convert.unpickle import Placeholder
 from a3jax.core.errors import InputError
@@ -57,6 +57,8 @@ def explaining_failure(subject: str) -> Iterator[None]:
     try:
         yield
         return
+    except UnknownKey as error:
+        raise UnknownKey(f"Can't read {subject}: {error}") from None
     except InputError as error:
         reason = str(error)
     except PermissionError:
@@ -84,7 +86,7 @@ def _read(path: Path, key: str | None, prefer: Sequence[str]) -> dict[str, np.nd
     with path.open("rb") as file:
         if is_safetensors(file.peek()):
             if key not in (None, "."):
-                raise InputError("it is a safetensors file, with one set of weights. Leave the key out.")
+                raise UnknownKey("it is a safetensors file, with one set of weights. Leave the key out.")
             return read_safetensors(path)
         saved, read_storage = open_contents(file, status.st_size)
         return read_tensors(choose_state_dict(saved, key, prefer), read_storage, status.st_size)

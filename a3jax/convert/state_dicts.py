@@ -17,6 +17,10 @@ _TOP_LEVEL = "."
 _MAX_KEYS_SHOWN = 20
 
 
+class UnknownKey(InputError):
+    """The file has no state dict at or under the key."""
+
+
 def choose_state_dict(saved: Any, key: str | None, prefer: Sequence[str]) -> StateDict:
     """The one state dict in `saved`, or at or under `key`: a path through dicts and lists, as in "ema/0".
 
@@ -37,7 +41,7 @@ def choose_state_dict(saved: Any, key: str | None, prefer: Sequence[str]) -> Sta
     else:
         candidates = _networks({path: found[path] for path in found if path.startswith(f"{key}/")})
     if not candidates:
-        raise InputError(f"it has no weights under the key {key!r}. {_how_to_choose(_networks(found))}")
+        raise UnknownKey(f"it has no weights under the key {key!r}. {_how_to_choose(_networks(found))}")
     first, *others = candidates.values()
     if any(other != first for other in others):  # One state dict saved under two keys is no dilemma.
         raise InputError(f"it holds {len(candidates)} sets of weights. {_how_to_choose(candidates)}")

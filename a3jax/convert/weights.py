@@ -74,6 +74,13 @@ def load_weights(
     return network
 
 
+def tensor_names(build: Callable[[nnx.Rngs], nnx.Module]) -> list[str]:
+    """PyTorch's names for the tensors of the network that `build` makes."""
+    abstract = nnx.eval_shape(lambda: build(_one_key()))
+    variables = nnx.to_flat_state(nnx.state(abstract))
+    return [_locate(abstract, path, 0)[0] for path, variable in variables if jax.tree.leaves(variable)]
+
+
 def _one_key() -> Any:
     """Stands in for `nnx.Rngs` where only shapes matter. Tracing a new key for each tensor is slow."""
     key = jax.random.key(0)

@@ -1,5 +1,7 @@
 """An architecture and a checkpoint, joined into a classifier."""
 
+import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Callable
@@ -10,14 +12,18 @@ import jax.numpy as jnp
 from flax import nnx
 
 from a3jax.convert import load_weights, read_checkpoint
+from a3jax.convert.checkpoint import explaining_failure
+from a3jax.convert.state_dicts import UnknownKey
+from a3jax.convert.weights import tensor_names
 from a3jax.core.errors import InputError
+from a3jax.models import prefixes
 from a3jax.models.architectures import find_architecture
 from a3jax.models.families import Architecture
 from a3jax.models.layers import Activation, identity
 from a3jax.models.layouts import AS_NAMED, Tensors
 from a3jax.models.normalisation import NORMALISATIONS, Normalisation, checked
 
-_MAX_CLASSES = 1_000_000
+_USUAL_CLASSES, _MAX_CLASSES = 10, 1_000_000
 
 
 class ImageModel(nnx.Module):
@@ -29,6 +35,7 @@ class ImageModel(nnx.Module):
         self.network = network
         self.input_shape = input_shape
         self.normalisation = normalisation
+        self.a3jax_notes: tuple[str, ...] = ()  # what loading had to assume, which a report repeats
 
     def __call__(self, images: jax.Array) -> jax.Array:
         images = jnp.asarray(images)
@@ -47,13 +54,58 @@ def load_checkpoint(architecture: str, path: str | os.PathLike[str], *, key: str
     Args:
         architecture: A network, with its normalisation and image side if need be: "wrn-28-10+cifar10@64".
         path: A PyTorch or safetensors checkpoint with exactly that network's tensors.
-        key: Which weights to take from a file that has several sets, such as "ema".
+        key: Which weights to take from a file that has several sets: a key in the file such as "ema", a
+            prefix of the tensors' names such as "model_ema.", or both as in "state_dict/model_ema.".
 
     Raises:
         InputError: The name is unknown, the file can't be read, or its tensors don't fit.
     """
-    found = find_architecture(architecture)
-    return assemble(found, found.layout.tidy(read_checkpoint(path, key=key)), architecture, path)
+    return load_with_tensors(architecture, path, key)[0]
+
+
+def load_with_tensors(name: str, path: str | os.PathLike[str], key: str | None) -> tuple[ImageModel, Tensors]:
+    """The model, and the tidied tensors that made it."""
+    architecture = find_architecture(name)
+    saved, place, prefix = _read(path, key)
+    try:
+        tensors = architecture.layout.tidy(saved)
+        if prefix in (None, "."):
+            return assemble(architecture, tensors, name, path), tensors
+        refusal = InputError(f"The checkpoint {path} has no weights for {name} under the key {key!r}.")
+    except InputError as error:
+        refusal = error
+    fitting = _fitting_prefixes(architecture, saved)
+    if not fitting or (fitting == [""] and prefix in (None, ".")):
+        raise refusal
+    with explaining_failure(f"the checkpoint {path}"):
+        selection = prefixes.select(saved, fitting, place, prefix)
+    tensors = architecture.layout.tidy(selection.tensors)
+    model = assemble(architecture, tensors, name, path)
+    for note in selection.notes:
+        _note(model, note)
+    return model, tensors
+
+
+def _read(path: str | os.PathLike[str], key: str | None) -> tuple[Tensors, str | None, str | None]:
+    """A state dict, the part of `key` that leads to it in the file, and the part that is a prefix in it."""
+    try:
+        return read_checkpoint(path, key=key), key, "." if key == "." else None
+    except UnknownKey as unknown:
+        place, _, prefix = str(key).rpartition("/")
+        with contextlib.suppress(InputError):
+            saved = read_checkpoint(path, key=place or None)
+            if prefix == "." or any(name.startswith(f"{prefix.removesuffix('.')}.") for name in saved):
+                return saved, place or None, prefix
+        raise unknown
+
+
+def _fitting_prefixes(architecture: Architecture, saved: Tensors) -> list[str]:
+    """Those under which each of the network's tensors has its name."""
+    layout, build = dataclasses.replace(architecture.layout, wrappers="(?!)"), architecture.build
+    if architecture.layout is not AS_NAMED:
+        build = partial(build, classes=_USUAL_CLASSES)
+    needed = set(map(layout.saved_name, tensor_names(build)))
+    return prefixes.fitting_prefixes(saved, len(needed), lambda group: needed <= set(layout.tidy(group)))
 
 
 def assemble(
@@ -72,11 +124,12 @@ def assemble(
     if layout is not AS_NAMED:
         head = weights.get(layout.saved_name(layout.head))
         rows = len(head) if head is not None and head.ndim else 0
-        classes = classes or (rows if 0 < rows <= _MAX_CLASSES else 10)
+        classes = classes or (rows if 0 < rows <= _MAX_CLASSES else _USUAL_CLASSES)
         build = partial(build, classes=classes)
 
     normalisation = architecture.normalisation
-    if {"mu", "sigma"} <= set(weights) and isinstance(normalisation, Normalisation | None):
+    yields_to_the_file = isinstance(normalisation, Normalisation | None) or layout is AS_NAMED
+    if {"mu", "sigma"} <= set(weights) and yields_to_the_file:
         mean, std = (
             weights.pop(constant).real.astype(float).ravel().tolist() for constant in ("mu", "sigma")
         )
@@ -85,25 +138,25 @@ def assemble(
     network = load_weights(
         build, weights, mismatch=mismatch, saved_name=layout.saved_name, pass_over=pass_over
     )
-    return ImageModel(
-        network, architecture.input_shape, normalisation or _usual(architecture, name, path, classes)
-    )
-
-
-def _usual(
-    architecture: Architecture, name: str, path: str | os.PathLike[str], classes: int | None
-) -> Activation:
+    if normalisation:
+        return ImageModel(network, architecture.input_shape, normalisation)
     if not (usual := architecture.usual):
         raise InputError(
             f"{name} takes its normalisation from the checkpoint, and {path} has no mu and sigma."
         )
     if usual == "cifar10" and classes == 100:
         usual = "cifar100"
-    network, at, side = name.partition("@")
-    logging.getLogger("a3jax").warning(
-        "%s doesn't say how its inputs were normalised, so it is loaded as %s. If it was trained otherwise, "
-        "put that normalisation after the +.",
-        path,
-        f"{network}+{usual}{at}{side}",
+    model = ImageModel(network, architecture.input_shape, NORMALISATIONS[usual])
+    family, at, side = name.partition("@")
+    _note(
+        model,
+        f"The checkpoint doesn't say how its inputs were normalised, so it was loaded as "
+        f"{family}+{usual}{at}{side}. If it was trained otherwise, put that normalisation after the +.",
     )
-    return NORMALISATIONS[usual]
+    return model
+
+
+def _note(model: ImageModel, note: str) -> None:
+    """Says it at once, and again in each report."""
+    logging.getLogger("a3jax").warning("%s", note)
+    model.a3jax_notes += (note,)

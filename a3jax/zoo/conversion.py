@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from a3jax.convert import read_checkpoint
 from a3jax.convert.converted import origin_of
 from a3jax.core.errors import InputError
 from a3jax.data.paths import StrPath
-from a3jax.models import find_architecture
-from a3jax.models.loading import assemble
+from a3jax.models.loading import load_with_tensors
 from a3jax.zoo import files
 from a3jax.zoo.catalogue import Entry
 from a3jax.zoo.download import is_url
@@ -21,11 +19,10 @@ def convert_entry(entry: Entry, model_dir: StrPath) -> list[Path]:
 
 def convert_checkpoint(network: str, checkpoint: StrPath, out: str, key: str | None) -> None:
     """Writes only the weights that `network` uses, once they are known to fit it."""
-    architecture, target = find_architecture(network), Path(out).expanduser()
+    target = Path(out).expanduser()
     if is_url(out):
         raise InputError(f"--out must be a local file, and {out} is a URL.")
-    tensors = architecture.layout.tidy(read_checkpoint(checkpoint, key=key))
-    assemble(architecture, tensors, network, checkpoint)
+    _, tensors = load_with_tensors(network, checkpoint, key)
     origin = files.origin(network, Path(checkpoint)) | ({"key": key} if key else {})
     if target.exists() and origin_of(target) != origin:
         raise InputError(f"{target} exists, and holds something else. Delete it or choose another --out.")
