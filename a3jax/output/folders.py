@@ -16,6 +16,7 @@ from typing import IO, Any, TypeAlias
 
 import filelock
 from etils import epath
+from etils.epath import backend, gpath
 
 from a3jax.core.errors import InputError
 
@@ -31,6 +32,45 @@ LEASE_SECONDS, _LEASE_MISSES = 5.0, 4
 _locks: dict[Folder, Callable[[], bool]] = {}
 
 
+class StoreError(InputError, OSError):
+    """A request to an object store failed."""
+
+
+@contextlib.contextmanager
+def _store_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, FileExistsError, InputError):
+        raise
+    except ImportError as error:
+        package = _STORES[url.partition(":")[0]]
+        raise StoreError(f"Using {url} needs {package}: pip install {package}") from error
+    except Exception as error:  # each store's client has its own kinds
+        raise StoreError(f"A request for {url} failed with {type(error).__name__}: {error}") from error
+
+
+class _StoreBackend:
+    """etils' backend for fsspec, whose every failure is a `StoreError`."""
+
+    @contextlib.contextmanager
+    def open(self, url: str, mode: str) -> Iterator[IO[Any]]:
+        with _store_errors(url), backend.fsspec_backend.open(url, mode) as file:
+            yield file
+
+    def __getattr__(self, operation: str) -> Callable[..., Any]:
+        def request(url: str, *arguments: Any, **options: Any) -> Any:
+            with _store_errors(url):
+                return getattr(backend.fsspec_backend, operation)(url, *arguments, **options)
+
+        return request
+
+
+class _StorePath(gpath.PosixGPath):
+    """etils would use TensorFlow wherever that is installed, which can't reach S3 or Azure by itself."""
+
+    _backend = _StoreBackend()
+
+
 def as_folder(path: StrPath) -> Folder:
     text = os.fspath(path)
     scheme, is_url, _ = text.partition("://")
@@ -38,6 +78,8 @@ def as_folder(path: StrPath) -> Folder:
         text = urllib.request.url2pathname(urllib.parse.urlsplit(text).path)
     elif is_url and scheme not in _STORES:
         raise InputError(f"{text} is not a folder that a3jax can use. URLs start with gs://, s3:// or az://.")
+    elif is_url:
+        return _StorePath(text)
     return epath.Path(text).expanduser()
 
 
@@ -96,9 +138,8 @@ def locked(folder: Folder) -> Iterator[None]:
             still_held = stack.enter_context((_file_lock if is_local(folder) else _lease)(folder / _LOCK))
         except TimeoutError as error:
             raise busy from error
-        except ImportError as error:
-            package = _STORES[str(folder).partition(":")[0]]
-            raise InputError(f"Writing to {folder} needs {package}: pip install {package}") from error
+        except StoreError:
+            raise
         except OSError as error:
             raise InputError(
                 f"Can't write to the output folder {folder}: {error.strerror or error}."
