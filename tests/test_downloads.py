@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import http.server
+import importlib.metadata
 import multiprocessing
 import subprocess
 import sys
@@ -17,6 +18,10 @@ from tests.data_files import noise
 # Several of gdown's blocks, so that a stall leaves some of them on the disk.
 CONTENTS = noise(3 << 20).tobytes()
 CHECKSUM = f"sha256:{hashlib.sha256(CONTENTS).hexdigest()}"
+needs_gdown_7 = pytest.mark.skipif(
+    int(importlib.metadata.version("gdown").partition(".")[0]) < 7,
+    reason="needs gdown 7's retries and time-outs",
+)
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -31,6 +36,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.send_error(403)
         if fault == "silence":
             return server.closing.wait()
+        if fault == "busy":
+            return self.send_error(503)
         start *= server.resumes
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(CONTENTS) - start))
@@ -67,7 +74,18 @@ def test_a3jax_names_itself_to_the_server(server, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
-@pytest.mark.parametrize("faults", [["break"], ["stall"], ["silence", "break"], ["drip"] * 7])
+@needs_gdown_7
+@pytest.mark.parametrize(
+    "faults",
+    [
+        ["break"],
+        ["stall"],
+        ["silence", "break"],
+        ["drip"] * 7,
+        ["break", "busy"],
+        ["break", "busy", None, "busy", "busy"],
+    ],
+)
 def test_a_transfer_resumes(server, tmp_path, monkeypatch, faults):
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.3)
     server.faults = list(faults)
@@ -75,20 +93,37 @@ def test_a_transfer_resumes(server, tmp_path, monkeypatch, faults):
     assert server.starts[-1] > 0.8 * len(CONTENTS)
 
 
+@needs_gdown_7
 def test_a_server_that_cant_resume_sends_it_all_again(server, tmp_path):
     server.faults, server.resumes = ["break"], False
     assert download.fetch(server.file, tmp_path / "a").read_bytes() == CONTENTS
 
 
+@needs_gdown_7
 @pytest.mark.parametrize(("fault", "cause"), [("silence", "timed out"), ("break", "byte range")])
 def test_a_server_that_never_delivers_is_given_up(server, tmp_path, monkeypatch, fault, cause):
     monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.05 if fault == "silence" else 30)
     server.faults, server.resumes = [fault] * 100, False
     with pytest.raises(a3jax.InputError, match=f"(?s){cause}.*open {server.file.url} in a browser"):
         download.fetch(server.file, tmp_path / "a")
-    assert list(tmp_path.iterdir()) == []
+    assert not (tmp_path / "a").exists()
+    server.faults = []
+    assert download.fetch(server.file, tmp_path / "a").read_bytes() == CONTENTS
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
+@needs_gdown_7
+@pytest.mark.parametrize("outage", [["busy"] * 100, ["busy", *[None, "busy"] * 4, "drip", *["busy"] * 100]])
+def test_what_arrived_outlasts_an_outage(server, tmp_path, outage):
+    server.faults = ["break", *outage]
+    with pytest.raises(a3jax.InputError, match=r"first 2,\d{3},\d{3} bytes are kept"):
+        download.fetch(server.file, tmp_path / "a")
+    server.faults = []
+    assert download.fetch(server.file, tmp_path / "a").read_bytes() == CONTENTS
+    assert server.starts[-1] > 0.8 * len(CONTENTS)
+
+
+@needs_gdown_7
 def test_the_next_run_resumes_one_that_was_stopped(server, tmp_path, monkeypatch):
     def interrupt(low, high):
         raise KeyboardInterrupt

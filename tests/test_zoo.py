@@ -255,7 +255,7 @@ def test_a_url_can_be_tried_again_after_bad_replies(list_only, server, monkeypat
             InputError, match=f"(?s)({cause}).*open {server.url} .* as {re.escape(str(CHECKPOINT))}"
         ):
             a3jax.load_model(NAME)
-        assert all_files() == []
+        assert not CHECKPOINT.exists()
     np.testing.assert_array_equal(bias(a3jax.load_model(NAME)), TENSORS["fc.bias"])
 
 
@@ -405,6 +405,7 @@ def test_your_own_checkpoint_brings_its_classes_and_constants(name, constants, e
     assert (model.network.fc.out_features, model.input_shape[0]) == (7, 64 if "@" in name else 32)
     np.testing.assert_allclose(model.normalisation(np.full(3, 0.5)), expected, rtol=1e-6)
     assert ("loaded as wrn-10-1+none" in caplog.text) == notice
+    assert ("loaded as wrn-10-1+none" in "".join(model.a3jax_notes)) == notice
 
 
 @pytest.mark.parametrize(

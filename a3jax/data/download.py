@@ -2,8 +2,11 @@
 
 import hashlib
 import inspect
+import random
 import shutil
+import time
 from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,7 +47,7 @@ def download(url: str, path: Path, read: Callable[[Path], Contents], max_bytes: 
     """
     if path.is_file():
         return None
-    # A process that is killed leaves its bytes here, and the next one resumes from them.
+    # A transfer that fails or is killed leaves its bytes here, and the next one resumes from them.
     staging = path.with_name(f"{path.name}.download")
     arrival = staging / path.name
     try:
@@ -58,20 +61,60 @@ def download(url: str, path: Path, read: Callable[[Path], Contents], max_bytes: 
                 # gdown makes it private, which would shut colleagues out of a shared folder.
                 arrival.chmod(staging.stat().st_mode & 0o666)
                 arrival.replace(path)
-            except Exception:
-                shutil.rmtree(staging)
+            except Exception as error:
+                # An InputError is about what arrived, which is then of no use.
+                if isinstance(error, InputError) or not _received(staging):
+                    shutil.rmtree(staging)
                 raise
             shutil.rmtree(staging)
             return contents
     except Exception as error:  # gdown, requests, urllib3 and the disk each raise their own kinds
+        received = _received(staging)
+        kept = f"its first {received:,} bytes are kept for the next try" if received else "nothing was saved"
         raise InputError(
-            f"The download of {url} failed, and nothing was saved. {_reason(error)}\nTry again, or open "
+            f"The download of {url} failed, and {kept}. {_reason(error)}\nTry again, or open "
             f"{url} in a browser and save the file as {path}"
         ) from error
 
 
 def _transfer(url: str, target: Path, max_bytes: int) -> None:
-    """Goes on through any number of breaks, for as long as each round of retries gets further."""
+    """Starts again if the server won't resume, and holds on to the longer part until the file is whole."""
+    try:
+        _persist(url, target, max_bytes)
+    except Exception as error:
+        if not _would_not_resume(error):
+            raise
+        beside = target.parent / "anew"
+        shutil.rmtree(beside, ignore_errors=True)
+        beside.mkdir()
+        try:
+            _persist(url, beside / target.name, max_bytes)
+            (beside / target.name).replace(target)
+        finally:
+            if _received(beside) > _received(target.parent):
+                _parts(beside)[0].replace(_parts(target.parent)[0])
+            shutil.rmtree(beside)
+
+
+def _persist(url: str, target: Path, max_bytes: int) -> None:
+    """Goes on through any number of breaks while it gets further, and waits for a server that is busy."""
+    furthest, waits = _received(target.parent), 0
+    while True:
+        try:
+            return _run_gdown(url, target, max_bytes)
+        except InputError:
+            raise
+        except Exception as error:
+            if (received := _received(target.parent)) > furthest:
+                furthest, waits = received, 0
+            elif waits < RETRIES and _may_be_busy(error):
+                waits += 1
+                time.sleep(random.uniform(2**waits, 2 ** (waits + 1)))
+            else:
+                raise
+
+
+def _run_gdown(url: str, target: Path, max_bytes: int) -> None:
     import gdown
 
     def check_size(received: int, total: int | None) -> None:
@@ -90,24 +133,29 @@ def _transfer(url: str, target: Path, max_bytes: int) -> None:
     }
     # RobustBench pins gdown 5.1.0, which lacks some of these.
     known = inspect.signature(gdown.download).parameters
-    furthest = 0
-    while True:
-        try:
-            gdown.download(url, str(target), **{name: options[name] for name in options if name in known})
-            return
-        except Exception as error:
-            parts = list(target.parent.iterdir())
-            received = sum(part.stat().st_size for part in parts)
-            if received <= furthest or isinstance(error, InputError):
-                raise
-            furthest = received
-            if "byte range" in str(error):  # this server can't resume, so start again
-                for part in parts:
-                    part.unlink()
+    gdown.download(url, str(target), **{name: options[name] for name in options if name in known})
+
+
+def _parts(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if path.is_file()]
+
+
+def _received(folder: Path) -> int:
+    return sum(part.stat().st_size for part in _parts(folder))
+
+
+def _would_not_resume(error: Exception) -> bool:
+    return "byte range" in str(error)
+
+
+def _may_be_busy(error: Exception) -> bool:
+    """gdown has the same words for a 503 in mid-transfer as for a server that can't resume."""
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return status == HTTPStatus.TOO_MANY_REQUESTS or status >= 500 or _would_not_resume(error)
 
 
 def _reason(error: Exception) -> str:
-    # gdown's word on the bytes that it keeps no longer holds.
+    # gdown's advice is for its own command line.
     text = str(error).partition("The received bytes are kept")[0].partition("; the partial file")[0]
     if "too many users" in text.lower():
         return "Google Drive's quota for this file is used up, which can last for a day."
