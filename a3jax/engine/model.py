@@ -30,6 +30,8 @@ class Verdict(NamedTuple):
     outputs: np.ndarray  # the mean over draws
     predictions: np.ndarray  # the commonest over draws; -1 for NaN
     correct: np.ndarray  # the share of draws in which the goal is not met
+    # How far TF32, which users' own code runs by default on a GPU, may move each margin.
+    doubt: np.ndarray | float = 0.0
 
     def logits(self, probabilities: bool) -> np.ndarray:
         """The outputs as finite logits. `probabilities` says whether that is what the model returns."""
@@ -78,7 +80,8 @@ class TracedModel:
         if len(votes) > 1:
             commonest = np.array([np.bincount(column + 1).argmax() - 1 for column in votes.T])
         with np.errstate(invalid="ignore"):
-            return Verdict(draws.mean(0), commonest, (~goal.is_met(votes)).mean(0))
+            correct = (~goal.is_met(votes)).mean(0)
+            return Verdict(draws.mean(0), commonest, correct, np.zeros(len(images), np.float32))
 
     def outputs(
         self, images: np.ndarray, meter: Meter | None = None, *, retrace: bool = False, same_key: bool = False
