@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from a3jax.engine import platform
 from tests.linear import Linear
 
 # PyTorch's threads spin while they wait, which makes it far slower beside another worker.
@@ -33,6 +34,12 @@ def reference_dir():
 @pytest.fixture(scope="session")
 def linear():
     return Linear.make()
+
+
+@pytest.fixture
+def accelerator():
+    with platform.acting_as(platform.ACCELERATOR):
+        yield
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """An accelerator's sizes and precision acted out on the CPU, a lack of memory, and private clients."""
 
-import dataclasses
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ import pytest
 import a3jax
 from a3jax import demo
 from a3jax.core.classifier import as_classifier
-from a3jax.engine import batches, platform, search_model, threads
+from a3jax.engine import batches, search_model, threads
 from a3jax.engine.batches import BatchSizes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable
@@ -23,12 +22,6 @@ from a3jax.transforms import precision, unstable
 from a3jax.transforms.precision import Precision
 from tests.linear import QUICK, Linear, assert_witnesses
 from tests.test_resume import on_call
-
-
-@pytest.fixture
-def accelerator():
-    with platform.acting_as(platform.ACCELERATOR):
-        yield
 
 
 @pytest.mark.parametrize(
@@ -58,7 +51,7 @@ def test_a_real_defence_has_float32s_count_in_bfloat16(accelerator):
     )
     assert (rough.precision, exact.precision, exact.notes) == ("bfloat16", "float32", [])
     np.testing.assert_array_equal(rough.robust, exact.robust)
-    assert max(rough.backward_passes, exact.backward_passes) <= 20 * 500
+    assert all(run.backward_passes - run.padding_gradients <= 20 * 500 for run in (rough, exact))
 
 
 @pytest.mark.parametrize("target", ["cuda", "tpu"])
@@ -125,9 +118,9 @@ def test_a_float32_run_is_never_answered_by_a_rougher_one(linear, accelerator, t
 
 
 def test_an_accelerator_pads_up_where_a_cpu_splits(accelerator):
-    sizes = BatchSizes.choose(Devices.local(), 512, 10_000)
-    assert [sizes.cover(count) for count in (60, 508, 600)] == [[64], [512], [512, 64, 64]]
-    assert dataclasses.replace(sizes, small_cost=1).cover(300) == [64] * 5
+    sizes = BatchSizes.choose(Devices.local(), 256, 10_000)
+    assert [sizes.cover(count) for count in (60, 250, 350)] == [[64], [256], [256, 64, 64]]
+    assert [sizes.for_rows(count) for count in (147, 210)] == [64, 256]
 
 
 def test_the_batch_size_follows_from_the_compiled_programs_memory(accelerator, monkeypatch):
@@ -141,22 +134,19 @@ def test_the_batch_size_follows_from_the_compiled_programs_memory(accelerator, m
         assert model.within_free_memory().sizes == BatchSizes(expected, 64)
 
 
-def test_a_few_rows_of_a_large_array_are_fetched_alone(monkeypatch):
-    monkeypatch.setattr(batches, "_LARGE_BYTES", 0)
+def test_a_few_rows_of_an_array_are_fetched_alone():
     array = np.arange(80, dtype="f").reshape(20, 2, 2)
-    for rows in ([], [7, 3], range(20)):
-        np.testing.assert_array_equal(
-            batches.fetch(jax.device_put(array), np.int32(rows)), array[np.int32(rows)]
-        )
+    for rows in map(np.int32, ([], [7, 3], range(20))):
+        np.testing.assert_array_equal(batches.fetch(jax.device_put(array), rows, False), array[rows])
 
 
 def run_out_above(monkeypatch, fitting, error):
     run = Executable.__call__
 
-    def call(executable, shared, rows, *on):
+    def call(executable, shared, rows, *on, **donated):
         if executable.role == "model" and len(rows[1]) > fitting:
             raise error("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
-        return run(executable, shared, rows, *on)
+        return run(executable, shared, rows, *on, **donated)
 
     monkeypatch.setattr(Executable, "__call__", call)
 

@@ -1,6 +1,7 @@
 """Tries side by side, the verdict's last word, and what is compiled."""
 
 import dataclasses
+import math
 import subprocess
 import sys
 import time
@@ -14,11 +15,13 @@ import pytest
 import a3jax
 from a3jax import attacks, kernels
 from a3jax.attacks import Passes, Round, Tries
+from a3jax.engine import driver, platform, resident
+from a3jax.engine.journal import Journal
 from a3jax.engine.search import Search
 from a3jax.evaluation.running import progress
 from tests.linear import QUICK, Linear, assert_witnesses
 from tests.slow import slow
-from tests.test_resume import on_call, throw
+from tests.test_resume import Crash, assert_same_run, on_call, throw
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,18 +85,43 @@ def test_a_kernel_that_was_not_declared_is_still_refused_under_the_wrong_norm(li
         linear.evaluate(attack=UntilSpent(), norm="L1")
 
 
-def test_a_rounds_cost_with_padding_worked_by_hand():
-    short, long = (Tries(np.arange(count), (kernels.Pgd(steps),)) for count, steps in ((5, 2), (2, 4)))
-    # Seven rows for three steps, since a last pass shares a batch with gradients. Then two rows for one.
-    assert Round("", 0, "", (short, long)).most_gradients(10, unit=4) == 3 * 8 + 4
-    assert Round("", 0, "", (short,)).most_gradients(10, unit=1) == 10
+def test_an_accelerator_stays_full_runs_ahead_and_gets_each_image_once(accelerator, monkeypatch):
+    linear, reads, read = Linear.make(n=1000), [], Search._read
+    monkeypatch.setattr(
+        Search, "_read", lambda self, news: (reads.append(self._launches - news.launch), read(self, news))
+    )
+    uploads = on_call(monkeypatch, resident, "_with_rows", -1, None)
+    report = linear.evaluate(attack=[attacks.pgd(30, 1), EveryPair()], precision="float32")
+    linear.assert_exact(report)
+    assert report.padding_passes < 0.08 * report.forward_passes
+    assert np.mean(np.array(reads) == 2) > 0.95
+    assert len(uploads) == math.ceil(report.clean_count / report.batch_size)
+    with platform.acting_as(platform.CPU):
+        on_a_cpu = linear.evaluate(attack=[attacks.pgd(30, 1), EveryPair()])
+    np.testing.assert_allclose(report.adversarial, on_a_cpu.adversarial, atol=1e-6)
 
 
-def test_the_host_waits_only_at_checkpoints(linear, monkeypatch):
-    waits, steps = (on_call(monkeypatch, Search, name, -1, None) for name in ("_review", "_take_step"))
-    linear.evaluate(images=linear.images[:4], labels=linear.labels[:4], eps=1e-4, attack=attacks.pgd(640, 1))
-    assert len(steps) == 641
-    assert len(waits) < len(steps) / 20
+def test_an_accelerator_resumes_with_steps_and_verdicts_still_unread(accelerator, tmp_path):
+    linear, saved = Linear.make(n=1000), []
+    options = {"attack": EveryPair(), "precision": "float32"}
+    write = Journal.write_cohort
+
+    def write_and_crash(journal, numbers, sizes, state):
+        saved.append(state["counts"])
+        if len(saved) > 20 and state["counts"][2:].all():
+            write(journal, numbers, sizes, state)
+            raise Crash
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(driver, "SAVE_EVERY", 0)
+        patch.setattr(Journal, "write_cohort", write_and_crash)
+        linear.evaluate(out_dir=tmp_path, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        steps = on_call(patch, Search, "_take_step", -1, None)
+        resumed = linear.evaluate(out_dir=tmp_path, **options)
+        later = len(steps)
+        assert_same_run(resumed, linear.evaluate(**options))
+    assert len(steps) - 2 * later == saved[-1][1]
 
 
 @pytest.mark.parametrize("bias", [1.5, -1.5], ids=["too-hopeful", "too-gloomy"])
@@ -136,7 +164,7 @@ compiled, called, call = [], set(), executable.Executable.__call__
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, _, **about: "backend_compile" in event and compiled.append(about["fun_name"])
 )
-executable.Executable.__call__ = lambda self, *given: (called.add(self), call(self, *given))[1]
+executable.Executable.__call__ = lambda self, *a, **k: (called.add(self), call(self, *a, **k))[1]
 for numbers in (platform.CPU, platform.ACCELERATOR):
     with platform.acting_as(numbers):
         a3jax.evaluate(demo.load_model(), *demo.load_digits(), eps=0.1, progress=False)

@@ -12,6 +12,7 @@ from a3jax.attacks.osd import Keep
 from a3jax.core.threat import L1, L2, Linf
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.model import Verdict
+from a3jax.engine.rounds import cost_of
 from a3jax.kernels import Bias
 
 
@@ -69,7 +70,8 @@ def test_a_declared_cost_is_that_of_the_rounds_when_nothing_falls(name, classes)
     ledger = make_ledger(n=400, classes=classes, survivors=300)
     for part in attacks.ATTACKS[name].parts(ledger.problem):
         rounds = list(part.rounds(ledger))
-        assert part.cost(ledger.problem, 300).backward == sum(r.most_gradients(classes, 1) for r in rounds)
+        gradients = (len(r.ids) * cost_of(r.kernels, classes).backward for r in rounds)
+        assert part.cost(ledger.problem, 300).backward == sum(gradients)
         assert set(map(type, part.kernels(ledger.problem))) <= {type(k) for r in rounds for k in r.kernels}
 
 
@@ -152,10 +154,12 @@ def test_r_adi_reverses_adi():
 
 def test_observer_sums_only_the_named_restart():
     ledger = make_ledger()
-    fell(ledger, [0, 1], 1, (0.5, -0.5))
-    fell(ledger, [2], 1, (-0.9, 0.9))
-    fell(ledger, [3, 4, 5], 2, (-1, 1))
-    assert adi.observe(ledger, "a3", 1) == (1, -1)
+    rounds = attacks.A3().rounds(ledger)
+    *_, earlier, observed = itertools.islice(rounds, 3)
+    fell(ledger, [0, 1], observed.restart, (0.5, -0.5))
+    fell(ledger, [2], observed.restart, (-0.9, 0.9))
+    fell(ledger, [3, 4, 5], earlier.restart, (-1, 1))
+    assert biases([next(rounds)]) == [adi.Signs(1, -1).bias(2)]
 
 
 @pytest.mark.parametrize("base", [attacks.ifgsm, attacks.pgd, attacks.odi, attacks.mt_pgd, attacks.apgd_ce])

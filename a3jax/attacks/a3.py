@@ -1,24 +1,20 @@
 """Adaptive Auto Attack (Liu et al., CVPR 2022): the schedule of its released code, and that of its paper."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from a3jax.attacks import adi
-from a3jax.attacks.base import Attack
-from a3jax.attacks.fixed import FixedSchedule
+from a3jax.attacks.fixed import FixedSchedule, Restart, Restarting, Tally
 from a3jax.attacks.osd import Keep, Osd
 from a3jax.core.threat import Linf
 from a3jax.engine.cost import Passes
-from a3jax.engine.ledger import Ledger, Problem
-from a3jax.engine.rounds import CLEAN, Round, Tries
-from a3jax.kernels import Bias, Kernel, Odi, Pgd, RandomCorner, UniformNoise, plans
-from a3jax.kernels.base import select
-from a3jax.kernels.batch import Batch, Found, streams
+from a3jax.engine.ledger import Problem
+from a3jax.kernels import Bias, Kernel, Odi, Pgd, RandomCorner, UniformNoise
+from a3jax.kernels.plans import Choice, where
 
 
 class Stage(NamedTuple):
@@ -57,7 +53,6 @@ MASKED = (
     Stage(0.5, 10, 55, 20),
 )
 
-_CORNER = "corner"
 _FLOOR = 100
 _MASKED_SHARE = 0.05
 _FEW_SURVIVORS = 0.1
@@ -82,93 +77,75 @@ _CLASS_RULES = (
 
 
 class _Progress(NamedTuple):
-    """What `A3.rounds` keeps in its variables."""
-
-    found: Found
     restart: Any = 0
+    stage: Any = 0
+    restarts_in_stage: Any = 0
+    # These two are settled as each stage begins.
+    masked: Any = False
+    few_survive: Any = False
     signs: Any = 0
+    # The survivors as stage 1 began, and its first restart, from which ADI learns.
     after_stage_0: Any = 0
     observed: Any = 0
 
 
 @dataclasses.dataclass(frozen=True)
-class A3(Attack):
+class A3(Restarting):
     """Adaptive Auto Attack, with the schedule of its released code, which gave the published figures."""
 
     name: str = "a3"
 
-    def rounds(self, ledger: Ledger) -> Iterator[Round]:
-        rules = _rules_for(ledger.classes)
-        ranking, spent_before = CLEAN, ledger.useful_gradients
-        if isinstance(ledger.threat, Linf):
-            corners = Tries(ledger.survivors, (RandomCorner(),))
-            yield Round(self.name, -1, "corner", (corners,), saves_ranking=_CORNER)
-            ranking = _CORNER
+    def glance(self, problem: Problem) -> Kernel | None:
+        return RandomCorner() if isinstance(problem.threat, Linf) else None
 
-        restart, signs, after_stage_0, observed = 0, adi.Signs(), 0, 0
-        for number in range(len(USUAL)):
-            if number == 1:
-                after_stage_0, observed = len(ledger.survivors), restart
-            if number == 2 and rules.trusts_signs:
-                signs = adi.observe(ledger, self.name, observed)
-            by_odi = np.sum(ledger.fell_to_odi_steps & (ledger.fell_to == self.name))
-            masked = bool(_seems_masked(number, by_odi, after_stage_0))
-            stage = _adjusted(number, masked, rules, np.mean(ledger.correct > 0) < _FEW_SURVIVORS)
-
-            for _ in range(stage.restarts):
-                spent = ledger.useful_gradients - spent_before >= _GRADIENTS_PER_IMAGE * len(ledger)
-                odi = _odi(number, masked, signs, restart - observed, ledger.classes)
-                kernels = UniformNoise(), *([odi] if odi else []), _pgd(number, masked, spent, rules)
-                label = f"stage {number}/{len(USUAL) - 1}" + " (masked)" * int(masked)
-                tries = Tries(self.keep(stage.share).choose(ledger), kernels)
-                yield Round(self.name, restart, label, (tries,), ranking)
-                restart += 1
-
-    def on_batch(self, batch: Batch, problem: Problem, found: Found) -> Found:
-        """As `rounds`, with each choice looked up in a table of what that would do in every case."""
-        classes, rules, rows, before = batch.classes, _rules_for(batch.classes), None, found
-        if isinstance(problem.threat, Linf):
-            found = batch.restart(
-                found, [plans.plan(RandomCorner, classes)], streams(self.name, range(-1, 0), 1)[0]
-            )
-            rows = batch.ranked_by(found.logits)
-        most = sum(
-            max(_adjusted(n, m, rules, True).restarts for m in (False, True)) for n in range(len(USUAL))
+    def restart_count(self, problem: Problem) -> int:
+        rules = _rules_for(problem.classes)
+        return sum(
+            max(_adjusted(number, masked, rules, True).restarts for masked in (False, True))
+            for number in range(len(USUAL))
         )
-        keys, turns = streams(self.name, range(most), 3), math.lcm(*_periods(rules, classes))
 
-        def run_stage(number: Any, state: _Progress) -> _Progress:
-            found, survivors = state.found, jnp.sum(~state.found.broken)
-            state = select(
-                number == 1, state._replace(after_stage_0=survivors, observed=state.restart), state
-            )
-            by_odi = jnp.sum(found.fell_to_odi_steps & ~before.broken)
-            case = (len(USUAL), number), (2, _seems_masked(number, by_odi, state.after_stage_0))
-            few = survivors < _FEW_SURVIVORS * batch.size
-            stage = plans.look_up(lambda n, masked, few: _adjusted(n, masked, rules, few), *case, (2, few))
+    def first(self, problem: Problem, tally: Tally) -> _Progress:
+        return _Progress(few_survive=tally.unbroken_share < _FEW_SURVIVORS)
 
-            def run_restart(_: Any, state: _Progress) -> _Progress:
-                found, turn = state.found, state.restart - state.observed
-                spent = jnp.sum(found.gradients - before.gradients) >= _GRADIENTS_PER_IMAGE * batch.size
-                direction = (len(adi.ALL_SIGNS), state.signs), (turns, turn % turns)
-                kernels = [
-                    plans.plan(UniformNoise, classes),
-                    plans.plan(
-                        lambda n, m, s, t: _odi(n, m, adi.ALL_SIGNS[s], t, classes),
-                        classes,
-                        *case,
-                        *direction,
-                    ),
-                    plans.plan(lambda n, m, spent: _pgd(n, m, spent, rules), classes, *case, (2, spent)),
-                ]
-                found = batch.restart(found, kernels, keys[state.restart], self.keep(stage.share), rows)
-                observes = (number == 1) & (turn == 0) & rules.trusts_signs
-                signs = jnp.where(observes, adi.place_of_signs(found.fell_with_direction), state.signs)
-                return state._replace(found=found, restart=state.restart + 1, signs=signs)
+    def restart_in(self, problem: Problem, state: _Progress, tally: Tally) -> Restart:
+        classes, rules = problem.classes, _rules_for(problem.classes)
+        turns = math.lcm(*_periods(rules, classes))
+        stage = (len(USUAL), state.stage), (2, state.masked)
+        direction = (len(adi.ALL_SIGNS), state.signs), (turns, (state.restart - state.observed) % turns)
+        spent = 2, tally.gradients_each >= _GRADIENTS_PER_IMAGE
+        kernels = (
+            Choice.of(UniformNoise()),
+            Choice(functools.partial(_odi, classes), (*stage, *direction)),
+            Choice(functools.partial(_pgd, rules), (*stage, spent)),
+        )
+        return Restart(kernels, self.keep(_stage_in(state, rules).share))
 
-            return batch.repeat(0, stage.restarts, run_restart, state)
+    def following(self, problem: Problem, state: _Progress, tally: Tally) -> _Progress:
+        rules = _rules_for(problem.classes)
+        observes = (state.stage == 1) & (state.restart == state.observed) & rules.trusts_signs
+        state = state._replace(
+            restart=state.restart + 1,
+            restarts_in_stage=state.restarts_in_stage + 1,
+            signs=where(observes, tally.signs, state.signs),
+        )
+        by_odi = tally.broken_by_odi >= _MASKED_SHARE * state.after_stage_0
+        next_stage = state._replace(
+            stage=state.stage + 1,
+            restarts_in_stage=0,
+            masked=(state.stage + 1 >= len(OPENING)) & by_odi,
+            few_survive=tally.unbroken_share < _FEW_SURVIVORS,
+            after_stage_0=where(state.stage == 0, tally.survivors, state.after_stage_0),
+            observed=where(state.stage == 0, state.restart, state.observed),
+        )
+        return where(state.restarts_in_stage < _stage_in(state, rules).restarts, state, next_stage)
 
-        return batch.repeat(0, len(USUAL), run_stage, _Progress(found)).found
+    def goes_on(self, problem: Problem, state: _Progress) -> Any:
+        return state.stage < len(USUAL)
+
+    def stage(self, problem: Problem, state: _Progress) -> str:
+        name = f"stage {state.stage}/{len(USUAL) - 1}"
+        return f"{name} (masked)" if state.masked else name
 
     def keep(self, share: float) -> Keep:
         """The survivors that a restart gets, where the schedule names this share."""
@@ -206,16 +183,18 @@ def _adjusted(number: int, masked: bool, rules: _ClassRules, few_survive: Any) -
     return stage
 
 
-def _seems_masked(number: Any, broken_by_odi: Any, after_stage_0: Any) -> Any:
-    return (number >= len(OPENING)) & (broken_by_odi >= _MASKED_SHARE * after_stage_0)
+def _stage_in(state: _Progress, rules: _ClassRules) -> Stage:
+    indices = (len(USUAL), state.stage), (2, state.masked), (2, state.few_survive)
+    return Choice(lambda number, masked, few: _adjusted(number, masked, rules, few), indices).made()
 
 
-def _odi(number: int, masked: bool, signs: adi.Signs, turn: int, classes: int) -> Odi | None:
+def _odi(classes: int, number: int, masked: bool, signs: int, turn: int) -> Odi | None:
     steps = (MASKED if masked else USUAL)[number].odi_steps
-    return Odi(steps, _bias(number, turn, masked, signs, _rules_for(classes), classes)) if steps else None
+    bias = _bias(number, turn, masked, adi.ALL_SIGNS[signs], _rules_for(classes), classes)
+    return Odi(steps, bias) if steps else None
 
 
-def _pgd(number: int, masked: bool, spent: bool, rules: _ClassRules) -> Pgd:
+def _pgd(rules: _ClassRules, number: int, masked: bool, spent: bool) -> Pgd:
     steps = _adjusted(number, masked, rules, False).attack_steps
     return Pgd(min(steps, _STEPS_WHEN_SPENT) if spent else steps)
 

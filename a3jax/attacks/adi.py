@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from a3jax.engine.ledger import Ledger
 from a3jax.kernels import Bias, Kernel, Odi, UniformNoise
 from a3jax.kernels.odi import ANY_RANK
 
@@ -22,12 +21,6 @@ class Signs(NamedTuple):
 
 
 ALL_SIGNS = Signs(-1, 1), Signs(-1, -1), Signs(1, 1), Signs(1, -1)
-
-
-def observe(ledger: Ledger, attack: str, restart: int) -> Signs:
-    """The signs from one restart."""
-    fell = (ledger.fell_to == attack) & (ledger.fell_in_restart == restart)
-    return ALL_SIGNS[place_of_signs(ledger.fell_with_direction[fell])]
 
 
 def place_of_signs(directions: Any) -> Any:

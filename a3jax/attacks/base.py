@@ -11,7 +11,6 @@ from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round, Tries
 from a3jax.kernels import Kernel
-from a3jax.kernels.batch import Batch, Found
 from a3jax.kernels.contract import check_kernel
 
 
@@ -24,18 +23,11 @@ class Attack(abc.ABC):
 
     name: str
     # Raise it when the same settings search differently, so that an old result is not taken for a new one.
-    version: ClassVar[int] = 1
+    revision: ClassVar[int] = 1
 
     @abc.abstractmethod
     def rounds(self, ledger: Ledger) -> Iterator[Round]:
         """Yields rounds one by one. Each one's results are in the ledger before the next is asked for."""
-
-    def on_batch(self, batch: Batch, problem: Problem, found: Found) -> Found:
-        """The same attack as a pure function, for `perturb`. Only one with a fixed schedule has it."""
-        raise InputError(
-            f"The attack {self.name!r} decides its schedule as it goes, so it can't run inside jit. Pass it "
-            "to evaluate, or give perturb a fixed one, such as 'a3', 'pgd-10' or an attacks.Restarts."
-        )
 
     def parts(self, problem: Problem) -> tuple["Attack", ...]:
         """The attacks that the report lists for this one."""

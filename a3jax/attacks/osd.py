@@ -1,12 +1,16 @@
 """Online statistics-based discarding (OSD): later restarts go only to the images nearest to falling."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.engine.ledger import Ledger
+
+_ROUNDING = 5e-4  # so that 0.3 of 1,000 is 300, in float32 too
 
 
 def nearest_first(ledger: Ledger) -> np.ndarray:
@@ -27,8 +31,12 @@ class Keep(NamedTuple):
     share: float = 1.0
     floor: int = 1
 
-    def out_of(self, survivors: int) -> int:
-        return min(max(int(self.share * survivors + 1e-9), self.floor), survivors)
+    def out_of(self, survivors: Any) -> Any:
+        """How many are kept. The number of survivors may be traced."""
+        wanted = self.share * survivors + _ROUNDING
+        if isinstance(wanted, jax.Array):
+            return jnp.clip(wanted, self.floor, survivors).astype(jnp.int32)
+        return min(max(int(wanted), self.floor), survivors)
 
     def choose(self, ledger: Ledger) -> np.ndarray:
         ranked = nearest_first(ledger)

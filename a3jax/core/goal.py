@@ -54,6 +54,22 @@ class Goal:
             return logits - logits[self.label]
         return jnp.where(jnp.arange(logits.size) == self.target, self.margin(logits), -jnp.inf)
 
+    def rivals(self, logits: Any, depth: int | None = None) -> Any:
+        """For a batch of NumPy or JAX logits: each image's wrong classes, the likeliest first, or its target.
+
+        With a `depth`, a NumPy batch may have only so many ranks in order.
+        """
+        library, classes = logits.__array_namespace__(), logits.shape[1]
+        if self.target is not None:
+            return library.repeat(self.target[:, None], classes - 1, axis=1)
+        keys = library.where(library.arange(classes) == self.label[:, None], np.inf, -logits)
+        if depth is None or classes <= 2 * depth:
+            return library.argsort(keys, axis=1, stable=True)[:, :-1].astype(np.int32)
+        order = np.argpartition(keys, (depth, classes - 1), axis=1)
+        top = np.sort(order[:, :depth])
+        order[:, :depth] = np.take_along_axis(top, np.take_along_axis(keys, top, 1).argsort(stable=True), 1)
+        return order[:, :-1].astype(np.int32)
+
     def batch_gaps(self, logits: np.ndarray) -> np.ndarray:
         """`gaps` for a batch on the host, with -inf for the classes that can't meet the goal."""
         rows, logits = np.arange(len(self)), np.nan_to_num(logits, posinf=HUGE, neginf=-HUGE)

@@ -1,10 +1,11 @@
 """Random keys that depend on what is drawn, never on how images are batched.
 
-Keys travel as raw `uint32[2]` data, so that the host can repack them with the rest of a batch.
+Keys travel as raw `uint32[2]` data, so that they can be stored and saved with the rest of a try.
 """
 
 import hashlib
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,11 @@ def stream(seed: int, *names: str | int) -> np.ndarray:
     """The key data of one named use of the seed, such as one restart of one attack."""
     digest = hashlib.sha256(repr((seed, *names)).encode()).digest()
     return np.frombuffer(digest[:8], "<u4").astype(np.uint32)
+
+
+def for_images(streams: Any, ids: Any) -> Any:
+    """Each image's own key data within its stream. For NumPy or JAX arrays."""
+    return streams ^ (ids.astype(np.uint32)[:, None] * np.array([1, 0], np.uint32))
 
 
 def fold(key_data: ArrayLike, *, image: ArrayLike = 0, step: ArrayLike = 0) -> jax.Array:

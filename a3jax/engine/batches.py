@@ -16,9 +16,8 @@ from a3jax.transforms.tracing import Program
 
 T = TypeVar("T")
 
-_LARGE_BYTES = 16 << 20
-# A budget pays for padding too. With one small batch for this many of its gradients, that is about 5%.
-_GRADIENTS_PER_SMALL_ROW, _FEWEST_ROWS, _LARGEST_RATIO = 4000, 4, 16
+# Up to this many rows, a second batch size would not repay its compilation.
+_ONE_SIZE_UP_TO = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +30,13 @@ class BatchSizes:
     small_cost: float = 1  # of a row in the small batch, as a multiple of one in the large batch
 
     @classmethod
-    def choose(cls, devices: Devices, most: int, images: int, gradients: float = math.inf) -> "BatchSizes":
-        """Sizes of at most `most` for each device, for so many images and a budget of so many gradients."""
+    def choose(cls, devices: Devices, most: int, images: int) -> "BatchSizes":
+        """Sizes of at most `most` for each device, for so many images."""
         platform, count = devices.platform, len(devices)
         least, each = platform.batch_range[0], math.ceil(images / count)
-        at_once = devices.threads if platform.threads_compute else 1
-        large = min(most, max(_power_of_two(each / at_once), min(each, least)))
-        small = min(max(least, large // platform.size_ratio), large)
-        if gradients == math.inf:
-            small = large if large <= 2 * small else small
-            return cls(large // small * small * count, small * count, count, platform.small_batch_cost)
-        small = min(small, _power_of_two(max(gradients / _GRADIENTS_PER_SMALL_ROW, _FEWEST_ROWS) / count))
-        large = small if large <= 2 * small else min(large // small, _LARGEST_RATIO) * small
-        # It never pads up to the large batch, so that an attack can tell what a round will cost.
-        return cls(large * count, small * count, count)
+        large = min(most, max(_power_of_two(each / devices.threads), least))
+        small = large if large <= max(least, _ONE_SIZE_UP_TO) else least
+        return cls(large // small * small * count, small * count, count, platform.small_batch_cost)
 
     def at_most(self, rows: float) -> "BatchSizes":
         """These sizes, with the large one halved until it is no more than `rows`, or is the small one."""
@@ -60,13 +52,15 @@ class BatchSizes:
         size = _power_of_two(self.small // self.devices / 2) * self.devices
         return None if size == self.small else dataclasses.replace(self, large=size, small=size)
 
+    def for_rows(self, count: int) -> int:
+        """The size at which so many rows advance fastest, if they can take turns."""
+        return self.large if count * self.small_cost >= self.large else self.small
+
     def cover(self, count: int) -> list[int]:
         """The cheapest batches that hold `count` rows."""
         whole, rest = divmod(count, self.large)
-        small = math.ceil(rest / self.small)
-        if small * self.small * self.small_cost >= self.large and rest:
-            return [self.large] * (whole + 1)
-        return [self.large] * whole + [self.small] * small
+        size = self.for_rows(rest + -rest % self.small)
+        return [self.large] * whole + [size] * math.ceil(rest / size)
 
 
 def preferred_size(program: Program, platform: Platform) -> int:
@@ -81,6 +75,7 @@ def preferred_size(program: Program, platform: Platform) -> int:
     weights = sum(4 * weight.size for weight in program.weights)
     products = image_bytes([e for e in equations if e.primitive.name in jaxprs.PRODUCTS])
     fitting = max(platform.layer_bytes / max(image_bytes(equations)), 0.75 * weights / sum(products))
+    fitting = min(fitting, platform.batch_pixels * traced_size / program.images.size)
     return _power_of_two(np.clip(fitting, *platform.batch_range))
 
 
@@ -107,15 +102,19 @@ def join(batches: list[T]) -> T:
 
 
 def take(rows: T, index: np.ndarray) -> T:
-    """Some rows of a batch, on the host."""
+    """Some rows of a batch, by their numbers or by a mask, on the host."""
+    index = np.flatnonzero(index) if index.dtype == bool else index
     return jax.tree.map(lambda array: np.asarray(array).take(index, axis=0, mode="clip"), rows)
 
 
-def fetch(array: jax.Array, rows: np.ndarray) -> np.ndarray:
-    """Some rows of an array on the host. If they are a small part of a large one, only they are copied."""
-    if not len(rows) or (array.nbytes > _LARGE_BYTES and 4 * len(rows) < len(array)):
-        return np.array([_row(array, row) for row in rows], array.dtype).reshape(-1, *array.shape[1:])
-    return np.asarray(array)[rows]
+def fetch(array: jax.Array, rows: np.ndarray, on_host: bool) -> np.ndarray:
+    """Some rows of an array, on the host. If they are the lesser part of it, only they are copied."""
+    if on_host or 2 * len(rows) > len(array):
+        return np.asarray(array)[rows]
+    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    each = len(array) // len(shards)
+    wanted = [_row(shards[row - row % each], row % each) for row in rows.tolist()]
+    return np.array(jax.device_get(wanted), array.dtype).reshape(-1, *array.shape[1:])
 
 
 _row = jax.jit(operator.getitem)

@@ -38,6 +38,10 @@ class Meter:
         if needed is not None:
             self.padding = self.padding.plus(passes.minus(needed))
 
+    def credit(self, needed: Passes) -> None:
+        """Notes that images needed some of the passes that were charged as padding."""
+        self.padding = self.padding.minus(needed)
+
     def key(self, seed: int) -> np.ndarray:
         """A key that no other pass has had, and that a resumed run finds again."""
         return keys.stream(seed, "model", *self.names, self.passes.forward)
@@ -45,6 +49,11 @@ class Meter:
     def bill(self, host: int, devices: int) -> np.ndarray:
         """The counts as one array, for the other hosts and the journal."""
         return np.array([*self.passes, *self.padding, host, devices], np.int64)
+
+    @staticmethod
+    def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Two bills of one host, as one."""
+        return np.concatenate([(first + second)[:-2], first[-2:]])
 
     def add(self, bill: np.ndarray) -> None:
         forward, backward, idle_forward, idle_backward, host, devices = bill.tolist()

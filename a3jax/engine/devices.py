@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -44,9 +45,9 @@ class Devices:
 
     @property
     def threads(self) -> int:
-        """Cohorts to search at once: one for each core, or one to compute while another is on the host."""
+        """Cohorts to search at once: one for each core of a CPU. One alone keeps an accelerator full."""
         each = max(cores() // len(self), 1)
-        return each // math.ceil(each / MOST_THREADS) if self.platform.threads_compute else 2
+        return each // math.ceil(each / MOST_THREADS) if self.platform.on_host else 1
 
     def free_bytes(self) -> float:
         """On each device."""
@@ -59,11 +60,15 @@ class Devices:
 
     def scatter(self, rows: Any) -> Any:
         """Gives each device its share of the first axis."""
-        return jax.device_put(narrowed(rows), self._alone or self._by_rows)
+        return jax.device_put(rows, self._alone or self._by_rows)
 
     @outside_mesh()
     def replicate(self, tree: Any) -> Any:
         return jax.device_put(jax.tree.map(_on_this_host, tree), self._alone or self._whole)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any, *, whole: bool = False) -> jax.Array:
+        """Made on the devices. Each gets its share of the first axis, or else the whole."""
+        return _zeros(shape, dtype, self._whole if whole else self._by_rows)()
 
     def jit(self, function: Callable[..., Any], *, rows_out: bool = True, donate: bool = False) -> Any:
         """`function(shared, rows)`, which is written for one device, over all of them.
@@ -105,6 +110,11 @@ class Devices:
         if len(self) == 1:
             return jax.sharding.SingleDeviceSharding(self.members[0])
         return jax.NamedSharding(self._mesh, jax.P())
+
+
+@functools.lru_cache(maxsize=64)
+def _zeros(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
+    return jax.jit(functools.partial(jnp.zeros, shape, dtype), out_shardings=sharding)
 
 
 def narrowed(tree: Any) -> Any:

@@ -18,8 +18,11 @@ from a3jax.engine.devices import out_of_memory
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
 from a3jax.engine.journal import Journal, Step
+from a3jax.engine.judge import Judge
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.outcome import Outcome
+from a3jax.engine.pool import BATCHES
+from a3jax.engine.resident import ResidentImages
 from a3jax.engine.rounds import Round
 from a3jax.engine.schedule import Schedule
 from a3jax.engine.search import Search
@@ -32,7 +35,6 @@ T = TypeVar("T")
 # Told the run's passes so far, and about how many images the round in progress has broken.
 OnTick = Callable[[Passes, int], None]
 
-_COHORT_BATCHES = 16
 # Seconds between meetings of the hosts, and between saves within a round.
 _PULSE, SAVE_EVERY = 10.0, 120.0
 
@@ -48,6 +50,7 @@ class Driver:
 
     def __post_init__(self) -> None:
         self._threads = Threads(self.model)
+        self._resident = ResidentImages(self.images, self.model.traced.devices)
         self.unit = self.model.sizes.small  # in which tries are dealt to the hosts
 
     def agree_on_sizes(self) -> None:
@@ -119,24 +122,29 @@ class Driver:
                         f"{self.model.traced.verdict_size} in the verdict: {first_line(error)}"
                     ) from error
             self.model = dataclasses.replace(self.model, sizes=sizes)
+            self._resident.release()
             gc.collect()  # the failed searches still hold their batches
 
     def _search(self, round_: Round, ledger: Ledger, on_tick: OnTick) -> list[Arrays]:
         """The outcomes of this host's share of the round."""
-        schedule = Schedule(round_, ledger.problem, self.model.traced.image_shape)
+        schedule = Schedule(round_, ledger.problem, self.model.traced.image_shape, self.model.traced.seed)
         model = dataclasses.replace(self.model, own_losses=schedule.own_losses)
         if round_.precise and model.precision is Precision.BFLOAT16:
             model = dataclasses.replace(model, precision=Precision.TF32, gap_error=model.gap_error / 8)
         searches = [
-            Search(model, self.images, ledger, schedule, numbers)
+            Search(
+                model,
+                self._resident,
+                Judge(model, self.images, ledger, round_, numbers),
+                ledger,
+                schedule,
+                numbers,
+            )
             for numbers in self._cohorts(self._share(schedule, ledger), schedule)
         ]
         for search in searches:
             if saved := self.journal.read_cohort(search.numbers, self.model.sizes):
                 search.restore(saved)
-        for search in (*searches[:1], *searches[-1:]):  # the others have the same batch sizes
-            for executable in () if search.finished else search.first_programs():
-                executable.start_compiling()
         self._watch(searches, on_tick)
         # One at a time, so that the witnesses, which can be gigabytes, are not all held twice.
         return [searches.pop(0).save(self.hosts.index) for _ in range(len(searches))]
@@ -154,21 +162,11 @@ class Driver:
         return shares[order.index(hosts.index)]
 
     def _cohorts(self, numbers: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
-        """As few as fit on the devices, and an equal number for each thread."""
+        """An equal number for each thread."""
         traced, sizes, threads = self.model.traced, self.model.sizes, self._threads.count
-        platform = traced.devices.platform
-        fitting = (
-            platform.cohort_pixels * len(traced.devices) // (sizes.large * math.prod(traced.image_shape))
-        )
-        most = sizes.large * int(np.clip(fitting, 1, _COHORT_BATCHES))
-        count = threads * math.ceil(len(numbers) / most / threads)
-        # Threads that take turns on a device gain nothing by splitting a large batch between them.
-        unit = (
-            sizes.small
-            if platform.threads_compute and len(numbers) < 4 * count * sizes.large
-            else sizes.large
-        )
-        cohorts = batches.deal(numbers, schedule.lengths[schedule.round.groups[numbers]], count, unit)
+        fitting = traced.devices.platform.cohort_pixels // math.prod(traced.image_shape)
+        count = threads * math.ceil(len(numbers) / max(fitting, BATCHES * sizes.large) / threads)
+        cohorts = batches.deal(numbers, schedule.lengths[schedule.round.groups[numbers]], count, sizes.small)
         return [cohort for cohort in cohorts if len(cohort)]
 
     def _watch(self, searches: list[Search], on_tick: OnTick) -> None:
@@ -183,7 +181,7 @@ class Driver:
 
         def watch() -> None:
             nonlocal met_at, interrupted
-            here = Passes(*map(sum, zip(*(search.meter.passes for search in searches), strict=True)))
+            here = Passes(*map(sum, zip(*(search.passes for search in searches), strict=True)))
             broken = sum(search.judge.broken for search in searches)
             on_tick(self.meter.passes.plus(here.times(self.hosts.count)), broken * self.hosts.count)
             try:

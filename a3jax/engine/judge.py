@@ -1,40 +1,69 @@
 """Takes the search's points to the verdict. Only the verdict can break an image."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from a3jax.core.goal import Goal
 from a3jax.core.images import Images
+from a3jax.core.threat import Threat
+from a3jax.engine import batches
 from a3jax.engine.cost import Meter
 from a3jax.engine.ledger import Ledger
+from a3jax.engine.model import TracedModel, Verdict
 from a3jax.engine.outcome import Outcome
 from a3jax.engine.rounds import Round
 from a3jax.engine.search_model import SearchModel
+from a3jax.kernels.batch import Rows
 from a3jax.kernels.observation import Health, is_clear
-
-# Brings the best points, or the last ones, of the tries in a mask to the host.
-Points = Callable[[np.ndarray, bool], np.ndarray]
 
 # A try that ends within this many of the search's errors of the boundary may really have crossed it.
 _DOUBT = 2
 _TELLING_DRAWS = 10
 
 
+class Admission(NamedTuple):
+    """What became of some would-be witnesses."""
+
+    points: np.ndarray  # pulled in, where rounding had left them just outside the threat
+    admissible: np.ndarray  # whether each lies within the threat, the bounds and the mask
+    verdict: Verdict
+
+
+def admit(
+    traced: TracedModel,
+    threat: Threat,
+    points: np.ndarray,
+    clean: np.ndarray,
+    goal: Goal,
+    masks: np.ndarray | None = None,
+    meter: Meter | None = None,
+) -> Admission:
+    """Every witness passes through here, whoever found it."""
+    points = threat.pull_inside(points, clean)
+    return Admission(points, threat.admits(points, clean, masks), traced.verdict(points, goal, meter))
+
+
+class Ruling(NamedTuple):
+    """For each row of a batch that the judge has reviewed."""
+
+    over: Any  # False if its claim was rejected and it has steps left
+    margins: Any  # as far as they are known
+
+
 class Judge:
-    """Keeps the results of one cohort's tries. `rows` are always places in that cohort."""
+    """Keeps the results of one cohort's tries. `places` are always those of tries in that cohort."""
 
     def __init__(
-        self,
-        model: SearchModel,
-        images: Images,
-        ledger: Ledger,
-        round_: Round,
-        numbers: np.ndarray,
-        meter: Meter,
+        self, model: SearchModel, images: Images, ledger: Ledger, round_: Round, numbers: np.ndarray
     ) -> None:
-        self._model, self._images, self._ledger, self._meter = model, images, ledger, meter
+        self._model, self._images, self._ledger = model, images, ledger
+        self.meter = Meter(
+            (ledger.problem.radii_done, round_.attack, round_.restart, int(numbers[0]), "judge")
+        )
         self._witnesses: dict[int, np.ndarray] = {}
+        self._stochastic = bool(model.traced.classifier.stochastic)
 
         def full(value: Any, dtype: Any, *shape: int) -> np.ndarray:
             return np.full((len(numbers), *shape), value, dtype)
@@ -63,66 +92,90 @@ class Judge:
     @property
     def trusts_claims(self) -> bool:
         """With only a few draws of a randomised model, the search's best point is merely its luckiest."""
-        return not self._model.traced.classifier.stochastic or self._model.draws >= _TELLING_DRAWS
+        return not self._stochastic or self._model.draws >= _TELLING_DRAWS
 
     def outcome(self) -> Outcome:
-        witnesses = [self._witnesses[row][None] for row in sorted(self._witnesses)]
+        witnesses = [self._witnesses[place][None] for place in sorted(self._witnesses)]
         return self._results._replace(witnesses=np.concatenate([self._results.witnesses, *witnesses]))
 
     def restore(self, saved: Outcome) -> None:
         self._witnesses = dict(zip(np.flatnonzero(saved.has_witness).tolist(), saved.witnesses, strict=True))
         self._results = saved._replace(witnesses=saved.witnesses[:0])
 
-    def review(self, rows: np.ndarray, record: Any, points: Points, ending: np.ndarray) -> Any:
-        """Judges tries that claim a witness or are `ending`.
-
-        Returns which of them are over, and the margin of each as far as it is known. A try whose point
-        is rejected goes on.
-        """
-        results, error = self._results, self._model.gap_error
-        stochastic = self._model.traced.classifier.stochastic
-        doubtful = ending & (((error > 0) & (record.margin > -_DOUBT * error)) | (results.rejected[rows] > 0))
+    def needs_verdict(self, record: Any, was_rejected: np.ndarray) -> np.ndarray:
+        """Which tries, if they stopped with these records, would have a point to judge."""
         # Any point may lower a randomised model's accuracy, though no draw of the search showed it.
-        judged = (record.misclassified > 0) | doubtful | stochastic
-        margin = self._judge(rows, record, points, not self.trusts_claims, judged)
-        if not stochastic:
-            results.rejected[rows] += (record.misclassified > 0) & (results.correct[rows] > 0)
+        return (record.misclassified > 0) | self._is_close(record) | was_rejected | self._stochastic
+
+    def review(self, places: np.ndarray, rows: Rows, ending: np.ndarray, steps: np.ndarray) -> Ruling:
+        """Judges a batch of tries that have stopped after so many `steps`. A place of -1 is padding."""
+        ruling, live = Ruling(np.ones(len(places), bool), np.zeros(len(places), np.float32)), places >= 0
+        left_on_device: Any = None
+        record = batches.take(rows.record._replace(point=left_on_device), live)
+        results, places, ending = self._results, places[live], ending[live]
+        was_rejected = results.rejected[places] > 0
+        judged = self.needs_verdict(record, was_rejected)
         # The search chose its best point by rough margins, and its last point may really be better.
-        margin = np.maximum(margin, self._judge(rows, record, points, True, doubtful & ~results.clear[rows]))
+        doubtful = ending & (was_rejected | (self._is_close(record) & ~record.clearly_misclassified))
+        doubtful &= self.trusts_claims & (record.found_at < steps[live] - 1)
+        first = rows.record.point if self.trusts_claims else rows.query.point
+        margin = self._judge(
+            places, record, np.flatnonzero(live), [(first, judged), (rows.query.point, doubtful)]
+        )
+        if not self._stochastic:
+            results.rejected[places] += (record.misclassified > 0) & (results.correct[places] > 0)
 
         exact = judged & self._model.has_verdicts_margins & (np.abs(margin) < self._model.largest_margin)
         margin = np.where(exact, margin, record.margin).astype(np.float32)
-        results.margin[rows] = np.maximum(results.margin[rows], margin)
-        ceiling = np.where(exact, results.margin[rows], np.inf)
-        results.best_gaps[rows] = np.minimum(record.best_gaps, ceiling[:, None])
-        results.logits[rows] = record.logits[:, : results.logits.shape[1]]
-        results.health[rows] = record.health
-        return ending | results.clear[rows], margin
+        results.margin[places] = np.maximum(results.margin[places], margin)
+        ceiling = np.where(exact, results.margin[places], np.inf)
+        results.best_gaps[places] = np.minimum(record.best_gaps, ceiling[:, None])
+        results.logits[places] = record.logits[:, : results.logits.shape[1]]
+        results.health[places] = record.health
+        ruling.over[live], ruling.margins[live] = ending | results.clear[places], margin
+        return ruling
+
+    def _is_close(self, record: Any) -> np.ndarray:
+        error = self._model.gap_error
+        return (error > 0) & (record.margin > -_DOUBT * error)
 
     def _judge(
-        self, rows: np.ndarray, record: Any, fetch: Points, last: bool, mask: np.ndarray
+        self, places: np.ndarray, record: Any, rows: np.ndarray, offers: list[tuple[jax.Array, np.ndarray]]
     ) -> np.ndarray:
-        """Keeps the points in `mask` that are better witnesses. Returns their margins, and -inf elsewhere."""
-        margins = np.full(len(rows), -np.inf)
-        if not mask.any():
-            return margins
-        results, threat, probabilities = self._results, self._ledger.threat, self._model.probabilities
-        rows, ids = rows[mask], results.ids[rows[mask]]
-        clean, goal = self._images[ids], self._ledger.goal[ids]
-        points = threat.pull_inside(fetch(mask, last), clean)
-        verdict = self._model.traced.verdict(points, goal, self._meter)
-        admitted = threat.admits(points, clean, self._ledger.conditions.masks(ids, clean.shape[1:]))
-        margins[mask] = np.where(admitted, verdict.margins(goal, probabilities), -np.inf)
-        clear = (verdict.correct == 0) & is_clear(margins[mask], verdict.logits(probabilities))
+        """Keeps the points that are better witnesses. Returns each try's best margin, or -inf if it had none.
 
-        better = admitted & ((verdict.correct < results.correct[rows]) | clear)
-        rows, classes = rows[better], np.stack([goal.label, verdict.predictions], axis=1)
-        self._witnesses |= zip(rows.tolist(), points[better], strict=True)
-        results.has_witness[rows], results.clear[rows] = True, clear[better]
-        results.correct[rows], results.predictions[rows] = (
-            verdict.correct[better],
-            verdict.predictions[better],
+        Args:
+            rows: Where each try is in the batch.
+            offers: Batches of points, each with a mask of the tries whose point is to be judged.
+        """
+        best = np.full(len(places), -np.inf)
+        if not len(tries := np.concatenate([np.flatnonzero(mask) for _, mask in offers])):
+            return best
+        results, ledger, model = self._results, self._ledger, self._model
+        on_host = model.traced.devices.platform.on_host
+        points = np.concatenate([batches.fetch(batch, rows[mask], on_host) for batch, mask in offers])
+        ids = results.ids[places[tries]]
+        clean, goal, masks = (
+            self._images[ids],
+            ledger.goal[ids],
+            ledger.conditions.masks(ids, points.shape[1:]),
         )
-        results.found_at[rows] = record.found_at[mask][better]
-        results.direction[rows] = np.take_along_axis(record.direction[mask], classes, axis=1)[better]
-        return margins
+        points, admissible, verdict = admit(
+            model.traced, ledger.threat, points, clean, goal, masks, self.meter
+        )
+        margins = np.where(admissible, verdict.margins(goal, model.probabilities), -np.inf)
+        np.maximum.at(best, tries, margins)
+        # A witness that is thinner than this is kept, and its try goes on to look for a better one.
+        clear = (verdict.correct == 0) & is_clear(
+            margins - verdict.doubt, verdict.logits(model.probabilities)
+        )
+
+        for point in np.flatnonzero(admissible & (verdict.correct < 1)).tolist():
+            own, place, prediction = tries[point], int(places[tries[point]]), verdict.predictions[point]
+            if not results.clear[place] and (verdict.correct[point] < results.correct[place] or clear[point]):
+                self._witnesses[place] = points[point].copy()
+                results.has_witness[place], results.clear[place] = True, clear[point]
+                results.correct[place], results.predictions[place] = verdict.correct[point], prediction
+                results.found_at[place] = record.found_at[own]
+                results.direction[place] = record.direction[own, [goal.label[point], prediction]]
+        return best

@@ -41,8 +41,6 @@ class Problem:
     # Where this radius stands among those of the evaluation.
     radii_done: int = 0
     radii: int = 1
-    # Under a budget, batches are padded to a multiple of this. Nothing else may depend on it.
-    batch_unit: int = 1
     masked: bool = False
     targeted: bool = False  # whether the user gave targets
     one_hot: bool = False  # whether the labels came as such rows
@@ -128,32 +126,17 @@ class Ledger:
         return np.flatnonzero((self.to_beat > 0) & ~self.skipped)
 
     @property
-    def gradients(self) -> int:
-        """Those taken so far, with padding."""
-        return self.meter.passes.backward // self.problem.draws
-
-    @property
     def useful_gradients(self) -> int:
-        """Unlike `gradients`, this is the same for any batch size and any number of devices."""
-        return self.gradients - self.meter.padding.backward // self.problem.draws
+        """Those taken so far, without padding. It is the same for any batch size and any devices."""
+        return (self.meter.passes.backward - self.meter.padding.backward) // self.problem.draws
 
     def rivals(self, round_: Round, numbers: np.ndarray) -> np.ndarray:
         """These tries' wrong classes: the target if there is one, and then the likeliest first."""
         ids, targets = round_.ids[numbers], round_.targets[numbers]
-        if self.problem.targeted:
-            return np.repeat(self.goal.target[ids, None], self.classes - 1, axis=1)
-        keys = -self.logits[round_.ranking][ids]
-        keys[np.flatnonzero(targets >= 0), targets[targets >= 0]] = -np.inf
+        logits = self.logits[round_.ranking][ids]
+        logits[np.flatnonzero(targets >= 0), targets[targets >= 0]] = np.inf
         depth = 1 + max(_SORTED_RANKS, *(getattr(kernel, "target_rank", 0) for kernel in round_.kernels))
-        if self.classes <= 2 * depth:
-            order = np.argsort(keys, axis=1, kind="stable").astype(np.int32)
-        else:
-            order = np.argpartition(keys, depth, axis=1).astype(np.int32)
-            top = np.sort(order[:, :depth])
-            order[:, :depth] = np.take_along_axis(
-                top, np.take_along_axis(keys, top, 1).argsort(stable=True), 1
-            )
-        return order[order != self.labels[ids, None]].reshape(len(ids), -1)
+        return self.goal[ids].rivals(logits, depth)
 
     def enter(self, round_: Round, outcomes: Sequence[Outcome], totals: Sequence[Passes]) -> None:
         """Takes in a round's outcomes. `totals` has the run's passes at the end of each."""

@@ -16,41 +16,42 @@ class Platform:
 
     # The verdict has one batch size whatever the search uses, so that `verify` repeats it.
     verdict_batch: int
-    # The search's batches are no smaller than the first, unless the test set is, nor larger than the second.
+    # The search's small batch, and the most rows and pixels of its large one.
     batch_range: tuple[int, int]
-    size_ratio: int  # of the large batch to the small one
+    batch_pixels: float
     # A layer's output should fit in this many bytes, so that it stays in the cache.
     layer_bytes: float
     # What an image costs in the small batch, as a multiple of its cost in the large one.
     small_batch_cost: float
-    # Repacking one pixel through the host takes as long as a gradient of so many multiplications.
-    repacking_cost: float
+    # So many forward passes in a round repay compiling one for the large batch.
+    passes_per_program: int
+    # The pixels of the tries that one thread runs in one go. Their witnesses are saved together.
     cohort_pixels: int
-    # Whether each thread computes on cores of its own. If not, they take turns on the device.
-    threads_compute: bool
+    # Whether the device is the host's own cores and memory. Each thread then computes on cores of its own.
+    on_host: bool
     precisions: tuple[Precision, ...]  # from the fastest
 
 
 CPU = Platform(
     verdict_batch=4,
     batch_range=(4, 64),
-    size_ratio=16,
+    batch_pixels=math.inf,
     layer_bytes=768 << 10,
     small_batch_cost=1,
-    repacking_cost=0.5,
-    cohort_pixels=2 << 20,
-    threads_compute=True,
+    passes_per_program=1000,
+    cohort_pixels=4 << 20,
+    on_host=True,
     precisions=(Precision.FLOAT32,),
 )
 ACCELERATOR = Platform(
-    verdict_batch=32,
-    batch_range=(32, 512),
-    size_ratio=8,
+    verdict_batch=64,
+    batch_range=(64, 256),
+    batch_pixels=24 << 20,
     layer_bytes=math.inf,
-    small_batch_cost=3,
-    repacking_cost=1e6,
-    cohort_pixels=16 << 20,
-    threads_compute=False,
+    small_batch_cost=1.25,
+    passes_per_program=50_000,
+    cohort_pixels=256 << 20,
+    on_host=False,
     precisions=tuple(Precision),
 )
 

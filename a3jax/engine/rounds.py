@@ -86,22 +86,8 @@ class Round:
     def kernels(self) -> list[Kernel]:
         return [kernel for group in self.tries if len(group.ids) for kernel in group.kernels]
 
-    def most_gradients(self, classes: int, unit: int) -> int:
-        """The most backward passes that it can take, if batches come in multiples of `unit` rows."""
-        plans = [(len(group.ids), plan_of(group.kernels, classes)) for group in self.tries if len(group.ids)]
-        rows, wanted = np.zeros((2, max((len(plan) for _, plan in plans), default=0)), int)
-        for count, plan in plans:
-            rows[: len(plan)] += count
-            wanted[: len(plan)] |= np.array(plan, int)
-        return int((rows + -rows % unit) @ wanted)
-
-
-def plan_of(kernels: Sequence[Kernel], classes: int) -> list[bool]:
-    """For each pass of a try, whether it needs the gradient."""
-    return [gradient for kernel in kernels for gradient in kernel.passes(classes)]
-
 
 def cost_of(kernels: Sequence[Kernel], classes: int) -> Passes:
     """The passes of one try that doesn't break its image."""
-    plan = plan_of(kernels, classes)
+    plan = [gradient for kernel in kernels for gradient in kernel.passes(classes)]
     return Passes(len(plan), sum(plan))

@@ -1,241 +1,288 @@
-"""Takes a cohort through a round. A cohort is the tries that one thread keeps on the devices at once."""
+"""Takes a cohort through a round. A cohort is the tries that one thread runs.
 
-import dataclasses
+The tries queue for the slots of a pool. Each launch takes a whole batch of those that want the same kind of
+pass, so a row whose try has ended goes to another at once. The host hears of claims and verdicts a fixed
+number of launches late. It therefore never leaves an accelerator idle, and makes the same choices every time.
+"""
+
+import collections
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from a3jax.core.images import Images
-from a3jax.engine import batches
+from a3jax.engine import batches, slots
 from a3jax.engine.archive import Arrays
 from a3jax.engine.cost import Meter, Passes
-from a3jax.engine.devices import Devices, narrowed
-from a3jax.engine.executable import Executable
-from a3jax.engine.judge import Judge
+from a3jax.engine.devices import Devices
+from a3jax.engine.judge import Judge, Ruling
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.outcome import Outcome
-from a3jax.engine.schedule import Schedule, compile_advance, compile_begin, idle_rows
+from a3jax.engine.pool import BATCHES, Pool, Standing
+from a3jax.engine.resident import ResidentImages
+from a3jax.engine.schedule import Schedule
 from a3jax.engine.search_model import SearchModel
-from a3jax.kernels import Query, Task
-from a3jax.kernels.observation import margin_query
-from a3jax.kernels.runner import Record, Running
+from a3jax.engine.slots import Slots, Status
+from a3jax.kernels import Task
+from a3jax.kernels.runner import Position
 
-# The host waits for the device only at these steps, at every multiple of the last, and where tries end.
-# They thin out as falls get rarer. They are the same on all hardware, and so is each try's result.
-_CHECKPOINTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-
-
-class Rows(NamedTuple):
-    """All that the devices hold of some tries."""
-
-    task: Task
-    record: Record
-    query: Query
-    running: list[Running]  # for each kind of kernel in the round
+# On an accelerator, the launches after which the host reads a step's results, and then a verdict's.
+_NEWS_DELAY, _VERDICT_DELAY = 2, 8
+# After a claim is rejected, the try takes a third as many steps again before it may claim, or this many.
+_LONGEST_PAUSE = 32
+_NEVER = np.iinfo(np.int32).max
 
 
-@dataclasses.dataclass
-class Batch:
-    rows: Rows
-    places: np.ndarray  # of each row's try in the cohort, or -1 for padding and for a try that is over
+class News(NamedTuple):
+    """A step whose results the host has not read yet."""
+
+    launch: Any
+    slots: Any
+    steps: Any  # that each try had taken after it
+    gradient: Any
+    standing: Standing
+
+
+class Review(NamedTuple):
+    """Tries that are with the judge."""
+
+    launch: Any
+    slots: Any
+    ruling: Any  # a future, or the ruling itself
 
 
 class Search:
     """`numbers` says which of the round's tries are this cohort's, the longest first."""
 
     def __init__(
-        self, model: SearchModel, images: Images, ledger: Ledger, schedule: Schedule, numbers: np.ndarray
+        self,
+        model: SearchModel,
+        images: ResidentImages,
+        judge: Judge,
+        ledger: Ledger,
+        schedule: Schedule,
+        numbers: np.ndarray,
     ) -> None:
-        round_ = schedule.round
-        self.numbers, self.finished = numbers, False
-        self.meter = Meter((ledger.problem.radii_done, round_.attack, round_.restart, int(numbers[0])))
-        self.judge = Judge(model, images, ledger, round_, numbers, self.meter)
+        round_, platform, sizes = schedule.round, model.traced.devices.platform, model.sizes
+        self.numbers, self.judge, self.finished = numbers, judge, False
+        self._meter = Meter((ledger.problem.radii_done, round_.attack, round_.restart, int(numbers[0])))
         self._model, self._images, self._ledger, self._schedule = model, images, ledger, schedule
-        # Each ends in an entry for padding, which a place of -1 picks.
-        self._numbers, self._groups = np.append(numbers, -1), np.append(round_.groups[numbers], -1)
-        self._lengths = schedule.lengths[self._groups]
-        self._ends, self._smooths = set(self._lengths.tolist()), any(k.smooths for k in round_.kernels)
-        self._step, self._devices = 0, model.traced.devices
-        self._batches: list[Batch] = []
-        self._restored: Batch | None = None
-        self._programs: dict[tuple[Any, ...], Executable] = {}
+        self._groups, self._smooths = round_.groups[numbers], any(k.smooths for k in round_.kernels)
+        self._lengths, self._devices = schedule.lengths[self._groups], len(model.traced.devices)
 
-    def steps(self, devices: Devices) -> Iterator[None]:
-        """Runs the tries to their end, and yields between steps, where it can be saved or dropped."""
-        self._devices = devices
-        self._shared = devices.replicate(narrowed((self._ledger.threat, self._model.gap_error)))
-        self._pack(self._restored or self._first_rows(np.flatnonzero(self._lengths > 0)))
-        self._restored = None
-        while self._batches:
-            for batch in self._batches:
-                self._take_step(batch)
-            self._step += 1
-            if (
-                checkpoint := _is_checkpoint(self._step) and self.judge.trusts_claims
-            ) or self._step in self._ends:
-                self._review(checkpoint)
-                self._repack_if_worthwhile()
-            if self._batches:
+        # A large batch is one more program to compile, which forward passes and the endgame rarely repay.
+        forward_passes = self._lengths.sum() - schedule.wants_gradient.sum(axis=1)[self._groups].sum()
+        self._largest = {
+            True: sizes.small if round_.precise and not platform.on_host else sizes.large,
+            False: sizes.large if forward_passes >= platform.passes_per_program else sizes.small,
+        }
+        # A user's callback may not be safe to call from two threads.
+        runs_ahead = not (
+            platform.on_host or model.traced.program.callbacks or model.leader.program.callbacks
+        )
+        self._news_delay, self._verdict_delay = (_NEWS_DELAY, _VERDICT_DELAY) if runs_ahead else (0, 0)
+
+        self._slots, self._admitted, self._launches = Slots.empty(BATCHES * sizes.large), 0, 0
+        self._news: collections.deque[News] = collections.deque()
+        self._reviews: collections.deque[Review] = collections.deque()
+        self._saved: Arrays = {}
+
+    @property
+    def passes(self) -> Passes:
+        return self._meter.passes.plus(self.judge.meter.passes)
+
+    def steps(self, on: Devices) -> Iterator[None]:
+        """Runs the tries to their end, and yields between launches, where it can be saved or dropped."""
+        schedule, self._on = self._schedule, on
+        self._pool = Pool(self._model, on, self._ledger.threat, schedule.layout, schedule.kinds)
+        if self._saved:
+            self._resume()
+        with ThreadPoolExecutor(1, "a3jax-judge") as self._court:
+            while self._waiting or (self._slots.status != Status.FREE).any():
+                self._admit()
+                if launch := self._next_launch():
+                    self._take_step(*launch)
+                else:
+                    self._wait()
+                self._catch_up()
                 yield
         self.finished = True
+        del self._pool
 
-    def first_programs(self) -> Iterator[Executable]:
-        """The programs of the first step, which can then compile side by side."""
-        schedule, sizes = self._schedule, self._model.sizes.cover(len(self.numbers))
-        for size, groups in zip(sizes, batches.split(self._groups[:-1], sizes), strict=True):
-            groups = groups[schedule.lengths[groups] > 0]
-            if len(groups):
-                yield self._model.executable(
-                    size, bool(schedule.wants_gradient[groups, 0].any()), self._smooths
-                )
-                begun = [start.kind for start in schedule.starts[0] if (start.phases[groups] >= 0).any()]
-                yield from (self._program(compile_begin, kind, size) for kind in begun)
-                yield from (self._program(compile_advance, k, size) for k in set(schedule.kind_at[groups, 0]))
+    @property
+    def _waiting(self) -> int:
+        return len(self.numbers) - self._admitted
 
-    def _first_rows(self, places: np.ndarray) -> Batch:
-        ledger, round_, numbers = self._ledger, self._schedule.round, self.numbers[places]
-        ids = round_.ids[numbers]
-        clean, rivals = self._images[ids], ledger.rivals(round_, numbers)
-        goal, masks = ledger.goal[ids], ledger.conditions.masks(ids, clean.shape[1:])
-        task, starts = Task._make((clean, goal.label, rivals, masks, goal.target)), clean
-        if round_.from_witnesses:
-            starts = np.stack([ledger.witnesses.get(i, image) for i, image in zip(ids, clean, strict=True)])
-        running = [idle_rows(kind, len(ids)) for kind in self._schedule.kinds]
-        rows = Rows(task, Record.empty(clean, ledger.classes), margin_query(starts, ledger.classes), running)
-        return Batch(rows, places)
-
-    def _take_step(self, batch: Batch) -> None:
-        """Launches the kernels that start now, one pass of the model, and the kernels' next step."""
-        schedule, model, step, on = self._schedule, self._model, self._step, self._devices
-        (task, record, query, running), groups, size = (
-            batch.rows,
-            self._groups[batch.places],
-            len(batch.places),
+    def _admit(self) -> None:
+        """Gives slots to the next tries of the queue, a large batch at a time."""
+        table, ledger, round_, large = (
+            self._slots,
+            self._ledger,
+            self._schedule.round,
+            self._model.sizes.large,
         )
-        for start in schedule.starts.get(step, ()):
-            if (start.phases[groups] >= 0).any():
-                arguments = schedule.arguments(start, self._numbers[batch.places], model.traced.seed)
-                rows: Any = task, query, running[start.kind], *arguments
-                query, running[start.kind] = self._program(compile_begin, start.kind, size)(
-                    self._shared[0], rows, on
-                )
-
-        kinds, wanted = (
-            schedule.kind_at[groups, step],
-            np.count_nonzero(schedule.wants_gradient[groups, step]),
-        )
-        launched, needed = (
-            Passes(size, size * bool(wanted)),
-            Passes(int(np.count_nonzero(kinds >= 0)), int(wanted)),
-        )
-        self.meter.charge(launched.times(model.draws), needed.times(model.draws))
-        seen = model.observe(query, task.goal, model.traced.key(self.meter), bool(wanted), self._smooths, on)
-        # The kernels ignore a gradient that they didn't ask for, so any array of its shape will do.
-        seen = seen if wanted else seen._replace(gradient=query.point)
-
-        for kind in sorted(set(kinds.tolist()) - {-1}):
-            rows = task, record, query, running[kind], seen, schedule.position(groups, step, kind)
-            record, query, state = self._program(compile_advance, kind, size)(self._shared, rows, on)
-            running[kind] = running[kind]._replace(state=state)
-        batch.rows = Rows(task, record, query, running)
-
-    def _review(self, checkpoint: bool) -> None:
-        """Takes the tries that end now, and at a checkpoint those that claim a witness, to the judge."""
-        due = []
-        for batch in self._batches:
-            mask = self._lengths[batch.places] == self._step
-            if checkpoint:
-                mask |= np.asarray(batch.rows.record.clearly_misclassified) & (batch.places >= 0)
-            if mask.any():
-                due.append((batch, np.flatnonzero(mask)))
-        if not due:
+        if not 0 < min(self._waiting, large) <= np.count_nonzero(table.status == Status.FREE):
             return
-        left_on_device: Any = None
-        places, record = batches.join(
-            [
-                batches.take((batch.places, batch.rows.record._replace(point=left_on_device)), rows)
-                for batch, rows in due
-            ]
-        )
+        chosen = table.vacancies(self._waiting, large, self._devices)
+        # The devices take turns, so that each gets its share of the long tries.
+        new = chosen.reshape(self._devices, -1).T.ravel()
+        new = new[new >= 0]
+        table.status[new], table.step[new] = Status.RUNNING, 0
+        table.place[new] = self._admitted + np.arange(len(new))
+        table.halts_from[new] = 0 if self.judge.trusts_claims else _NEVER
+        self._admitted += len(new)
 
-        def points(mask: np.ndarray, last: bool) -> np.ndarray:
-            masks = np.split(mask, np.cumsum([len(rows) for _, rows in due])[:-1])
-            arrays = (batch.rows.query.point if last else batch.rows.record.point for batch, _ in due)
-            return np.concatenate(
-                [batches.fetch(a, rows[m]) for a, (_, rows), m in zip(arrays, due, masks, strict=True)]
+        numbers = self.numbers[table.place[np.where(chosen >= 0, chosen, new[0])]]
+        ids = round_.ids[numbers]
+        clean, goal = self._images.batch(ids), ledger.goal[ids]
+        masks, start = ledger.conditions.masks(ids, clean.shape[1:]), clean
+        if round_.from_witnesses:
+            pairs = zip(ids, np.asarray(clean), strict=True)
+            start = np.stack([ledger.witnesses.get(number, image) for number, image in pairs])
+        task = Task._make((clean, goal.label, ledger.rivals(round_, numbers), masks, goal.target))
+        self._pool.admit(chosen, task, start)
+
+    def _next_launch(self) -> tuple[np.ndarray, bool] | None:
+        """The slots that step next and whether they want gradients, or None if the host had better wait."""
+        table = self._slots
+        left = np.where(table.status == Status.RUNNING, self._lengths[table.place] - table.step, 0)
+        wants_gradient = self._schedule.wants_gradient[self._groups[table.place], table.step]
+        ready = {gradient: (left > 0) & (wants_gradient == gradient) for gradient in (False, True)}
+        counts = {gradient: np.count_nonzero(mask) for gradient, mask in ready.items()}
+        if full := [gradient for gradient in ready if counts[gradient] >= self._largest[gradient]]:
+            gradient = full[0]
+        elif self._waiting or not left.any():
+            return None
+        else:
+            gradient = bool(ready[True][left == left.max()].any())
+        size = min(self._model.sizes.for_rows(counts[gradient]), self._largest[gradient])
+        # While tries queue, the oldest are finished to make room. After that the longest remainders go first,
+        # so that all end together and the batch stays full.
+        priority = -table.place if self._waiting else left
+        return slots.choose(ready[gradient], size, self._devices, priority), gradient
+
+    def _take_step(self, chosen: np.ndarray, gradient: bool) -> None:
+        """Launches the kernels that start now, one pass of the model, and the kernels' next step."""
+        table, schedule, model, pool = self._slots, self._schedule, self._model, self._pool
+        self._begin_kernels(slots.padded(chosen, model.sizes.large, self._devices, -1))
+
+        rows = pool.take(chosen)
+        self._meter.charge(Passes(1, int(gradient)).times(len(chosen) * model.draws), needed=Passes())
+        key = model.traced.key(self._meter)
+        seen = model.observe(rows.query, rows.task.goal, key, gradient, self._smooths, self._on)
+        # The kernels ignore a gradient that they didn't ask for, so any array of its shape will do.
+        seen = seen if gradient else seen._replace(gradient=rows.query.point)
+
+        steps, groups = table.step[chosen], self._groups[table.place[chosen]]
+        kinds = np.where(chosen >= 0, schedule.kind_at[groups, steps], -1)
+        position = Position(steps, schedule.kernel_step[groups, steps], np.full_like(steps, gradient))
+        self._launches += 1
+        for kind in sorted(set(kinds.tolist()) - {-1}):
+            own = np.where(kinds == kind, chosen, -1)
+            standing = pool.advance(kind, own, steps >= table.halts_from[chosen], rows, seen, position)
+            self._news.append(News(self._launches, own, steps + 1, gradient, standing))
+        table.step[chosen[chosen >= 0]] += 1
+
+    def _begin_kernels(self, chosen: np.ndarray) -> None:
+        table = self._slots
+        steps = np.where(chosen >= 0, table.step[chosen], -1)
+        for kind, mask, kernel, keys in self._schedule.starting(self.numbers[table.place[chosen]], steps):
+            self._pool.begin(
+                kind, np.where(mask, chosen, -1), steps >= table.halts_from[chosen], kernel, keys
             )
 
-        over, margins = self.judge.review(places, record, points, self._lengths[places] == self._step)
-        for batch, rows in due:
-            (own, over), (own_margins, margins) = (np.split(array, [len(rows)]) for array in (over, margins))
-            batch.places[rows[own]] = -1
-            if not own.all():
-                self._withdraw_claims(batch, rows[~own], own_margins[~own])
-        self._batches = [batch for batch in self._batches if batch.places.max() >= 0]
+    def _catch_up(self) -> None:
+        """Reads the results that are old enough, and hands whole batches to the judge."""
+        while self._news and self._news[0].launch + self._news_delay <= self._launches:
+            self._read(self._news.popleft())
+        self._hand_in(whole_batches=True)
+        while self._reviews and self._reviews[0].launch + self._verdict_delay <= self._launches:
+            self._obey(self._reviews.popleft())
 
-    def _withdraw_claims(self, batch: Batch, rows: np.ndarray, margins: np.ndarray) -> None:
-        """Puts the verdict's word in these rows' records, so that any better point replaces theirs."""
-        record = batch.rows.record
-        changes = {"margin": margins, "misclassified": 0, "clearly_misclassified": False}
-        fields = {name: np.array(getattr(record, name)) for name in changes}
-        for name, values in changes.items():
-            fields[name][rows] = values
-        batch.rows = batch.rows._replace(record=record._replace(**self._devices.scatter(fields)))
+    def _wait(self) -> None:
+        """With nothing to launch, it takes the next results however recent they are."""
+        if self._news:
+            while self._news:
+                self._read(self._news.popleft())
+        elif self._reviews:
+            self._obey(self._reviews.popleft())
+        else:
+            self._hand_in(whole_batches=False)
 
-    def _repack_if_worthwhile(self) -> None:
-        """A row that is over costs as much as any other until it is packed out."""
-        places = np.concatenate([np.zeros(0, int), *(batch.places for batch in self._batches)])
-        freed = len(places) - sum(self._model.sizes.cover(int(np.count_nonzero(places >= 0))))
-        if freed > 0:
-            saving = freed * (self._lengths[places].max() - self._step)
-            # Where batches never pad up, as under a budget, `Round.most_gradients` relies on this. Otherwise
-            # it keeps a few long tries from holding on to a large batch.
-            due = self._step in self._ends and (self._model.sizes.small_cost == 1 or 2 * freed >= len(places))
-            if due or saving >= self._model.traced.repacking_steps * len(places):
-                self._pack(self._unpacked(live_only=True))
+    def _read(self, news: News) -> None:
+        table = self._slots
+        # A try that had already claimed a witness stood still in this step.
+        moved = (news.slots >= 0) & (table.status[news.slots] == Status.RUNNING)
+        chosen, steps, standing = news.slots[moved], news.steps[moved], batches.take(news.standing, moved)
+        self._meter.credit(Passes(1, int(news.gradient)).times(len(chosen) * self._model.draws))
 
-    def _unpacked(self, live_only: bool) -> Batch:
-        kept = [np.flatnonzero((batch.places >= 0) | (not live_only)) for batch in self._batches]
-        parts = [batches.take((b.rows, b.places), rows) for b, rows in zip(self._batches, kept, strict=True)]
-        return Batch(*batches.join(parts))
+        halted = standing.claims & (steps >= table.halts_from[chosen])
+        stopped = halted | (steps == self._lengths[table.place[chosen]])
+        needs_verdict = self.judge.needs_verdict(standing, table.halts_from[chosen] > 0)
+        table.status[chosen[stopped]] = np.where(needs_verdict, Status.CANDIDATE, Status.ENDED)[stopped]
+        table.step[chosen[stopped]] = steps[stopped]
 
-    def _pack(self, whole: Batch) -> None:
-        sizes = self._model.sizes.cover(len(whole.places))
-        places = np.append(whole.places, np.full(sum(sizes) - len(whole.places), -1))
-        parts = zip(
-            self._devices.scatter(batches.split(whole.rows, sizes)), batches.split(places, sizes), strict=True
-        )
-        self._batches = [Batch(*part) for part in parts]
+    def _hand_in(self, whole_batches: bool) -> None:
+        """Candidates go apart from the other tries, so that they fill the verdict's batches."""
+        table, sizes = self._slots, self._model.sizes
+        for status, largest in ((Status.CANDIDATE, sizes.small), (Status.ENDED, sizes.large)):
+            while (count := np.count_nonzero(table.status == status)) >= (largest if whole_batches else 1):
+                size = largest if count > sizes.small else sizes.small
+                chosen = slots.choose(table.status == status, size, self._devices)
+                table.status[chosen[chosen >= 0]] = Status.WITH_JUDGE
+                places = np.where(chosen >= 0, table.place[chosen], -1)
+                ending = table.step[chosen] == self._lengths[places]
+                arguments = places, self._pool.take(chosen), ending, table.step[chosen]
+                self._reviews.append(
+                    Review(self._launches, chosen, self._court.submit(self.judge.review, *arguments))
+                )
 
-    def _program(self, compile_: Any, kind: int, size: int) -> Executable:
-        if (name := (compile_, kind, size)) not in self._programs:
-            model = self._model
-            self._programs[name] = model.cached(
-                compile_, model.traced.devices, self._schedule.kinds[kind], size
-            )
-        return self._programs[name]
+    def _obey(self, review: Review) -> None:
+        """Frees the slots of the tries that are over, and lets the others go on."""
+        table, ruling, live = self._slots, _resolved(review).ruling, review.slots >= 0
+        table.status[review.slots[live & ruling.over]] = Status.FREE
+        if (rejected := live & ~ruling.over).any():
+            chosen = review.slots[rejected]
+            table.status[chosen] = Status.RUNNING
+            pause = np.minimum(1 + table.step[chosen] // 3, _LONGEST_PAUSE)
+            table.halts_from[chosen] = table.step[chosen] + pause
+            self._pool.withdraw_claims(np.where(rejected, review.slots, -1), ruling.margins)
 
     def save(self, host: int) -> Arrays:
-        """Its outcome so far and its bill. Unless it has finished, its rows too."""
-        saved = self.judge.outcome()._asdict() | {"bill": self.meter.bill(host, len(self._devices))}
+        """Its outcome so far and its bill. Unless it has finished, all that it needs to go on exactly."""
+        reviews = [_resolved(review) for review in self._reviews]  # the judge is idle after this
+        bills = [meter.bill(host, self._devices) for meter in (self._meter, self.judge.meter)]
+        saved = self.judge.outcome()._asdict() | {"bill": Meter.joined(*bills)}
         if self.finished:
             return saved
-        whole = self._unpacked(live_only=False)
-        leaves = {f"leaf{place}": leaf for place, leaf in enumerate(jax.tree.leaves(whole.rows))}
-        return saved | leaves | {"step": np.asarray(self._step), "places": whole.places}
+        leaves = jax.tree.leaves((self._pool.state, self._slots, list(self._news), reviews))
+        counts = self._admitted, self._launches, len(self._news), len(reviews)
+        saved |= {f"leaf{place}": np.array(leaf) for place, leaf in enumerate(leaves)}
+        return saved | {"counts": np.array(counts), "bills": np.array(bills)}
 
     def restore(self, saved: Arrays) -> None:
         self.judge.restore(Outcome(*(saved[name] for name in Outcome._fields)))
-        self.meter.add(saved["bill"])
-        self.finished = "step" not in saved
-        if not self.finished:
-            structure: Any = jax.tree.structure(self._first_rows(np.arange(1)).rows)
-            leaves = [saved[f"leaf{place}"] for place in range(structure.num_leaves)]
-            self._step = int(saved["step"])
-            self._restored = Batch(jax.tree.unflatten(structure, leaves), saved["places"])
+        self.finished = "counts" not in saved
+        bills = [saved["bill"]] if self.finished else saved["bills"]
+        for meter, bill in zip((self._meter, self.judge.meter), bills, strict=False):
+            meter.add(bill)
+        self._saved = {} if self.finished else saved
+
+    def _resume(self) -> None:
+        saved, self._saved = self._saved, {}
+        self._admitted, self._launches, unread, unresolved = saved["counts"].tolist()
+        news, review = News(0, 0, 0, 0, Standing(0, 0, 0)), Review(0, 0, Ruling(0, 0))
+        structure: Any = jax.tree.structure(
+            (self._pool.state, self._slots, [news] * unread, [review] * unresolved)
+        )
+        leaves = [saved[f"leaf{place}"] for place in range(structure.num_leaves)]
+        state, self._slots, unread, unresolved = jax.tree.unflatten(structure, leaves)
+        self._pool.state = self._on.scatter(state)
+        self._news.extend(unread)
+        self._reviews.extend(unresolved)
 
 
-def _is_checkpoint(step: int) -> bool:
-    return step in _CHECKPOINTS or step % _CHECKPOINTS[-1] == 0
+def _resolved(review: Review) -> Review:
+    return review._replace(ruling=review.ruling.result()) if isinstance(review.ruling, Future) else review

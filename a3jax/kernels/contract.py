@@ -17,7 +17,7 @@ from a3jax.kernels.base import Kernel, Query, Reply, Task
 
 
 class _KeyData(NamedTuple):
-    """A random key in a kernel's state, as an array that the host can repack and save."""
+    """A random key in a kernel's state, as an array that can be stored and saved."""
 
     data: jax.Array
 

@@ -1,8 +1,4 @@
-"""Runs a kernel on the rows of a batch, as two pure functions: `begin` and `advance`.
-
-Each row has its own copy of the kernel's settings and its own step number. Rows that a mask leaves out
-stay as they are, so tries that are at different kernels can share one batch and one gradient.
-"""
+"""Runs a kernel on one try, as two pure functions: `start` and `advance`. It keeps the try's best point."""
 
 from typing import Any, NamedTuple
 
@@ -35,7 +31,7 @@ class Record(NamedTuple):
 
     @classmethod
     def empty(cls, clean: Any, classes: int) -> "Record":
-        """For a batch that has not been searched yet, as host arrays."""
+        """For a batch that has not been searched yet."""
 
         def full(value: Any, *shape: int, dtype: Any = np.float32) -> Any:
             return np.full((clean.shape[0], *shape), value, dtype)
@@ -61,51 +57,38 @@ class Running(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where a row is in its try. It travels to the device as one array, with these columns."""
+    """Where a row is in its try."""
 
     try_step: Any
-    kernel_step: Any  # -1 if the row is not at this kernel
+    kernel_step: Any
     wants_gradient: Any
 
 
 def start(kernel: Kernel, threat: Threat, task: Task, point: jax.Array, key: jax.Array) -> tuple[Query, Any]:
-    """One row's first query and state, in the types that a trip through the host would leave."""
+    """One row's first query and state, in 32-bit types."""
     threat = threat.around(task.clean, task.mask)
     query, state = contract.first(kernel, threat, task, point, keys.fold(key))
     return jax.tree.map(lambda x: jnp.asarray(x, narrow_type(jnp.result_type(x))), (query, state))
 
 
-def begin(
-    threat: Threat,
-    task: Task,
-    query: Query,
-    running: Running,
-    kernel: Kernel,
-    key: jax.Array,
-    mask: jax.Array,
-) -> tuple[Query, Running]:
-    """Starts `kernel` on one row, if `mask` holds, from where the row's last kernel ended."""
-    first, state = start(kernel, threat, task, query.point, key)
-    return _updated(mask, (first, Running(kernel, state)), (query, running))
-
-
 def advance(
-    threat: Threat,
     gap_error: jax.Array,
+    threat: Threat,
     task: Task,
     record: Record,
     query: Query,
     running: Running,
     seen: Observation,
-    position: jax.Array,
-    masked: bool = True,
+    at: Position,
 ) -> tuple[Record, Query, Any]:
     """Records what the model made of one row's query, and takes the kernel's next step."""
-    (kernel, state), at = running, Position(*position)
+    kernel, state = running
     threat = threat.around(task.clean, task.mask)
     counts = threat.holds(query.point, task.clean) if kernel.leaves_ball else jnp.bool_(True)
     margin = seen.margin - gap_error - _CLEARANCE * jnp.abs(jnp.max(seen.logits))
-    wrong, was_wrong, clear = seen.misclassified, record.misclassified, seen.clearly_misclassified
+    wrong, was_wrong = seen.misclassified, record.misclassified
+    # Within the search's own error a claim would often be rejected, so such a point waits for the try's end.
+    clear = seen.clearly_misclassified & (seen.margin > gap_error)
     improves = seen.margin > record.margin
     if kernel.minimises:  # it claims no witness until it ends
         wrong, clear = jnp.where(margin > 0, wrong, 0), jnp.bool_(False)
@@ -122,7 +105,7 @@ def advance(
         found_at=at.try_step,
     )
     gaps = jnp.where(counts, task.goal.gaps(seen.logits), -jnp.inf)
-    # A row gets a gradient whenever a neighbour wants one. It must not notice.
+    # One program serves both kinds of pass, so a forward pass comes with a stand-in for the gradient.
     wanted = (at.wants_gradient > 0) | (jnp.arange(len(Health)) == Health.NON_FINITE_LOGITS)
     gradient = threat.movable(jnp.where(at.wants_gradient > 0, seen.gradient, 0))  # type: ignore[arg-type]
     new_record = select(better, found, record)._replace(
@@ -137,15 +120,11 @@ def advance(
         remembered = losses.towards_target(seen.logits, task.goal, query.objective)
         is_same = (asked.objective.loss == remembered.loss) & (remembered.loss != losses.Loss.WEIGHTED)
         asked = asked._replace(objective=select(is_same, remembered, asked.objective))
-    return _updated(
-        at.kernel_step >= 0 if masked else True, (new_record, asked, after), (record, query, state)
+    return jax.tree.map(
+        lambda new, old: jnp.asarray(new, old.dtype), (new_record, asked, after), (record, query, state)
     )
 
 
 def narrow_type(dtype: np.dtype) -> Any:
     """The 32-bit type, which the search uses in JAX's 64-bit mode too."""
     return {"f": np.float32, "i": np.int32}.get(dtype.kind, dtype)
-
-
-def _updated(mask: Any, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(mask, a, b).astype(b.dtype), new, old)

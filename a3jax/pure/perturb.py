@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 
 from a3jax.attacks.base import refuse_unfit
+from a3jax.attacks.fixed import Restarting
 from a3jax.attacks.registry import AttackChoice, resolve
 from a3jax.core import losses
 from a3jax.core.classifier import Model
+from a3jax.core.errors import InputError
 from a3jax.core.threat import NormChoice, Threat, norm_named
 from a3jax.engine.ledger import Problem
-from a3jax.kernels.batch import Batch
 from a3jax.pure import setting
 from a3jax.pure.inputs import Inputs, read_inputs
 from a3jax.pure.model import PureModel
+from a3jax.pure.restarts import PureSearch
 
 
 class Perturbation(NamedTuple):
@@ -79,12 +81,18 @@ def perturb(
     outline = Problem(norm_named(norm)(0.0), images=1, classes=2)
     functions = losses.numbered([list(part.kernels(outline)) for part in parts(outline)])[1]
 
-    def search(batch: Batch, model: PureModel, inputs: Inputs) -> Perturbation:
+    def search(batch: PureSearch, model: PureModel, inputs: Inputs) -> Perturbation:
         problem = Problem(batch.threat, batch.size, batch.classes, targeted=targets is not None)
         found = batch.clean_pass()
         for part in parts(problem):
             refuse_unfit(part.name, part.kernels(problem), problem, None)
-            found = part.on_batch(batch, problem, found)
+            if not isinstance(part, Restarting):
+                raise InputError(
+                    f"The attack {part.name!r} decides its schedule as it goes, so it can't run inside jit. "
+                    "Pass it to evaluate, or give perturb a fixed one, such as 'a3', 'pgd-10' or an "
+                    "attacks.Restarts."
+                )
+            found = batch.attack(part, problem, found)
         points = setting.rounded_inwards(batch, found.point)
         return _judged(batch, points, model.exact_logits(points, inputs.key[-2:]))
 
@@ -92,10 +100,10 @@ def perturb(
     return setting.run(search, model, surrogate, inputs, functions)
 
 
-def _judged(batch: Batch, points: jax.Array, logits: jax.Array) -> Perturbation:
+def _judged(batch: PureSearch, points: jax.Array, logits: jax.Array) -> Perturbation:
     def is_admissible(threat: Threat, point: jax.Array, task: Any) -> jax.Array:
         threat = threat.around(task.clean, task.mask)
         return threat.holds(point, task.clean) & jnp.all(threat.clip(point) == point)
 
-    margin, met = jax.vmap(lambda goal, z: goal.judge(z))(batch.rows.goal, logits)
-    return Perturbation(points, met & batch.for_each_image(is_admissible, points, batch.rows.task), margin)
+    margin, met = jax.vmap(lambda goal, z: goal.judge(z))(batch.given.goal, logits)
+    return Perturbation(points, met & batch.for_each_image(is_admissible, points, batch.given.task), margin)

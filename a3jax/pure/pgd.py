@@ -10,11 +10,12 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import without_torch
 from a3jax.core.threat import NormChoice, Threat
-from a3jax.kernels import Pgd, Task, UniformNoise, plans
-from a3jax.kernels.batch import Batch, streams
+from a3jax.kernels import Pgd, Task, UniformNoise
+from a3jax.kernels.plans import Choice
 from a3jax.pure import setting
 from a3jax.pure.inputs import Inputs, read_inputs
 from a3jax.pure.model import PureModel
+from a3jax.pure.restarts import PureSearch, streams
 
 
 def pgd(
@@ -65,13 +66,13 @@ def pgd(
     def projected(threat: Threat, point: jax.Array, task: Task) -> jax.Array:
         return threat.around(task.clean, task.mask).project(point, task.clean)
 
-    def search(batch: Batch, model: PureModel, inputs: Inputs) -> jax.Array:
-        first = None if start is None else batch.for_each_image(projected, inputs.start, batch.rows.task)
-        noise = plans.plan(lambda: UniformNoise() if random_start and start is None else None, batch.classes)
+    def search(batch: PureSearch, model: PureModel, inputs: Inputs) -> jax.Array:
+        first = None if start is None else batch.for_each_image(projected, inputs.start, batch.given.task)
+        noise = Choice.of(UniformNoise() if random_start and start is None else None).plan(batch.classes)
         # Only the last iterate is wanted, so the pass that would look at it is left out.
-        climb: Any = plans.plan(lambda: kernel, batch.classes)
+        climb: Any = Choice.of(kernel).plan(batch.classes)
         kernels, keys = [noise, climb._replace(has_trailing=False)], streams("pgd", range(1), 2)[0]
-        last = batch.run(batch.rows, jnp.arange(batch.size), kernels, keys, first).query.point
+        last = batch.run(batch.given, jnp.arange(batch.size), kernels, keys, first).rows.query.point
         return setting.rounded_inwards(batch, last)
 
     return setting.run(search, model, surrogate, inputs, functions)

@@ -16,15 +16,15 @@ from a3jax.core.goal import Goal
 from a3jax.core.images import check_label_range
 from a3jax.core.threat import TOLERANCE, Threat
 from a3jax.kernels import Query, Task
-from a3jax.kernels.batch import Batch, Rows
 from a3jax.kernels.observation import Observation
 from a3jax.pure.inputs import Inputs, widened
 from a3jax.pure.model import PureModel, Traced, trace
+from a3jax.pure.restarts import Given, PureSearch
 from a3jax.transforms import meshes
 
 T = TypeVar("T")
 # It must return arrays with a row for each image.
-Search = Callable[[Batch, PureModel, Inputs], T]
+Search = Callable[[PureSearch, PureModel, Inputs], T]
 
 
 def run(
@@ -81,14 +81,14 @@ def run(
     return jax.lax.stop_gradient(freed([weights for _, weights in whole], inputs))
 
 
-def rounded_inwards(batch: Batch, points: jax.Array) -> jax.Array:
+def rounded_inwards(batch: PureSearch, points: jax.Array) -> jax.Array:
     """Around 255, a pixel plus eps can round a hundred times as far outside the ball as it does in [0, 1]."""
 
     def one(threat: Threat, point: jax.Array, clean: jax.Array) -> jax.Array:
         outside = threat.length(point - clean) > threat.eps + TOLERANCE
         return jnp.where(outside, jnp.nextafter(point, clean), point)
 
-    return batch.for_each_image(one, points, batch.rows.task.clean)
+    return batch.for_each_image(one, points, batch.given.task.clean)
 
 
 def _batch(
@@ -96,7 +96,7 @@ def _batch(
     inputs: Inputs,
     functions: Sequence[losses.LossFunction],
     takes_groups: Callable[[int], bool],
-) -> Batch:
+) -> PureSearch:
     clean, goal, threat, mask, key, _ = inputs
     logits = model.logits(clean, key[-2:])
     has_classes: Any = True
@@ -119,8 +119,8 @@ def _batch(
     mask = None if mask is None else jnp.broadcast_to(mask, clean.shape)
     axes = type(threat)(0 if jnp.ndim(threat.eps) else None, Bounds(0, 0, None))
     threat = type(threat)(jnp.asarray(threat.eps, jnp.float32), widened(threat, clean))
-    rows = Rows(Task(clean, label, rivals, mask, target), goal, threat)
-    return Batch(observe, rows, axes, key, functions, takes_groups, logits)
+    rows = Given(Task(clean, label, rivals, mask, target), goal, threat)
+    return PureSearch(observe, rows, axes, key, functions, takes_groups, logits)
 
 
 def _classes_behind(given: Any, logits: jax.Array) -> tuple[jax.Array, Any]:
