@@ -228,9 +228,10 @@ jax.config.update("jax_enable_compilation_cache", False)
 from jax.experimental import serialize_executable
 del jax.extend.core.DebugInfo
 from a3jax.engine import devices, threads
-from a3jax.transforms.cpu import clients, options
+from a3jax.transforms import options
+from a3jax.transforms.cpu import clients
 from tests.linear import QUICK, Linear
-options.OPTIONS["model"]["xla_cpu_option_of_the_past"] = True
+options.ON_CPU["model"]["xla_cpu_option_of_the_past"] = True
 threads._HEAVY_WEIGHTS, linear = 0, Linear.make()
 for owner, name in ((serialize_executable, "deserialize_and_load"), (jaxlib.xla_client, "make_cpu_client")):
     delattr(owner, name)

@@ -183,7 +183,7 @@ def test_a_randomised_model_gets_a_new_key_at_each_step(linear):
         ({"attack": attacks.pgd(step_size=-1)}, "step_size must be one number that is not negative"),
         ({"eps": np.full(3, 0.1)}, "one for each of 60 images"),
         ({"eps": np.linspace(-1, 1, 60)}, "not negative"),
-        ({"model": lambda x: jax.nn.sigmoid(x.sum((1, 2, 3)))}, "logit or a probability"),
+        ({"model": lambda x: jnp.tanh(x.sum((1, 2, 3)))}, "logit or a probability"),
         ({"key": 0}, "jax.random.key"),
         ({"model": lambda x, train: x}, "second argument"),
     ],

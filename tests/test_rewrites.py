@@ -61,10 +61,18 @@ def test_large_patches():
     )
 
 
-@pytest.mark.parametrize(("size", "window"), [((8, 8), (2, 2)), ((7, 10), (2, 3))])
-def test_max_pools_with_ties_and_remainders(size, window):
+@pytest.mark.parametrize(
+    ("size", "window", "strides", "padding"),
+    [
+        ((8, 8), (2, 2), (2, 2), "VALID"),
+        ((7, 10), (2, 3), (2, 3), "VALID"),
+        ((8, 9), (3, 3), (2, 2), [(1, 1), (1, 1)]),
+        ((5, 8), (3, 2), (1, 3), "SAME"),
+    ],
+)
+def test_max_pools_with_ties_and_remainders(size, window, strides, padding):
     images = RNG.integers(0, 3, (2, *size, 3)).astype("f")
-    assert_same_both_ways(lambda x: nnx.max_pool(x, window, window), images)
+    assert_same_both_ways(lambda x: nnx.max_pool(x, window, strides, padding), images)
 
 
 def test_convolutions_in_loops_keep_the_fast_layout():

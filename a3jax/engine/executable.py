@@ -11,8 +11,8 @@ import jax
 
 from a3jax.engine.devices import MOST_THREADS, Devices, cores, out_of_memory
 from a3jax.transforms import unstable
-from a3jax.transforms.cpu.options import options_for
 from a3jax.transforms.meshes import outside_mesh
+from a3jax.transforms.options import options_for
 from a3jax.transforms.tracing import first_line
 
 _being_compiled: set["Executable"] = set()
@@ -25,7 +25,7 @@ class Executable:
         function: Written for one device.
         shared: The types of that argument.
         rows: The types of one device's share.
-        role: Which of the CPU's compiler options suit it. With None it gets XLA's defaults.
+        role: Which compiler options suit it: "model", "kernel", "weights", or None for the verdict.
         donated: The types of one device's share of a third argument, which a call may overwrite.
 
     Attributes:
@@ -95,7 +95,7 @@ class Executable:
 
     @outside_mesh()
     def _compile(self, devices: Devices) -> Any:
-        options = options_for(self.role) if self.role and devices.are_cpus else {}
+        options = options_for(devices.members[0], self.role)
         _being_compiled.add(self)
         try:
             lowered, self._lowered = self._lowered or self._lower(devices), None
@@ -103,7 +103,7 @@ class Executable:
                 compiled = self._compile_with(lowered, options)
         finally:
             _being_compiled.discard(self)
-        if options and devices == self.devices and len(devices) == 1:
+        if options and devices.are_cpus and devices == self.devices and len(devices) == 1:
             self._serialised = unstable.serialise(compiled)
         return compiled
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,11 +15,13 @@ from a3jax.engine.executable import Executable, types_of
 from a3jax.engine.model import over_draws
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query, mean_over_draws, observe, with_gradient_of
-from a3jax.transforms import frozen, precision, surrogates
-from a3jax.transforms.cpu import rewrites
+from a3jax.transforms import frozen, jaxprs, precision, surrogates, tokens
+from a3jax.transforms.accelerator import attention
+from a3jax.transforms.accelerator import rewrites as accelerator_rewrites
+from a3jax.transforms.cpu import rewrites as cpu_rewrites
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.precision import Precision
-from a3jax.transforms.tracing import KEY_TYPE, Program, TracedLoss, first_line
+from a3jax.transforms.tracing import KEY_TYPE, Program, first_line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +37,11 @@ class SearchPass:
     takes_log: bool
     for_cpu: bool
     targeted: bool = False
-    own_losses: tuple[TracedLoss, ...] = ()
+    own_losses: tuple[losses.OwnLoss, ...] = ()
     # The user's surrogate model, whose weights follow the model's, and whether it needs the logarithm.
     guide: Program | None = None
     guide_takes_log: bool = False
+    may_fuse_attention: bool = True
 
     @property
     def weights(self) -> tuple[Any, ...]:
@@ -67,11 +71,50 @@ class SearchPass:
         return mean_over_draws(over_draws(one_draw, self.devices.only(None), key, self.draws))
 
 
+def rewritten(
+    search_pass: SearchPass, *arguments: Any, notes: set[str], in_mesh: bool = False
+) -> tuple[Callable[..., Observation], list[frozen.Recipe]]:
+    """The pass in its fastest form, which takes the recipes' arrays in place of the weights.
+
+    Args:
+        arguments: The query, the goal and the key, or their types.
+        notes: Gets lines for the report.
+        in_mesh: Whether the arrays' types name a mesh. The weights are then taken as they are.
+    """
+    weights, device = search_pass.weights, search_pass.devices.members[0]
+    unprepared = [frozen.Recipe(place, aval=weight) for place, weight in enumerate(weights)]
+    fuses = search_pass.may_fuse_attention and attention.is_fused_on(device)
+
+    def leaner(program: Program | None) -> Any:
+        if program is None:
+            return None
+        jaxpr = program.jaxpr
+        if search_pass.precision is Precision.BFLOAT16 and fuses:
+            jaxpr = attention.fused(jaxpr, device, notes)
+        return dataclasses.replace(program, jaxpr=jaxpr if in_mesh else tokens.without_unread(jaxpr))
+
+    try:
+        function: Any = dataclasses.replace(
+            search_pass, program=leaner(search_pass.program), guide=leaner(search_pass.guide)
+        )
+        shape = search_pass.program.images.shape
+        function = precision.lowered(function, search_pass.precision, shape, emulate=search_pass.for_cpu)
+        rule = cpu_rewrites.rule_for(weights) if search_pass.for_cpu else accelerator_rewrites.faster_form
+        if in_mesh:
+            return jaxprs.rewritten(function, frozen.with_nothing_frozen(rule)), unprepared
+        return frozen.split(function, rule, weights, *arguments)
+    except Exception as error:  # the model can hold any operation, and JAX's internals can change
+        notes.add(
+            f"The search ran the model as it is, as rewriting it for speed failed ({first_line(error)})."
+        )
+        return search_pass, unprepared
+
+
 @functools.lru_cache(maxsize=128)
 @outside_mesh()
 def compile_pass(search_pass: SearchPass) -> tuple[Executable, tuple[frozen.Recipe, ...]]:
     """((the recipes' arrays, key), (query, goal)) to an observation."""
-    program, devices, notes = search_pass.program, search_pass.devices, set()
+    program, devices, notes = search_pass.program, search_pass.devices, set[str]()
     labels = np.zeros(program.images.shape[0], np.int32)
     rows = types_of(
         (
@@ -79,17 +122,7 @@ def compile_pass(search_pass: SearchPass) -> tuple[Executable, tuple[frozen.Reci
             Goal(labels, labels if search_pass.targeted else None),
         )
     )
-    weights = search_pass.weights
-    try:
-        shape = program.images.shape
-        function = precision.lowered(search_pass, search_pass.precision, shape, emulate=search_pass.for_cpu)
-        rule = rewrites.rule_for(weights) if search_pass.for_cpu else frozen.accelerator_rule
-        function, recipes = frozen.split(function, rule, weights, *rows, KEY_TYPE)
-    except Exception as error:  # the model can hold any operation, and JAX's internals can change
-        notes.add(
-            f"The search ran the model as it is, as rewriting it for speed failed ({first_line(error)})."
-        )
-        function, recipes = search_pass, [frozen.Recipe(i, aval=w) for i, w in enumerate(weights)]
+    function, recipes = rewritten(search_pass, *rows, KEY_TYPE, notes=notes)
 
     def search(shared: Any, rows: Any) -> Any:
         prepared, key = shared

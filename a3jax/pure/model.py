@@ -4,17 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from a3jax.core import keys, losses
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
+from a3jax.engine import passes
+from a3jax.engine.devices import Devices
 from a3jax.evaluation.inputs.admission import failure_on
 from a3jax.evaluation.inputs.binary import SAY_WHICH
 from a3jax.kernels import Query
-from a3jax.kernels.observation import Observation, observe, with_gradient_of
-from a3jax.transforms import frozen, jaxprs, precision, sigmoids, surrogates, tracing, unstable
-from a3jax.transforms.cpu import rewrites
+from a3jax.kernels.observation import Observation
+from a3jax.transforms import frozen, jaxprs, sigmoids, tracing, unstable
+from a3jax.transforms.accelerator import attention
+from a3jax.transforms.precision import Precision, at_highest
 
 # A model's jaxpr, which takes the weights, the images and a key, and those weights.
 Traced = tuple[Any, list[jax.Array]]
@@ -25,6 +29,11 @@ def trace(classifier: Classifier, images: Any, key: jax.Array) -> Traced:
         outputs = classifier(images, keys.fold(key[-2:]) if classifier.stochastic else None)
         return tracing.checked_logits(outputs, len(images))
 
+    def as_two_probabilities(images: jax.Array, key: jax.Array) -> jax.Array:
+        outputs = classifier(images, keys.fold(key[-2:]) if classifier.stochastic else None)
+        probability = jnp.asarray(outputs, jnp.float32).reshape(-1, 1)
+        return jnp.concatenate([1 - probability, probability], axis=1)
+
     try:
         closed = jax.make_jaxpr(model)(images, key)
     except InputError:
@@ -33,19 +42,25 @@ def trace(classifier: Classifier, images: Any, key: jax.Array) -> Traced:
         raise failure_on(images.shape[1:], error) from error
     jaxpr = jaxprs.without_constants(closed)
     if sigmoids.has_one_output(jaxpr) and not sigmoids.output_is_unbounded(jaxpr):
-        raise InputError(
-            "The model returns one number for each image, and not from a linear layer, so it may be a logit "
-            f"or a probability. {SAY_WHICH}"
-        )
-    return jaxpr, jax.lax.stop_gradient(list(closed.consts))
+        if not sigmoids.output_is_sigmoid(jaxpr):
+            raise InputError(
+                "The model returns one number for each image, and not from a linear layer or a sigmoid, so "
+                f"it may be a logit or a probability. {SAY_WHICH}"
+            )
+        closed = jax.make_jaxpr(as_two_probabilities)(images, key)
+    return jaxprs.without_constants(closed), jax.lax.stop_gradient(list(closed.consts))
 
 
 class PureModel:
     """The model and, if there is one, the surrogate whose gradients lead the search.
 
+    The search uses the logits behind a final softmax or sigmoid, unless the loss is the user's own.
+
     Args:
         trace_for: Both of them, traced for a batch like this one.
-        on_one_device: Whether it is outside any mesh, so that all the CPU's rewrites apply.
+        on_one_device: Whether it is outside any mesh, so that all the rewrites apply.
+        precision: That of the search.
+        draws: The keys behind each pass, if the model is randomised.
     """
 
     def __init__(
@@ -53,43 +68,60 @@ class PureModel:
         trace_for: Callable[[Any], list[Traced]],
         functions: Sequence[losses.LossFunction],
         on_one_device: bool,
+        precision: Precision = Precision.FLOAT32,
+        draws: int = 1,
     ) -> None:
         self._trace_for, self._on_one_device = trace_for, on_one_device
-        self._own_losses = [losses.own_loss(function) for function in functions]
+        self._precision, self._draws = precision, draws
+        self._own_losses = tuple(losses.own_loss(function) for function in functions)
+        self._devices = Devices.local()
 
     def logits(self, points: jax.Array, key: jax.Array) -> jax.Array:
-        """From the model as it is."""
+        """Those that the search climbs, from one draw and with nothing rewritten for speed."""
         jaxpr, weights = self._trace_for(points)[0]
-        return unstable.evaluate(jaxpr, *weights, points, key)[0]
+        return unstable.evaluate(self._behind_head(jaxpr), *weights, points, key)[0]
 
     def exact_logits(self, points: jax.Array, key: jax.Array) -> jax.Array:
-        """As the verdict takes them, without the TF32 or bfloat16 products that accelerators default to."""
+        """The model's own outputs, without the TF32 or bfloat16 products that accelerators default to."""
         jaxpr, weights = self._trace_for(points)[0]
-        return unstable.evaluate(jaxprs.rewrite(jaxpr, precision.at_highest), *weights, points, key)[0]
+        return unstable.evaluate(jaxprs.rewrite(jaxpr, at_highest), *weights, points, key)[0]
 
     def observe(self, query: Query, goal: Goal, key: jax.Array, gradient: bool, smooth: bool) -> Observation:
         traced = self._trace_for(query.point)[: 1 + gradient]
-        (own, own_weights), (leader, leader_weights) = traced[0], traced[-1]
-
-        def search(weights: Any, query: Query, goal: Goal, key: jax.Array) -> Observation:
-            def model(points: jax.Array) -> jax.Array:
-                leading = weights[len(weights) - len(leader_weights) :]
-                if smooth and gradient:
-                    led = surrogates.run(leader, leading, points, key, query.smoothing, query.widening)
-                else:
-                    (led,) = unstable.evaluate(leader, *leading, points, key)
-                if len(traced) == 1:
-                    return led
-                fixed = jax.lax.stop_gradient(points)
-                return with_gradient_of(
-                    unstable.evaluate(own, *weights[: len(own_weights)], fixed, key)[0], led
-                )
-
-            return observe(model, query, goal, gradient, self._own_losses)
-
+        program, *guides = (self._program(jaxpr) for jaxpr, _ in traced)
+        search_pass = passes.SearchPass(
+            program=program,
+            devices=self._devices,
+            gradient=gradient,
+            smooth=smooth and gradient,
+            precision=self._precision if gradient else self._precision.for_forward_passes,
+            draws=self._draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
+            takes_log=False,
+            for_cpu=self._devices.are_cpus,
+            own_losses=self._own_losses,
+            guide=next(iter(guides), None),
+            # The caller's jit may spread the batch over devices, which cuDNN's token counts don't follow.
+            may_fuse_attention=self._on_one_device and (self._devices.are_cpus or jax.device_count() == 1),
+        )
+        notes: set[str] = set()
+        search, recipes = passes.rewritten(
+            search_pass, query, goal, key, notes=notes, in_mesh=not self._on_one_device
+        )
+        if attention.FUSED in notes:  # nor do they follow vmap
+            search = jax.custom_batching.sequential_vmap(search)
+        # What depends on the weights alone is the same at every step, so XLA can take it out of the loop.
         weights = [weight for _, each in traced for weight in each]
-        if self._on_one_device and jax.default_backend() == "cpu":
-            # What depends on the weights alone is the same at every step, so XLA takes it out of the loop.
-            search, recipes = frozen.split(search, rewrites.rule_for(weights), weights, query, goal, key)
-            return search([frozen.compute(recipe, weights) for recipe in recipes], query, goal, key)
-        return rewrites.tuned(search)(weights, query, goal, key)
+        return search([frozen.compute(recipe, weights) for recipe in recipes], query, goal, key)
+
+    def _program(self, jaxpr: Any) -> tracing.Program:
+        jaxpr = self._behind_head(jaxpr)
+        if self._precision is Precision.FLOAT32 and not self._devices.are_cpus:
+            jaxpr = jaxprs.rewrite(jaxpr, at_highest)
+        return tracing.unnamed(jaxpr)
+
+    def _behind_head(self, jaxpr: Any) -> Any:
+        return jaxpr if self._own_losses else sigmoids.without_sigmoid_or_softmax(jaxpr) or jaxpr
+
+
+def _reads_key(jaxpr: Any) -> bool:
+    return any(var is jaxpr.invars[-1] for equation in jaxprs.pruned(jaxpr).eqns for var in equation.invars)

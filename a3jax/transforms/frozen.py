@@ -77,21 +77,8 @@ def compute(recipe: Recipe, weights: Sequence[jax.Array]) -> Any:
     return jaxprs.apply(recipe.source, [compute(part, weights) for part in recipe.inputs])[0]
 
 
-def accelerator_rule(equation: Any, is_frozen: tuple[bool, ...]) -> Callable[..., Any] | None:
-    """Keeps a strided layer's gradient in the form that XLA hands to cuDNN's own kernel for it.
-
-    XLA knows that gradient by a flip of the kernel just before it. With the flip done beforehand, it would
-    convolve an input that is mostly zeros.
-    """
-    if equation.primitive.name != "conv_general_dilated" or set(equation.params["lhs_dilation"]) <= {1}:
-        return None
-    taps = equation.params["dimension_numbers"].rhs_spec[2:]
-
-    def convolve(cotangent: jax.Array, kernel: jax.Array) -> Any:
-        unflipped = jax.lax.optimization_barrier(jax.lax.rev(kernel, taps))
-        return equation.primitive.bind(cotangent, jax.lax.rev(unflipped, taps), **equation.params)
-
-    return convolve if is_frozen[1] else None
+def with_nothing_frozen(rule: Rule) -> jaxprs.Rule:
+    return lambda equation: rule(equation, (False,) * len(equation.invars))
 
 
 class _Splitter:
@@ -133,7 +120,7 @@ class _Splitter:
             replacement = self._rule(equation, tuple(isinstance(value, Recipe) for value in inputs))
             if call := replacement and jaxprs.as_call(equation, replacement):
                 return self._results(call, inputs, replace=False)
-            equation = jaxprs.rewrite_within(equation, lambda e: self._rule(e, (False,) * len(e.invars)))
+            equation = jaxprs.rewrite_within(equation, with_nothing_frozen(self._rule))
         outputs = [core.Var(var.aval) for var in equation.outvars]
         self.equations.append(equation.replace(invars=list(map(self.live, inputs)), outvars=outputs))
         return outputs

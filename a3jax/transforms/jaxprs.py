@@ -65,6 +65,17 @@ def edited(program: Any, **changes: Any) -> Any:
     return program.replace(jaxpr=program.jaxpr.replace(**changes))
 
 
+def pruned(program: Any) -> Any:
+    """Without the equations whose results nothing reads."""
+    needed = {var for var in bare(program).outvars if not isinstance(var, core.Literal)}
+    kept = []
+    for equation in reversed(program.eqns):
+        if equation.effects or not needed.isdisjoint(equation.outvars):
+            needed.update(var for var in equation.invars if not isinstance(var, core.Literal))
+            kept.append(equation)
+    return edited(program, eqns=kept[::-1])
+
+
 def without_constants(program: Any) -> Any:
     """A bare jaxpr that takes the program's constants as its first arguments."""
     jaxpr = bare(program)
@@ -98,9 +109,8 @@ def with_inner_programs(equation: Any, change: Callable[[Any], Any]) -> Any:
 
 def as_call(equation: Any, function: Callable[..., Any]) -> Any | None:
     """An equation that calls `function` in this one's place, if their types agree."""
-    inputs = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]
-    (call,) = jax.make_jaxpr(jax.jit(function))(*inputs).eqns
-    # Types can also carry a sharding, which the function would drop.
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in equation.invars)).eqns
+    # Types can also carry a sharding, which the function may change.
     if _types(call) != _types(equation):
         return None
     return call.replace(invars=equation.invars, outvars=equation.outvars)
@@ -136,6 +146,11 @@ def inlined(program: Any) -> Any:
         is_call = equation.primitive.name in CALLS
         return interpret(inner_programs(equation)[0], inputs, step) if is_call else apply(equation, inputs)
 
+    return reinterpreted(program, step)
+
+
+def reinterpreted(program: Any, step: Callable[[Any, list[Any]], Sequence[Any]]) -> Any:
+    """A program without constants, traced again with `step` for each equation. See `interpret`."""
     types = [plain_type(var.aval) for var in program.invars]
     closed = jax.make_jaxpr(lambda *inputs: interpret(program, inputs, step))(*types)
     return program if closed.consts else without_constants(closed)

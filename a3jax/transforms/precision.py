@@ -1,11 +1,13 @@
 """A model's convolutions and matrix products in the number formats that accelerators multiply fastest.
 
-Everything between the products stays in float32. Only the search is rewritten, and never the verdict.
+What lies between the products is computed in float32, but for the sums along a large network's skip
+connections, which have to be stored. Only the search is rewritten, and never the verdict.
 """
 
 import enum
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +25,34 @@ class Precision(enum.StrEnum):
     TF32 = "tf32"  # on a TPU, three passes of bfloat16, which is more exact
     FLOAT32 = "float32"
 
+    @property
+    def for_forward_passes(self) -> "Precision":
+        """A pass without a gradient ends a try or steers a black-box search, so its logits must be close."""
+        return Precision.TF32 if self is Precision.BFLOAT16 else self
 
+
+BFLOAT16_CAPABILITY = 8.0  # the A100's. TF32 came with it too
 _MANTISSA_BITS = {Precision.BFLOAT16: 7, Precision.TF32: 10}
+_SUMS = ("add", "add_any")
+_LARGE_LAYER = 1 << 15  # entries for each image. Rounding a smaller one's sums would save no time
+
+
+def offered_by(device: Any) -> tuple[Precision, ...]:
+    """The precisions that a device multiplies in, from the fastest. A T4 or a V100 has only float32."""
+    if device.platform == "cpu" or 0 < cuda_capability(device) < BFLOAT16_CAPABILITY:
+        return (Precision.FLOAT32,)
+    return tuple(Precision)
+
+
+def cuda_capability(device: Any) -> float:
+    """An NVIDIA GPU's compute capability, and 0 for any other device. AMD's have a name in its place."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return float(capability) if capability[:1].isdigit() else 0.0
+
+
+def rounded(array: jax.Array, precision: Precision = Precision.BFLOAT16) -> jax.Array:
+    """In float32 still. XLA would be free to drop a cast and its undoing."""
+    return lax.reduce_precision(array, exponent_bits=8, mantissa_bits=_MANTISSA_BITS[precision])
 
 
 def lowered(
@@ -38,18 +66,31 @@ def lowered(
     """
     if precision is Precision.FLOAT32:
         return function
-    earlier_products = itertools.count()
+    earlier_products, rounded_shapes = itertools.count(), set()
+    large_layer = _LARGE_LAYER * math.prod(images_shape[:1])
 
     def rule(equation: Any) -> Callable[..., Any] | None:
-        operands = [var.aval for var in equation.invars]
-        if equation.primitive.name not in jaxprs.PRODUCTS or any(x.dtype != jnp.float32 for x in operands):
+        name, operands = equation.primitive.name, [var.aval for var in equation.invars]
+        if name not in (*jaxprs.PRODUCTS, *_SUMS) or any(x.dtype != jnp.float32 for x in operands):
             return None
         # In bfloat16 a bright pixel moves in steps of 1/256, which would swallow a small perturbation.
-        reads_pixels = not next(earlier_products) or sorted(operands[0].shape) == sorted(images_shape)
-        product = _emulated_product if emulate else _product
-        return functools.partial(product, equation, Precision.TF32 if reads_pixels else precision)
+        reads_pixels = sorted(operands[0].shape) == sorted(images_shape)
+        if name in _SUMS:
+            is_residual = operands[0].shape == operands[1].shape and operands[0].shape in rounded_shapes
+            return functools.partial(_sum, emulate) if is_residual and not reads_pixels else None
+        own = Precision.TF32 if not next(earlier_products) or reads_pixels else precision
+        result = equation.outvars[0].aval
+        if own is Precision.BFLOAT16 and _returns_bfloat16(equation) and result.size >= large_layer:
+            rounded_shapes.add(result.shape)
+        return functools.partial(_emulated_product if emulate else _product, equation, own)
 
     return jaxprs.rewritten(function, rule)
+
+
+def _sum(emulate: bool, first: jax.Array, second: jax.Array) -> jax.Array:
+    if emulate:
+        return rounded(rounded(first) + rounded(second))
+    return (first.astype(jnp.bfloat16) + second.astype(jnp.bfloat16)).astype(jnp.float32)
 
 
 def _product(equation: Any, precision: Precision, *operands: jax.Array) -> jax.Array:
@@ -57,23 +98,23 @@ def _product(equation: Any, precision: Precision, *operands: jax.Array) -> jax.A
         return equation.primitive.bind(
             *operands, **equation.params | {"precision": (lax.Precision.HIGH,) * 2}
         )
-    result = jnp.bfloat16 if _is_convolution(equation) else jnp.float32
+    result = jnp.bfloat16 if _returns_bfloat16(equation) else jnp.float32
     params = equation.params | {"precision": None, "preferred_element_type": jnp.dtype(result)}
     return equation.primitive.bind(*(x.astype(jnp.bfloat16) for x in operands), **params).astype(jnp.float32)
 
 
 def _emulated_product(equation: Any, precision: Precision, *operands: jax.Array) -> jax.Array:
-    # Not by a cast and back, which XLA is free to drop.
-    rounded = functools.partial(
-        lax.reduce_precision, exponent_bits=8, mantissa_bits=_MANTISSA_BITS[precision]
-    )
-    result = equation.primitive.bind(*map(rounded, operands), **equation.params)
-    return rounded(result) if precision is Precision.BFLOAT16 and _is_convolution(equation) else result
+    result = equation.primitive.bind(*(rounded(x, precision) for x in operands), **equation.params)
+    return rounded(result) if precision is Precision.BFLOAT16 and _returns_bfloat16(equation) else result
 
 
-def _is_convolution(equation: Any) -> bool:
-    """On a GPU, a convolution must also return bfloat16, or XLA turns its operands back into float32."""
-    return equation.primitive.name == "conv_general_dilated"
+def _returns_bfloat16(equation: Any) -> bool:
+    """All do but a matrix product that gives one vector for each image, as the last layer does.
+
+    On a GPU a convolution has to, or XLA turns its operands back into float32.
+    """
+    long_axes = sum(length > 1 for length in equation.outvars[0].aval.shape[1:])
+    return equation.primitive.name == "conv_general_dilated" or long_axes > 1
 
 
 def at_highest(equation: Any) -> Callable[..., Any] | None:

@@ -16,6 +16,7 @@ from a3jax.core.solvers import TINY
 
 # A large layer's scale is estimated from a part of it. A prime stride meets every channel.
 _SAMPLED_FROM, _SAMPLE_STRIDE = 2048, 13
+_LONG_ROW = 1024
 _MASKED = -1e6  # attention masks add a number below this to their logits
 
 
@@ -29,19 +30,30 @@ def reach(values: jax.Array, width: jax.Array, *, two_sided: bool = False) -> ja
     axis = values.shape.index(len(width)) if len(width) in values.shape[:2] else 0
     if not values.ndim or values.shape[axis] % len(width):
         return jnp.zeros(())
-    sample = jnp.moveaxis(values, axis, 0).reshape(len(width), -1)
-    sample = sample[:, :: _SAMPLE_STRIDE if sample.shape[1] > _SAMPLED_FROM else 1]
+    if values.ndim > 2 and values.shape[-1] >= _LONG_ROW:
+        # A GPU reduces long rows in the kernel that applies the activation, without reading them again.
+        moments = [
+            _by_image(rows, axis, width) for rows in ((values**2).mean(-1), values.min(-1), values.max(-1))
+        ]
+    else:
+        sample = _by_image(values, axis, width)
+        sample = sample[:, :: _SAMPLE_STRIDE if sample.shape[1] > _SAMPLED_FROM else 1]
+        moments = [sample**2, sample, sample]
     # One reduction compiles in a fifth of the time of three.
     squares, least, most = lax.reduce(
-        (sample**2, sample, sample),
+        tuple(moments),
         (np.float32(0), np.float32(np.inf), np.float32(-np.inf)),
         lambda a, b: (a[0] + b[0], jnp.minimum(a[1], b[1]), jnp.maximum(a[2], b[2])),
         (1,),
     )
-    scale = jnp.sqrt(squares / sample.shape[1])
+    scale = jnp.sqrt(squares / moments[0].shape[1])
     usable = jnp.isfinite(scale) & (((least < 0) & (most > 0)) | (not two_sided))
     delta = jnp.repeat(jnp.where(usable, width * scale, 0), values.shape[axis] // len(width))
     return delta.reshape(-1, *[1] * (values.ndim - 1 - axis))
+
+
+def _by_image(values: jax.Array, axis: int, width: jax.Array) -> jax.Array:
+    return jnp.moveaxis(values, axis, 0).reshape(len(width), -1)
 
 
 def per_unit(values: jax.Array, delta: jax.Array) -> jax.Array:

@@ -67,6 +67,15 @@ def without_sigmoid(program: Any) -> Any | None:
     return None if edits is None else _with_edits(program, edits)
 
 
+def without_sigmoid_or_softmax(program: Any) -> Any | None:
+    """The same, and also for a softmax of any number of classes, which leaves its logits plus a constant."""
+    value = output = _output(program)
+    while value.operation in ("convert_element_type", "copy", "sharding_constraint"):
+        value = value.inputs[0]
+    edits = _straightening(output) or _straightened_softmax(value)
+    return None if edits is None else _with_edits(program, edits)
+
+
 def _output(program: Any) -> _Value:
     weights = jaxprs.bare(program).invars[:-2]
     images, key = _Value(unbounded=True), _Value()
@@ -115,13 +124,12 @@ def _straightening(value: _Value) -> _Edits | None:
     if (clipped := _clipped_operand(value)) is not None:
         edits = _straightening(value.inputs[clipped])
         return edits and edits | {value.place: lambda *operands: _unchanged(operands[clipped])}
-    if value.operation == "custom_jvp_call" and jaxprs.is_softmax_call(value.equation) and _is_pair(value):
-        return {value.place: lambda logits: logits + (1 - logits.sum(-1, keepdims=True)) / 2}
-    return _straightened_fraction(value)
+    is_pair = value.equation is not None and value.equation.outvars[0].aval.shape[1:] == (2,)
+    return _straightened_fraction(value) or (_straightened_softmax(value) if is_pair else None)
 
 
 def _straightened_fraction(value: _Value) -> _Edits | None:
-    """For 1 / (1 + exp(-z)), exp(z) / (1 + exp(z)) and a softmax of two classes."""
+    """For 1 / (1 + exp(-z)) and exp(z) / (1 + exp(z))."""
     is_reciprocal = value.operation == "integer_pow" and value.equation.params["y"] == -1
     if not (is_reciprocal or value.operation == "div"):
         return None
@@ -131,10 +139,23 @@ def _straightened_fraction(value: _Value) -> _Edits | None:
             return {below.place: _unchanged, value.place: lambda *operands: 1 - operands[-1] / 2}
         if above is below:
             return {below.place: _unchanged, value.place: lambda z, _: (1 + z) / 2}
-    is_total = (offset, scale, below.operation) == (0, 1, "reduce_sum") and below.inputs[0] is above
-    if is_total and above.operation == "exp" and _is_pair(above):
-        return {above.place: _unchanged, value.place: lambda logits, total: logits + (1 - total) / 2}
     return None
+
+
+def _straightened_softmax(value: _Value) -> _Edits | None:
+    if value.operation == "custom_jvp_call" and jaxprs.is_softmax_call(value.equation):
+        return {value.place: lambda logits: logits + (1 - logits.sum(-1, keepdims=True)) / logits.shape[-1]}
+    if value.operation != "div":
+        return None
+    above, (offset, scale, below) = value.inputs[0], _as_affine(value.inputs[1])
+    if (above.operation, offset, scale, below.operation) != ("exp", 0, 1, "reduce_sum"):
+        return None
+    if below.inputs[0] is not above or tuple(below.equation.params["axes"]) != (1,):
+        return None
+    return {
+        above.place: _unchanged,
+        value.place: lambda logits, total: logits + (1 - total) / logits.shape[1],
+    }
 
 
 def _as_affine(value: _Value) -> tuple[float, float, _Value]:
@@ -173,10 +194,6 @@ def _clipped_operand(value: _Value) -> int | None:
     return limits.index(None) if [limit < 0.5 for limit in known] == is_floor and 0.5 not in known else None
 
 
-def _is_pair(value: _Value) -> bool:
-    return bool(value.equation.outvars[0].aval.shape[1:] == (2,))
-
-
 def _unchanged(array: jax.Array) -> jax.Array:
     return array * 1  # JAX would drop the output of a call that only returns its argument
 
@@ -186,7 +203,7 @@ def _with_edits(program: Any, edits: _Edits) -> Any:
     for position in {place[0] for place in edits}:
         equation = equations[position]
         if (position,) in edits:
-            types = [jaxprs.plain_type(var.aval) for var in equation.invars]
+            types = [var.aval for var in equation.invars]
             (call,) = jax.make_jaxpr(jax.jit(edits[position,]))(*types).eqns
             equations[position] = call.replace(invars=equation.invars, outvars=equation.outvars)
         else:

@@ -29,6 +29,7 @@ _UNARY = dict.fromkeys(("round", "floor", "ceil"), 0.5) | dict.fromkeys(
 )
 _REARRANGING = {"broadcast_in_dim", "reshape", "transpose", "squeeze", "slice", "rev", "copy", "copy_p"}
 _BRIDGE_LENGTH = 8  # equations
+_EXEMPT = "without_surrogates"
 _PLUMBING = {"jit", "broadcast_in_dim", "convert_element_type"}
 
 
@@ -71,6 +72,12 @@ def run(
     return _Interpreter(images, smoothing, widening).outputs(jaxpr, weights, key)
 
 
+def exempt(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a function that is about to be jitted as one that keeps its true derivative."""
+    function.__name__ = _EXEMPT
+    return function
+
+
 def replaced(jaxpr: Any) -> frozenset[str]:
     """The names of the model's operations that get a surrogate. It raises if they give no gradient."""
     names: set[str] = set()
@@ -105,6 +112,8 @@ class _Interpreter:
         name, arrays = equation.primitive.name, [value.array for value in inputs]
         if not any(value.varies for value in inputs):
             return list(map(_Value, jaxprs.apply(equation, arrays)))
+        if equation.params.get("name") == _EXEMPT:
+            return [_Value(array, True) for array in jaxprs.apply(equation, arrays)]
         if name in jaxprs.CALLS or _is_relu_or_softmax(equation):
             return self._run(jaxprs.inner_programs(equation)[0], inputs)
         if name in ("scan", "cond"):

@@ -103,10 +103,11 @@ def as_two_logits(logit: jax.Array) -> jax.Array:
 def variant(program: Program, jaxpr: Any, name: str) -> Program:
     """The same model traced again, as for another batch size. `name` says how this trace differs."""
     signature = f"{program.signature} {name}"
-    return dataclasses.replace(_unnamed(jaxpr), signature=signature, callbacks=program.callbacks)
+    return dataclasses.replace(unnamed(jaxpr), signature=signature, callbacks=program.callbacks)
 
 
-def _unnamed(jaxpr: Any) -> Program:
+def unnamed(jaxpr: Any) -> Program:
+    """A program with no signature, which therefore can't be a key to compiled code."""
     *weights, images, _ = (jaxprs.plain_type(var.aval) for var in jaxpr.invars)
     return Program("", jaxpr, tuple(weights), images, jaxpr.outvars[0].aval.shape[1])
 
@@ -114,7 +115,7 @@ def _unnamed(jaxpr: Any) -> Program:
 @outside_mesh()
 def make_program(jaxpr: Any) -> Program:
     """Names a traced model by what it computes. Its derivative rules count too."""
-    program = _unnamed(jaxpr)
+    program = unnamed(jaxpr)
     weights, images = list(program.weights), program.images
 
     def forward(weights: Any, images: jax.Array, key: jax.Array) -> jax.Array:
@@ -139,8 +140,8 @@ def make_program(jaxpr: Any) -> Program:
     )
 
 
-def _signature(traced: Any) -> str:
-    digest = hashlib.sha256(traced.lower().as_text().encode())
+def _signature(traced: Any, platforms: tuple[str, ...] | None = None) -> str:
+    digest = hashlib.sha256(traced.lower(lowering_platforms=platforms).as_text().encode())
     # The lowered text may omit array literals.
     for equation in jaxprs.equations(traced.jaxpr):
         for var in equation.invars:
@@ -176,8 +177,9 @@ def traced_loss(function: losses.LossFunction, classes: int, targeted: bool, one
 
 
 def signature_of(closed: Any) -> str:
-    """A hash of what a small traced function computes."""
-    return _signature(jax.jit(core.jaxpr_as_fun(closed)).trace(*map(jaxprs.plain_type, closed.in_avals)))
+    """A hash of what a small traced function computes. It is the same on any hardware."""
+    traced = jax.jit(core.jaxpr_as_fun(closed)).trace(*map(jaxprs.plain_type, closed.in_avals))
+    return _signature(traced, ("cpu",))
 
 
 def first_line(error: Exception) -> str:

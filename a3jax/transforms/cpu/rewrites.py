@@ -5,7 +5,6 @@ change a verdict.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from a3jax.transforms import frozen, jaxprs
+from a3jax.transforms import frozen, pooling
 from a3jax.transforms.cpu import winograd
 
 Padding = Sequence[tuple[int, int]]
@@ -29,11 +28,6 @@ _WINOGRAD_CHANNELS = 32
 _WINOGRAD_WEIGHTS = 64 << 20  # whose transforms, one for each direction, take 2 GB
 
 _native = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
-
-
-def tuned(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` in the form that suits the default backend."""
-    return jaxprs.rewritten(function, faster_form) if jax.default_backend() == "cpu" else function
 
 
 def rule_for(weights: Sequence[Any]) -> frozen.Rule:
@@ -55,11 +49,7 @@ def faster_form(equation: Any, transforms_kernel: bool = False) -> Callable[...,
             if params["batch_group_count"] == 1
             else None
         )
-    if name == "select_and_scatter_add" and params["select_prim"] is lax.ge_p:
-        tiles = params["window_dimensions"] == params["window_strides"]
-        if tiles and not any(map(any, params["padding"])) and max(params["window_dimensions"]) <= 4:
-            return functools.partial(_unpool, params["window_dimensions"])
-    return None
+    return pooling.faster_gradient(equation)
 
 
 def _convolution(
@@ -201,20 +191,3 @@ def _multiply_then_shift(images: jax.Array, kernel: jax.Array, padding: Padding)
         for y, x in np.ndindex(height, width)
     ]
     return functools.reduce(jnp.add, shifted)
-
-
-def _unpool(window: Sequence[int], cotangent: jax.Array, inputs: jax.Array) -> jax.Array:
-    """The gradient of a max pool whose windows tile the input: each goes to its window's first maximum."""
-    covered = [count * size for count, size in zip(cotangent.shape, window, strict=True)]
-    split = [length for pair in zip(cotangent.shape, window, strict=True) for length in pair]
-    tiles = lax.slice(inputs, [0] * inputs.ndim, covered).reshape(split)
-    within = tuple(range(1, tiles.ndim, 2))
-    places = list(itertools.product(*map(range, window)))
-    candidates = [tiles[tuple(itertools.chain(*((slice(None), i) for i in place)))] for place in places]
-    best, winner = candidates[0], jnp.zeros(cotangent.shape, jnp.int32)
-    for number, candidate in enumerate(candidates[1:], 1):
-        best, winner = jnp.maximum(best, candidate), jnp.where(candidate > best, number, winner)
-    numbers = jnp.arange(len(places), dtype=jnp.int32).reshape([n for size in window for n in (1, size)])
-    spread = jnp.where(jnp.expand_dims(winner, within) == numbers, jnp.expand_dims(cotangent, within), 0)
-    rest = [(0, full - part) for full, part in zip(inputs.shape, covered, strict=True)]
-    return jnp.pad(spread.reshape(covered), rest)

@@ -1,9 +1,11 @@
-"""The options with which XLA compiles the search on a CPU. The verdict always gets XLA's defaults."""
+"""The options with which XLA compiles each kind of program."""
 
 import platform
 from typing import Any
 
 import jax
+
+from a3jax.transforms.precision import cuda_capability
 
 _COMMON: dict[str, Any] = {
     # Whole programs already compile side by side.
@@ -18,7 +20,7 @@ if platform.machine() == "x86_64":
 # Where XLA still has it, this compiles small programs in half the time, and they run no slower.
 _OLDER_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
-OPTIONS: dict[str, dict[str, Any]] = {
+ON_CPU: dict[str, dict[str, Any]] = {
     # With its barriers removed, XLA computes a residual network's sums again for each layer that reads them.
     "model": _COMMON | {"xla_disable_hlo_passes": "cse_barrier_expander"},
     "kernel": _COMMON | _OLDER_GENERATOR,
@@ -26,8 +28,23 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "weights": _COMMON | _OLDER_GENERATOR | {"xla_backend_optimization_level": 0},
 }
 
+# Compiling and tuning Triton's kernels takes most of a transformer's start, and cuBLAS is as fast.
+_CUDA: dict[str, Any] = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_disable_hlo_passes": "triton-softmax-rewriter",
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
+# This level times cuDNN's kernels without comparing their results, so it is not for the verdict.
+# Level 0 would pick kernels that are hundreds of times slower.
+_CUDA_SEARCH = _CUDA | {"xla_gpu_autotune_level": 1}
 
-def options_for(role: str) -> dict[str, Any]:
-    """They don't override a user's wish for quick compilation, `jax_disable_most_optimizations`."""
+
+def options_for(device: Any, role: str | None) -> dict[str, Any]:
+    """The verdict has no role. On a CPU it gets XLA's defaults, as everything does on a TPU."""
+    if cuda_capability(device):
+        return _CUDA_SEARCH if role else _CUDA
+    if device.platform != "cpu" or not role:
+        return {}
+    # They don't override a user's wish for quick compilation.
     quick = jax.config.values["jax_disable_most_optimizations"]
-    return OPTIONS[role] | ({"xla_backend_optimization_level": 0} if quick else {})
+    return ON_CPU[role] | ({"xla_backend_optimization_level": 0} if quick else {})

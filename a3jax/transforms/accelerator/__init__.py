@@ -1,0 +1,1 @@
+"""Faster forms of a model's operations for GPUs and TPUs."""
