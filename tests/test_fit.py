@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import a3jax
+from a3jax.cli.main import main
 from a3jax.evaluation.checks import fit
 from tests.linear import QUICK, Linear, codes, suggestions
 
@@ -137,3 +138,22 @@ def test_21000_classes_are_checked_in_little_memory(count, spoil):
     mended = eval(suggestions(refusal)[-1], {"labels": labels, "error": refusal.value})
     assert np.mean(mended == truth) > 0.9
     assert len(str(refusal.value)) < 600
+
+
+def test_a_model_that_really_swaps_two_classes_is_evaluated_on_request(tmp_path, capsys):
+    swapped = Linear(LINEAR.params, LINEAR.images, np.array([1, 0, 3, 2, *range(4, 10)])[LINEAR.labels])
+    with pytest.raises(a3jax.InputError, match="trust_labels=True"):
+        swapped.evaluate(eps=0.03, attack=QUICK)
+    report = swapped.evaluate(eps=0.03, attack=QUICK, trust_labels=True)
+    swapped.assert_exact(report)
+    assert "data-may-not-fit" not in codes(report)
+    assert a3jax.check(swapped.model, swapped.images, swapped.labels, eps=0.03, trust_labels=True)
+
+    np.savez(tmp_path / "test.npz", images=swapped.images, labels=swapped.labels)
+    command = ["evaluate", f"--model={__name__}:load", f"--data={tmp_path / 'test.npz'}", "--eps=0"]
+    assert [main(command), main([*command, "--trust_labels"])] == [1, 0]
+    assert "--trust_labels" in capsys.readouterr().err
+
+
+def load():
+    return LINEAR.model

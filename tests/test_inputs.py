@@ -142,6 +142,15 @@ def test_a_radius_that_covers_the_box_is_flagged(linear):
     assert codes(linear.evaluate(norm="L2", eps=128, attack=QUICK)) == {"eps-covers-everything"}
 
 
+@pytest.mark.parametrize(("side", "expected"), [(1, set()), (4, {"eps-covers-everything"})])
+def test_an_unlimited_change_within_a_mask_is_not_flagged(linear, side, expected):
+    mask = np.zeros((4, 4, 1), bool)
+    mask[:side, :side] = True
+    report = linear.evaluate(eps=1, mask=mask, attack=QUICK)
+    np.testing.assert_array_equal(report.robust, linear.worst_margins("Linf", 1, mask=mask) < 0)
+    assert codes(report) == expected
+
+
 def test_plain_functions_linen_and_params_with_other_leaves(linear):
     variables = {"params": {"kernel": linear.params["w"], "bias": linear.params["b"]}}
     models = [
