@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import a3jax
-from a3jax import data, demo, zoo
+from a3jax import data, demo, hub, zoo
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.transforms.tracing import first_line
@@ -36,6 +36,11 @@ DATA_OPTIONS = tuple(dict.fromkeys(_FILE_OPTIONS + _DATASET_OPTIONS + _CORRUPTED
 
 def runs_code(model: str) -> bool:
     return ":" in model
+
+
+def reads_data_its_own_way(source: Source) -> bool:
+    """Whether the model supplies settings such as the preprocessing."""
+    return bool(find_entry(source)) or hub.is_name(source.get("model"))
 
 
 def find_entry(source: Source, norm: str | None = None) -> zoo.Entry | None:
@@ -67,6 +72,11 @@ def check_model(source: Source) -> None:
     """Refuses model flags that can't work, and reads no file."""
     if not (name := source.get("model")):
         raise InputError("--model is missing. Give it as in --model=Carmon2019Unlabeled.")
+    if hub.is_name(name):
+        hub.Repository(name)
+        if unused := pick(source, ("checkpoint", "checkpoint_key")):
+            raise InputError(f"--model={name} has its own weights. Leave --{min(unused)} out.")
+        return
     for suffixes, description in _OTHER_FORMATS.items():
         if name.lower().endswith(suffixes):
             raise InputError(
@@ -106,7 +116,8 @@ def check_model(source: Source) -> None:
                 f"Unknown model {name!r}. Did you mean {nearest[0]!r}? See: a3jax zoo"
             ) from error
         raise InputError(
-            f"{error}\nA model may also be a name in `a3jax zoo`, or module:function."
+            f"{error}\nA model may also be a name in `a3jax zoo`, timm/NAME, hf/OWNER/NAME or "
+            "module:function."
         ) from error
     if "checkpoint" not in source:
         raise InputError(f"--model={name} is an architecture. Give its weights with --checkpoint=FILE.")
@@ -118,6 +129,8 @@ def load_model(source: Source, image_shape: tuple[int, ...] | None = None) -> Mo
     name = source["model"]
     if name == DEMO:
         return demo.load_model()
+    if hub.is_name(name):
+        return hub.load_model(name, image_shape, channels_first=_has_channels_first(image_shape or ()))
     if runs_code(name):
         return _in_jax(_call_loader(name, source.get("checkpoint")), image_shape)
     if entry := find_entry(source):
@@ -131,15 +144,22 @@ def load_model(source: Source, image_shape: tuple[int, ...] | None = None) -> Mo
 
 
 def load_data(source: Source) -> data.Labelled:
-    """A zoo entry supplies the data set and the preprocessing that the flags leave open."""
+    """A zoo entry or a model from the hub supplies the settings that the flags leave open."""
     entry, n = find_entry(source), source.get("n")
     usual: Source = {"preprocessing": entry.preprocessing, "channels": 3} if entry else {}
+    named: Source = {}
+    if hub.is_name(source.get("model")):
+        published = hub.look_up(source["model"])
+        usual, named = {"preprocessing": published.pixels, "channels": 3}, {"classes": published.classes}
     if "data" in source:
         if "dataset" in source and not entry:
             raise InputError("Give --data or --dataset, not both. A data set's folder goes in --data_dir.")
         path = demo.DIGITS if source["data"] == DEMO else source["data"]
-        options = (usual if Path(path).is_dir() else {}) | _only(source, _FILE_OPTIONS, "--data")
-        return data.load_files(path, n, **options)
+        if Path(path).is_dir():
+            usual |= named
+        else:
+            usual = named if "labels" in source else {}
+        return data.load_files(path, n, **usual | _only(source, _FILE_OPTIONS, "--data"))
 
     dataset = source.get("dataset") or (entry and entry.dataset)
     if not dataset:
@@ -148,6 +168,8 @@ def load_data(source: Source) -> data.Labelled:
         options = _only(source, _CORRUPTED_OPTIONS, "corrupted images")
         if not {"corruption", "severity"} <= set(options):
             raise InputError("Corrupted images need both flags, as in --corruption=fog --severity=3.")
+        if named and dataset != "imagenet":  # ImageNet-C is resized and cropped already
+            options = pick(usual, ("preprocessing",)) | options
         return data.load_corrupted(dataset, n=n, **options)
     return data.load_dataset(dataset, n, **usual | _only(source, _DATASET_OPTIONS, "--dataset"))
 
@@ -208,6 +230,8 @@ def _in_jax(model: Any, shape: tuple[int, ...] | None) -> Model:
         raise InputError("A PyTorch model is converted for one image size. Give --data or --dataset.")
     if len(shape) == 2:  # greyscale, to which `evaluate` adds the channel axis
         shape = (*shape, 1)
-    if len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4:
-        return a3jax.from_torch(model, shape, channels_first=True)
-    return a3jax.from_torch(model, shape)
+    return a3jax.from_torch(model, shape, channels_first=_has_channels_first(shape))
+
+
+def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4

@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import flags
 
-from a3jax import zoo
+from a3jax import hub, zoo
 from a3jax.cli import options, sources
 from a3jax.cli.command import Command
 from a3jax.core.errors import InputError
@@ -68,7 +68,7 @@ def convert(values: flags.FlagValues) -> None:
     source = options.given(values)
     sources.check_model(source)
     name = source["model"]
-    if name == sources.DEMO or sources.runs_code(name):
+    if name == sources.DEMO or sources.runs_code(name) or hub.is_name(name):
         raise InputError("Only a zoo entry, or an architecture with its --checkpoint, can be converted.")
 
     from a3jax.zoo import conversion  # only here, since importing Flax takes a second

@@ -12,6 +12,7 @@ from a3jax.data.arrays import UNREADABLE, first_pairs, map_npy
 from a3jax.data.download import Published, fetch
 from a3jax.data.lazy import Labelled
 from a3jax.data.paths import StrPath, data_folder
+from a3jax.data.preprocessing import Transform
 
 # In RobustBench's order.
 CORRUPTIONS = (
@@ -43,7 +44,7 @@ def load_corrupted(
     *,
     data_dir: StrPath | None = None,
     image_list: StrPath | None = None,
-    preprocessing: str | None = None,
+    preprocessing: str | Transform | None = None,
 ) -> Labelled:
     """The images of `load_dataset(dataset, n)` under one corruption at one severity, and their labels.
 

@@ -12,7 +12,7 @@ from a3jax.data.classes import composed
 from a3jax.data.lazy import Labelled
 from a3jax.data.other_formats import refuse_other_format
 from a3jax.data.paths import StrPath
-from a3jax.data.preprocessing import IMAGENET_DEFAULT
+from a3jax.data.preprocessing import IMAGENET_DEFAULT, Transform
 from a3jax.data.selection import choose
 
 _SYSTEM_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
@@ -25,7 +25,7 @@ def load_folder(
     labels: StrPath | None,
     classes: Mapping[str, int] | None,
     n: int | None,
-    preprocessing: str | None,
+    preprocessing: str | Transform | None,
     channels: int | None,
     first_label: int | None,
 ) -> Labelled:
@@ -70,7 +70,10 @@ def _by_class(folder: Path, classes: Mapping[str, int] | None) -> tuple[list[Pat
 
     numbers = classes or _number_classes(folder, list(found), filled)
     if unknown := [name for name in filled if name not in numbers]:
-        raise InputError(f"The folders {unknown[:5]} in {folder} are not among the listed classes.")
+        raise InputError(
+            f"The folders {unknown[:5]} in {folder} are not among the listed classes. Name each folder as "
+            "its class is named, or give the names that you use as --classes."
+        )
     pairs = [
         (numbers[name], path) for name in sorted(filled, key=numbers.__getitem__) for path in found[name]
     ]

@@ -13,6 +13,7 @@ from a3jax.data.classes import read_classes
 from a3jax.data.download import Published, fetch
 from a3jax.data.lazy import Labelled
 from a3jax.data.paths import StrPath, cache_folder
+from a3jax.data.preprocessing import Transform
 from a3jax.data.rows import read_rows
 from a3jax.data.selection import choose
 from a3jax.data.text import shortened
@@ -39,7 +40,11 @@ def is_own_file(path: Path) -> bool:
 
 
 def load_validation(
-    data_dir: Path, image_list: StrPath | None, n: int | None, preprocessing: str, channels: int | None
+    data_dir: Path,
+    image_list: StrPath | None,
+    n: int | None,
+    preprocessing: str | Transform,
+    channels: int | None,
 ) -> Labelled:
     """From `data_dir/val`, as RobustBench has it; from `data_dir` itself; or from TFDS's copy there."""
     if (data_dir / "val").is_dir():
@@ -59,7 +64,11 @@ def load_validation(
 
 
 def load_listed(
-    folder: Path, image_list: StrPath | None, n: int | None, preprocessing: str, channels: int | None
+    folder: Path,
+    image_list: StrPath | None,
+    n: int | None,
+    preprocessing: str | Transform,
+    channels: int | None,
 ) -> Labelled:
     """`n` of the list's images. Their labels come from the list, whichever classes `folder` has."""
     names, labels = _read_list(image_list, n)

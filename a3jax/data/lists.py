@@ -88,9 +88,12 @@ def _table(rows: list[Row], names: Names) -> _Table:
     start = 0
     heads: list[str] = []
     for index, row in enumerate(rows):
-        if any(_label(cell, names) is not None for cell in row.cells):
-            break
         plain = [re.sub(r"[ _-]", "", cell.lower()) for cell in row.cells]
+        # ImageNet has a class called "file", which doesn't make "file,label" a row of data.
+        titles = _PATH_HEADS if _LABEL_HEADS.intersection(plain) else ()
+        cells = (cell for cell, head in zip(row.cells, plain, strict=True) if head not in titles)
+        if any(_label(cell, names) is not None for cell in cells):
+            break
         # A later row is the header only if it is wider, as it is below a title such as "Labels".
         if _LABEL_HEADS.intersection(plain) and len(plain) > len(heads):
             start, heads = index + 1, plain
@@ -169,9 +172,9 @@ def _labels(table: _Table, column: int, names: Names, first_label: int | None, p
     if first_label is None and len(labels) and labels.min() > 0:
         if _NIPS_2017_HEADS.issubset(table.heads):
             raise InputError(f"The labels of {path} count from 1, as the NIPS 2017 set's do. {_FIRST_LABEL}")
-        if labels.max() == len(names):
+        if labels.max() == len(set(names.values())):
             raise InputError(
-                f"The labels of {path} seem to count from 1: none is 0, and they reach {len(names)}. "
+                f"The labels of {path} seem to count from 1: none is 0, and they reach {labels.max()}. "
                 + _FIRST_LABEL
             )
     return labels

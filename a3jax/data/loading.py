@@ -13,7 +13,7 @@ from a3jax.data.folders import load_folder
 from a3jax.data.lazy import Labelled
 from a3jax.data.other_formats import refuse_other_format
 from a3jax.data.paths import StrPath, data_folder, local_path
-from a3jax.data.preprocessing import IMAGENET_DEFAULT, Preprocessing
+from a3jax.data.preprocessing import IMAGENET_DEFAULT, Preprocessing, Transform
 
 # NAME/CONFIG:VERSION. TFDS would look a name with a namespace up on the network.
 _TFDS_NAME = re.compile(r"\w{1,100}(/\w[\w.+-]{0,100})?(:[\d*]+\.[\d*]+\.[\d*]+)?")
@@ -25,7 +25,7 @@ def load_dataset(
     *,
     data_dir: StrPath | None = None,
     split: str | None = None,
-    preprocessing: str | None = None,
+    preprocessing: str | Transform | None = None,
     channels: int | None = None,
     image_list: StrPath | None = None,
 ) -> Labelled:
@@ -38,7 +38,7 @@ def load_dataset(
         data_dir: By default $TFDS_DATA_DIR, or else ~/tensorflow_datasets. ImageNet lies in its `val`,
             or is TFDS's imagenet2012.
         split: By default "test", or "validation" where there is none.
-        preprocessing: A name such as "Res256Crop224", which is ImageNet's default.
+        preprocessing: A name such as "Res256Crop224", which is ImageNet's default, or a hub model's own.
         channels: 1 for greyscale or 3 for RGB. By default the set's own.
         image_list: A file that lists the ImageNet images. By default RobustBench's, which is downloaded.
     """
@@ -68,8 +68,8 @@ def load_files(
     n: int | None = None,
     *,
     labels: StrPath | None = None,
-    classes: StrPath | None = None,
-    preprocessing: str | None = None,
+    classes: StrPath | Mapping[str, int] | None = None,
+    preprocessing: str | Transform | None = None,
     channels: int | None = None,
     first_label: int | None = None,
 ) -> Labelled:
@@ -79,14 +79,16 @@ def load_files(
         n: Only the first `n` images. If they are grouped by class, the first of each class in proportion.
         labels: For a file of images alone, an .npy, .pt or text file of labels. For a folder, a CSV file
             of paths and labels, in place of class folders.
-        classes: A text file of class names in the model's order, for named folders or labels.
-        preprocessing: For a folder, a name such as "Res256Crop224".
+        classes: A text file of class names in the model's order, for named folders or labels. It may
+            also be a mapping from names to numbers, such as a hub model's `classes`.
+        preprocessing: For a folder, a name such as "Res256Crop224", or a hub model's `preprocessing`.
         channels: For a folder, 1 for greyscale or 3 for RGB. By default 1 only if every file is greyscale.
         first_label: The label that stands for the model's class 0. Give 1 for labels that count from 1.
     """
     if first_label not in (None, 0, 1):
         raise InputError(f"--first_label is {first_label!r}. Give 1 for labels that count from 1, or else 0.")
-    path, names = local_path(path), None if classes is None else read_classes(classes)
+    path = local_path(path)
+    names = classes if isinstance(classes, Mapping | None) else read_classes(classes)
     if labels is not None:
         refuse_other_format(local_path(labels))
     if path.is_dir():

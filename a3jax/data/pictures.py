@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from a3jax.core.errors import InputError
 from a3jax.data.lazy import LazyImages
-from a3jax.data.preprocessing import Preprocessing
+from a3jax.data.preprocessing import Preprocessing, Transform
 
 Picture = Path | bytes | np.ndarray
 
@@ -28,7 +28,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # of the EXIF orientations
 
 def decode(
     pictures: Sequence[Picture] | np.ndarray,
-    preprocessing: str | None,
+    preprocessing: str | Transform | None,
     channels: int,
     upright: Callable[[Any], bool] = lambda _: False,
 ) -> LazyImages:
@@ -71,7 +71,7 @@ def _turn_upright(image: Image.Image) -> None:
     ImageOps.exif_transpose(image, in_place=True)
 
 
-def reshaped(images: np.ndarray, preprocessing: str | None, channels: int | None) -> Any:
+def reshaped(images: np.ndarray, preprocessing: str | Transform | None, channels: int | None) -> Any:
     """uint8 NHWC images, left as they are where nothing is asked."""
     if Preprocessing.named(preprocessing) == Preprocessing() and channels in (None, images.shape[-1]):
         return images

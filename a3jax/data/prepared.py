@@ -11,6 +11,7 @@ import numpy as np
 from a3jax.core.errors import InputError
 from a3jax.data import pictures
 from a3jax.data.lazy import Labelled
+from a3jax.data.preprocessing import Transform
 from a3jax.data.selection import how_many
 
 
@@ -43,7 +44,7 @@ def load_prepared(
     data_dir: Path,
     split: str | None,
     n: int | None,
-    preprocessing: str | None,
+    preprocessing: str | Transform | None,
     channels: int | None,
     *,
     unshuffle: bool = False,

@@ -1,11 +1,14 @@
 """Resizing and cropping, under RobustBench's names and with torchvision's rounding."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from PIL import Image
 
 from a3jax.core.errors import InputError
+
+Transform = Callable[[Image.Image], Image.Image]
 
 AS_STORED = "ToTensor"
 IMAGENET_DEFAULT = "Res256Crop224"
@@ -18,7 +21,10 @@ class Preprocessing(NamedTuple):
     bicubic: bool = False
 
     @classmethod
-    def named(cls, name: str | None) -> "Preprocessing":
+    def named(cls, name: str | Transform | None) -> Transform:
+        """A function, such as a hub model's own preprocessing, stands for itself."""
+        if callable(name):
+            return name
         if name in (None, AS_STORED):
             return cls()
         if not (parts := _NAME.fullmatch(str(name))):

@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
+from a3jax import hub
 from a3jax.zoo.catalogue import Entry, entries, find_entry
 
 if TYPE_CHECKING:
@@ -17,21 +18,25 @@ def load_model(
     dataset: str | None = None,
     threat_model: str | None = None,
     model_dir: str | os.PathLike[str] = "models",
-) -> "ZooModel":
-    """A zoo entry as a Flax NNX module in inference mode, from NHWC floats in [0, 1] to logits.
+) -> "ZooModel | hub.HubModel":
+    """A published model in inference mode, from NHWC floats in [0, 1] to logits.
 
     Args:
-        name: RobustBench's name, such as "Carmon2019Unlabeled".
+        name: RobustBench's name, such as "Carmon2019Unlabeled". Or "timm/NAME" or "hf/OWNER/NAME" for a
+            model on the Hugging Face hub, to which the other arguments don't apply.
         dataset: Which entry of that name to take. CIFAR-10 comes first.
         threat_model: "Linf", "L2" or "corruptions", for the same purpose. Linf comes first.
         model_dir: The checkpoints, in RobustBench's layout. A missing one is downloaded there.
 
     Returns:
-        A model with its `entry`, one image's `input_shape` and its `published_accuracy` on clean images.
+        A Flax NNX module with its `entry`, one image's `input_shape` and its `published_accuracy` on clean
+        images. For a model on the hub, an `a3jax.hub.HubModel`.
 
     Raises:
         InputError: The entry is unknown or has no Flax network, or its file can't be fetched or read.
     """
+    if hub.is_name(name):
+        return hub.load_model(name)
     entry = find_entry(name, dataset, threat_model)
 
     from a3jax.zoo.loading import load_entry  # only here, since importing Flax takes a second

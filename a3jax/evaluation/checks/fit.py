@@ -100,7 +100,8 @@ def check_images(model: TracedModel, images: Images, labels: np.ndarray) -> list
     if len(shape) == 4 and shape[3] == 3 and shape[1] not in (1, 3) and _flattens_first(model):
         tried = _compare(model, images, labels, model, lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape))
         message = (
-            f"With channels first, {tried}. So the model takes NCHW. Pass `images.transpose(0, 3, 1, 2)`."
+            f"With channels first, {tried}. So the model takes NCHW. "
+            "Pass `np.asarray(images).transpose(0, 3, 1, 2)`."
         )
         findings += _conclude(tried.evidence(), message)
     if len(shape) >= 4 and 3 in (shape[-1], shape[1]):
@@ -108,7 +109,7 @@ def check_images(model: TracedModel, images: Images, labels: np.ndarray) -> list
         tried = _compare(model, images, labels, model, functools.partial(np.flip, axis=axis))
         message = (
             f"With the colour channels reversed, {tried}. So the images are BGR, as OpenCV reads them, and "
-            f"the model takes RGB, or the other way round. Pass `np.flip(images, {axis})`."
+            f"the model takes RGB, or the other way round. Pass `np.flip(np.asarray(images), {axis})`."
         )
         findings += _conclude(tried.evidence(), message)
     return findings

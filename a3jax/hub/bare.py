@@ -1,0 +1,88 @@
+"""Notices a timm or transformers network that is given pixels without the normalisation that it declares.
+
+Its wrappers can't be told from their types, so this watches what the network's first layer receives.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from a3jax.core.bounds import Bounds, limits
+from a3jax.core.errors import InputError
+
+# The probe is dark noise. Normalising moves its mean far, and resizing, noise or denoising hardly at all.
+_PROBE_RANGE, _UNMOVED = 0.2, 0.05
+
+
+def check_normalisation(
+    call: Callable[[np.ndarray], Any], image_shape: tuple[int, ...], bounds: Bounds | None
+) -> list[str]:
+    """Notes for the report. `call` runs the user's PyTorch module on a batch.
+
+    Raises:
+        InputError: A network that declares a normalisation gets the pixels as they are.
+    """
+    low, high = map(np.asarray, limits(bounds))
+    if (low < 0).any() or not np.isfinite(high).all():  # the user has standardised the pixels
+        return []
+    noise = np.random.default_rng(0).uniform(0, _PROBE_RANGE, (2, *image_shape))
+    probe = (low + noise * (high - low)).astype(np.float32)
+    notes = []
+    for network, mean in _first_inputs(lambda: call(probe)).items():
+        if abs(mean - probe.mean()) < _UNMOVED * np.mean(high - low):
+            notes += _judge(network)
+    return notes
+
+
+def _first_inputs(run: Callable[[], Any]) -> dict[Any, float]:
+    """For each of the libraries' networks that runs, the mean input of its first layer with weights."""
+    from torch import nn
+
+    from a3jax.hub.modules import Normalised, is_from_timm, is_from_transformers
+
+    owners: dict[int, Any] = {}
+    means: dict[Any, float] = {}
+
+    # Called on the way in, so the outermost network or wrapper claims its layers first.
+    def claim(called: Any, _: Any) -> None:
+        for module in called.modules() if id(called) not in owners else ():
+            if isinstance(module, Normalised) or is_from_timm(module) or is_from_transformers(module):
+                for layer in module.modules():
+                    owners.setdefault(id(layer), module)
+
+    def watch(layer: Any, inputs: Any, _: Any) -> None:
+        owner = owners.get(id(layer))
+        is_first = owner is not None and owner not in means and isinstance(layer, nn.Conv2d | nn.Linear)
+        if is_first and inputs and not isinstance(owner, Normalised):
+            means[owner] = float(inputs[0].detach().float().mean())
+
+    hooks = nn.modules.module
+    with hooks.register_module_forward_pre_hook(claim), hooks.register_module_forward_hook(watch):
+        run()
+    return means
+
+
+def _judge(network: Any) -> list[str]:
+    from a3jax.hub import libraries
+    from a3jax.hub.modules import is_from_timm
+
+    kind = type(network).__name__
+    if is_from_timm(network):
+        mean, std = (network.pretrained_cfg.get(name, default) for name, default in (("mean", 0), ("std", 1)))
+        if np.all(np.equal(mean, 0)) and np.all(np.equal(std, 1)):
+            return []
+        declared = f"timm's {kind} declares the means {mean} and the deviations {std}"
+    elif not network.name_or_path:
+        return [f"The {kind} was given the pixels as they are. It declares no normalisation of its own."]
+    else:
+        with contextlib.suppress(Exception):  # if its settings aren't at hand: nearly all of them normalise
+            if not libraries.declared_pixels(network, offline=True).normalises:
+                return []
+        declared = f"The {kind} from {network.name_or_path} leaves normalising to its image processor"
+    raise InputError(
+        f"{declared}, and it is given the pixels as they are, which would make the figure wrong. In its "
+        "place, pass `a3jax.hub.normalised(network)`. If these weights were trained without normalisation, "
+        "pass `a3jax.hub.normalised(network, mean=0, std=1)`."
+    )
