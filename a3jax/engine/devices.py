@@ -33,6 +33,9 @@ class Devices:
         members = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
         return cls(tuple(members), platform_of(members[0]))
 
+    def __hash__(self) -> int:
+        return hash(self.members)  # it is looked up at every launch, and the platform is slow to hash
+
     def __len__(self) -> int:
         return len(self.members)
 
@@ -124,10 +127,11 @@ def narrowed(tree: Any) -> Any:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """JAX raises one type of error at a program's first call, and another at later ones."""
+    """JAX raises a `RuntimeError` at a program's first call, as PyTorch does, and a `ValueError` later."""
     text = str(error).lower()
-    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and any(
-        sign in text for sign in ("resource_exhausted", "out of memory", "alloc_failed")
+    return isinstance(error, RuntimeError | ValueError) and any(
+        sign in text
+        for sign in ("resource_exhausted", "out of memory", "alloc_failed", "can't allocate memory")
     )
 
 

@@ -59,6 +59,7 @@ class Schedule:
                 self.wants_gradient[steps], self.kernel_step[steps] = passes, range(len(passes))
                 step += len(passes)
         self.kinds = list(settings)
+        self.starts_kernel = self.kernel_step == 0
         self._settings = [jax.tree.map(lambda *fields: np.stack(fields), *each) for each in settings.values()]
 
     def starting(self, numbers: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any, Any]]:
@@ -94,7 +95,7 @@ def start_compiling(model: SearchModel, kernels: Sequence[Kernel], problem: Prob
             model.executable(sizes.small, False).start_compiling()
     # A CPU has no spare cores, so there the small programs wait until they are needed.
     if not traced.devices.platform.on_host:
-        programs = pool.Programs(model, Layout.of(problem, traced.image_shape))
-        stepping = [(Kind.of(kernel, problem, traced.image_shape), bool(plan)) for kernel, plan in plans]
-        for executable in programs.all_for(stepping):
+        kinds = [Kind.of(kernel, problem, traced.image_shape) for kernel in kernels]
+        programs = pool.Programs(model, Layout.of(problem, traced.image_shape), kinds)
+        for executable in programs.all([bool(plan) for _, plan in plans]):
             executable.start_compiling()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from a3jax.engine import batches, slots
+from a3jax.engine import slots
 from a3jax.engine.archive import Arrays
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
@@ -42,7 +42,7 @@ class News(NamedTuple):
     slots: Any
     steps: Any  # that each try had taken after it
     gradient: Any
-    standing: Standing
+    standing: Any  # as one array
 
 
 class Review(NamedTuple):
@@ -166,7 +166,9 @@ class Search:
     def _take_step(self, chosen: np.ndarray, gradient: bool) -> None:
         """Launches the kernels that start now, one pass of the model, and the kernels' next step."""
         table, schedule, model, pool = self._slots, self._schedule, self._model, self._pool
-        self._begin_kernels(slots.padded(chosen, model.sizes.large, self._devices, -1))
+        steps, groups = table.step[chosen], self._groups[table.place[chosen]]
+        if schedule.starts_kernel[groups, steps].any():
+            self._begin_kernels(slots.padded(chosen, model.sizes.large, self._devices))
 
         rows = pool.take(chosen)
         self._meter.charge(Passes(1, int(gradient)).times(len(chosen) * model.draws), needed=Passes())
@@ -175,9 +177,8 @@ class Search:
         # The kernels ignore a gradient that they didn't ask for, so any array of its shape will do.
         seen = seen if gradient else seen._replace(gradient=rows.query.point)
 
-        steps, groups = table.step[chosen], self._groups[table.place[chosen]]
         kinds = np.where(chosen >= 0, schedule.kind_at[groups, steps], -1)
-        position = Position(steps, schedule.kernel_step[groups, steps], np.full_like(steps, gradient))
+        position = Position(steps, schedule.kernel_step[groups, steps], gradient)
         self._launches += 1
         for kind in sorted(set(kinds.tolist()) - {-1}):
             own = np.where(kinds == kind, chosen, -1)
@@ -215,14 +216,15 @@ class Search:
         table = self._slots
         # A try that had already claimed a witness stood still in this step.
         moved = (news.slots >= 0) & (table.status[news.slots] == Status.RUNNING)
-        chosen, steps, standing = news.slots[moved], news.steps[moved], batches.take(news.standing, moved)
+        chosen, steps = news.slots[moved], news.steps[moved]
+        standing = Standing(*np.asarray(news.standing)[moved].T)
         self._meter.credit(Passes(1, int(news.gradient)).times(len(chosen) * self._model.draws))
 
-        halted = standing.claims & (steps >= table.halts_from[chosen])
-        stopped = halted | (steps == self._lengths[table.place[chosen]])
-        needs_verdict = self.judge.needs_verdict(standing, table.halts_from[chosen] > 0)
-        table.status[chosen[stopped]] = np.where(needs_verdict, Status.CANDIDATE, Status.ENDED)[stopped]
-        table.step[chosen[stopped]] = steps[stopped]
+        halted = (standing.claims > 0) & (steps >= table.halts_from[chosen])
+        if (stopped := halted | (steps == self._lengths[table.place[chosen]])).any():
+            needs_verdict = self.judge.needs_verdict(standing, table.halts_from[chosen] > 0)
+            table.status[chosen[stopped]] = np.where(needs_verdict, Status.CANDIDATE, Status.ENDED)[stopped]
+            table.step[chosen[stopped]] = steps[stopped]
 
     def _hand_in(self, whole_batches: bool) -> None:
         """Candidates go apart from the other tries, so that they fill the verdict's batches."""
@@ -273,7 +275,7 @@ class Search:
     def _resume(self) -> None:
         saved, self._saved = self._saved, {}
         self._admitted, self._launches, unread, unresolved = saved["counts"].tolist()
-        news, review = News(0, 0, 0, 0, Standing(0, 0, 0)), Review(0, 0, Ruling(0, 0))
+        news, review = News(0, 0, 0, 0, 0), Review(0, 0, Ruling(0, 0))
         structure: Any = jax.tree.structure(
             (self._pool.state, self._slots, [news] * unread, [review] * unresolved)
         )

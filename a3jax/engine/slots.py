@@ -1,12 +1,13 @@
 """The host's account of a pool: which try is in each slot, and how far it has come."""
 
-import enum
 from typing import NamedTuple
 
 import numpy as np
 
 
-class Status(enum.IntEnum):
+class Status:
+    """Not an enumeration, since NumPy is slow to compare arrays with one."""
+
     FREE = 0
     RUNNING = 1
     ENDED = 2  # far from a break, so it only has its results to hand in
@@ -43,8 +44,8 @@ def choose(eligible: np.ndarray, size: int, devices: int, priority: np.ndarray |
     return np.where(eligible[slots], slots, -1).ravel()
 
 
-def padded(rows: np.ndarray, size: int, devices: int, filler: int) -> np.ndarray:
-    """A batch's entries as those of a larger batch, in which each stays with its device."""
-    larger = np.full((devices, size // devices), filler, rows.dtype)
-    larger[:, : len(rows) // devices] = rows.reshape(devices, -1)
+def padded(slots: np.ndarray, size: int, devices: int) -> np.ndarray:
+    """A batch as a larger one, in which each row stays with its device."""
+    larger = np.full((devices, size // devices), -1)
+    larger[:, : len(slots) // devices] = slots.reshape(devices, -1)
     return larger.ravel()
