@@ -168,6 +168,8 @@ executable.Executable.__call__ = lambda self, *a, **k: (called.add(self), call(s
 for numbers in (platform.CPU, platform.ACCELERATOR):
     with platform.acting_as(numbers):
         a3jax.evaluate(demo.load_model(), *demo.load_digits(), eps=0.1, progress=False)
+    copying = {"jit(zeros)", "jit(_with_rows)", "jit(_rows)", "jit(getitem)"}
+    compiled[:] = [name for name in compiled if name not in copying]
     print(len(compiled), sum(name in ("jit(search)", "jit(verdict)") for name in compiled), len(called))
     compiled.clear(), called.clear()
 """

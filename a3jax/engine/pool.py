@@ -6,7 +6,7 @@ So a batch is refilled without any image passing through the host.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -65,14 +65,17 @@ class Programs:
             self._known[name] = self._model.cached(compile_, devices, types, *shares)
         return self._known[name]
 
-    def all(self, takes_steps: list[bool]) -> Iterator[Executable]:
-        """`takes_steps` has an entry for each kind of kernel."""
-        large, both = self._model.sizes.large, {self._model.sizes.large, self._model.sizes.small}
+    def likely(self, plans: list[Sequence[bool]]) -> Iterator[Executable]:
+        """Those that a round will probably use. `plans` has the passes of each kind of kernel."""
+        small, large = self._model.sizes.small, self._model.sizes.large
         yield self.get(_compile_admit, large)
-        yield from (self.get(_compile_take, size) for size in both)
-        for kind, steps in enumerate(takes_steps):
+        yield from (self.get(_compile_take, size) for size in (large, small))
+        for kind, plan in enumerate(plans):
             yield self.get(_compile_begin, large, kind)
-            yield from (self.get(_compile_advance, size, kind) for size in both if steps)
+            if any(plan):
+                yield self.get(_compile_advance, large, kind)
+            if plan:
+                yield self.get(_compile_advance, small, kind)
 
 
 class Pool:

@@ -97,5 +97,5 @@ def start_compiling(model: SearchModel, kernels: Sequence[Kernel], problem: Prob
     if not traced.devices.platform.on_host:
         kinds = [Kind.of(kernel, problem, traced.image_shape) for kernel in kernels]
         programs = pool.Programs(model, Layout.of(problem, traced.image_shape), kinds)
-        for executable in programs.all([bool(plan) for _, plan in plans]):
+        for executable in programs.likely([plan for _, plan in plans]):
             executable.start_compiling()
