@@ -33,27 +33,20 @@ def test_the_examples_use_public_names_and_each_adaptation_pays(page):
     assert robust["loss_report"] < robust["plain_report"]
     assert robust["bpda_report"] < robust["fooled"]
     assert max(robust["momentum_report"], robust["schedule_report"]) <= robust["loss_report"] + 1
-    assert robust["l0_report"] < page["l0_report"].clean_count
+    assert robust["shadow_report"] < page["shadow_report"].clean_count
 
 
 def test_a_users_kernel_loss_and_threat_reach_the_closed_form_with_a_mask(page, tmp_path):
     linear, temperature = Linear.make(classes=2), 1.0
     slopes = (linear.params["w"] @ [-1, 1]).reshape(4, 4, 3) * (1 - 2 * linear.labels)[:, None, None, None]
-    gains = np.abs(slopes) * np.where(slopes > 0, 1 - linear.images, linear.images) * MASK
-    exact = linear.worst_margins("Linf", 0) + np.sort(gains.reshape(60, -1))[:, -2:].sum(axis=1) < 0
+    gains = np.maximum(-slopes, 0) * np.minimum(linear.images, 0.2) * MASK
+    exact = linear.worst_margins("Linf", 0) + gains.sum(axis=(1, 2, 3)) < 0
 
     def gap(logits, label):
         return (logits[1 - label] - logits[label]) / temperature
 
-    class Greedy(page["L0"]):
-        name = "greedy L0"
-
-        def ascend(self, point, gradient, size):
-            gains = jnp.abs(gradient) * self.room(point, gradient)
-            return point + 9 * jnp.sign(gradient) * (gains >= jnp.sort(gains.ravel())[-2])
-
     attack = attacks.Restarts("mine", page["Momentum"](steps=1, loss=gap))
-    options = {"norm": Greedy, "eps": 2, "attack": attack, "mask": MASK}
+    options = {"norm": page["Shadow"], "eps": 0.2, "attack": attack, "mask": MASK}
     report = linear.evaluate(**options, out_dir=tmp_path)
     assert 5 < exact.sum() < 50
     np.testing.assert_array_equal(report.robust, exact)
@@ -69,10 +62,11 @@ def test_a_users_kernel_loss_and_threat_reach_the_closed_form_with_a_mask(page, 
         linear.evaluate(**options, out_dir=tmp_path)
 
 
-def test_the_default_attack_works_under_a_users_threat(page, linear):
-    report = linear.evaluate(norm="L0", eps=1, budget=50)
-    assert np.count_nonzero((report.adversarial != linear.images).reshape(60, -1), axis=1).max() == 1
-    assert report.robust_count < report.clean_count - 20
+def test_the_default_attack_is_exact_under_a_users_threat(page, linear):
+    report = linear.evaluate(norm="shadow", eps=0.06, budget=100)
+    exact = linear.worst_margins("Linf", 0.06, bounds=(0, linear.images)) < 0
+    assert 5 < exact.sum() < 50
+    np.testing.assert_array_equal(report.robust, exact)
 
 
 def kernel_with(decorate=kernels.traced_fields, **changes):

@@ -75,7 +75,7 @@ def replaced(array, index, value):
         (lambda x, y: {"eps": -0.1}, "negative"),
         (lambda x, y: {"eps": np.nan}, "finite"),
         (lambda x, y: {"eps": "8/255"}, "one number"),
-        (lambda x, y: {"norm": "L0", "eps": 0.1}, "Linf, L2, L1"),
+        (lambda x, y: {"norm": "L3", "eps": 0.1}, "Linf, L2, L1"),
         (lambda x, y: {"attack": "auto-attack"}, "Did you mean 'autoattack'"),
         (lambda x, y: {"attack": []}, "attack must be"),
         (lambda x, y: {"attack": "a3", "norm": "L1"}, "not defined for L1"),

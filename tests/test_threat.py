@@ -39,7 +39,7 @@ def test_projection_is_the_nearest_point_of_ball_and_box(norm, eps):
         np.testing.assert_allclose(ours, clean + np.sign(offset) * best.x, atol=2e-5)
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", ORDERS)
 def test_radius_zero_and_zero_gradients_give_no_nan(norm):
     _, clean = draw(0)
     np.testing.assert_array_equal(NORMS[norm](0.0).project(clean + 0.1, clean), clean)
@@ -71,7 +71,7 @@ def shortest_move(norm, weight, room, needed):
     )
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", ORDERS)
 def test_move_to_plane_is_the_shortest_one_in_the_box(norm):
     move_to_plane = jax.jit(NORMS[norm](1.0).move_to_plane)
     for seed in range(10):
@@ -99,7 +99,7 @@ def test_float32_overshoot_is_within_the_tolerance_and_no_more_is():
     assert not threat.admits(np.float32([[-1e-9], [np.nan]]), np.zeros((2, 1), np.float32)).any()
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", ORDERS)
 def test_points_just_outside_are_pulled_in(norm):
     rng = np.random.default_rng(0)
     clean = rng.uniform(0.3, 0.7, (20, 3072)).astype(np.float32)

@@ -21,6 +21,7 @@ from a3jax.attacks.autoattack import (
 )
 from a3jax.attacks.base import Attack
 from a3jax.attacks.baselines import adi_pgd, fgsm, ifgsm, mt_pgd, odi, pgd, pgd_k, r_adi_pgd
+from a3jax.attacks.black_box import sparse_search
 from a3jax.attacks.osd import Osd
 from a3jax.attacks.registry import ATTACKS
 from a3jax.attacks.restarts import Restarts
@@ -57,5 +58,6 @@ __all__ = [
     "pgd",
     "pgd_k",
     "r_adi_pgd",
+    "sparse_search",
     "square",
 ]

@@ -37,7 +37,7 @@ class A3Plus(Attack):
     breadth: bool = True
     polish: bool = True
     name: str = "a3-plus"
-    version: ClassVar[int] = 3
+    revision: ClassVar[int] = 3
 
     def __post_init__(self) -> None:
         is_number = isinstance(self.budget, numbers.Real) and not isinstance(self.budget, bool)
@@ -58,7 +58,7 @@ class A3Plus(Attack):
 
     def kernels(self, problem: Problem) -> tuple[Kernel, ...]:
         searches = waves.kernels(problem) if problem.has_gradient(self.smoothing) else ()
-        return *searches, *boundary.kernels(problem), black_box.kernel(problem)
+        return *searches, *boundary.kernels(problem), *black_box.kernels(problem)
 
     def cost(self, problem: Problem, survivors: int) -> Passes:
         gradients = typical_gradients(problem, survivors, self.budget)

@@ -6,21 +6,28 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from a3jax.attacks.osd import nearest_first, spread_sample
+from a3jax.attacks.restarts import Restarts
 from a3jax.attacks.spending import QUERIES_PER_GRADIENT, Spending
+from a3jax.core.sparse import Sparse
 from a3jax.core.threat import L2
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round, Tries, cost_of
-from a3jax.kernels import HillClimb, Kernel, Square
+from a3jax.kernels import HillClimb, Kernel, SparseSearch, Square
 from a3jax.transforms.surrogates import RELU
 
-_PROBE_IMAGES, _PROBE_QUERIES = 24, 200
+_PROBE_IMAGES, _PROBE_QUERIES = 64, 75
 _PROBE_SHARE = 0.05  # of a budget's queries, at most
-_PROBE_WINS = 0.125  # the share of the sample on which Square must do better
+_PROBE_WINS = 0.125  # the share of the sample on which the probe must do better
 _CLEARLY = 0.05  # better by this share of the margin that is left
 _QUERIES, _TARGETED_QUERIES, _TARGETS = 5000, 1000, 3
 _FIRST_GROUP = 64
 _CLIMB_QUERIES = 1000
+
+
+def sparse_search(queries: int = _QUERIES, restarts: int = 1) -> Restarts:
+    """Random search without gradients, for L0 and patches."""
+    return Restarts("sparse-search", SparseSearch(queries), (), restarts)
 
 
 def rounds(ledger: Ledger, spending: Spending, trusted: bool) -> Iterator[Round]:
@@ -37,9 +44,14 @@ def rounds(ledger: Ledger, spending: Spending, trusted: bool) -> Iterator[Round]
             return
 
 
-def kernel(problem: Problem, queries: int = _PROBE_QUERIES, target_rank: int = 0) -> Kernel:
-    """Square Attack, or hill climbing under a threat that it doesn't know."""
-    return (Square if Square.suits(problem.threat) else HillClimb)(queries, target_rank)
+def kernels(problem: Problem, queries: int = _PROBE_QUERIES, target_rank: int = 0) -> tuple[Kernel, ...]:
+    """Square Attack or a sparse search. A user's threat gets the latter, and then hill climbing."""
+    if Square.suits(problem.threat):
+        return (Square(queries, target_rank),)
+    if isinstance(problem.threat, Sparse):
+        return (SparseSearch(queries, target_rank),)
+    half = max(queries // 2, 1)
+    return SparseSearch(half, target_rank), HillClimb(half, target_rank)
 
 
 def cost(problem: Problem, survivors: int, budget: float) -> Passes:
@@ -51,11 +63,11 @@ def cost(problem: Problem, survivors: int, budget: float) -> Passes:
 
 
 def _probe(ledger: Ledger, spending: Spending) -> Generator[Round, None, bool]:
-    """Whether a short Square beats the gradients' best margins on a sample."""
+    """Whether a short search beats the gradients' best margins on a sample."""
     count = int(min(_PROBE_IMAGES, _PROBE_SHARE * spending.queries_left / _PROBE_QUERIES))
     sample = np.sort(spread_sample(ledger, count))
     to_beat = (1 - _CLEARLY) * ledger.best_margin[sample]
-    yield spending.round("black-box probe", Tries(sample, (kernel(ledger.problem),)))
+    yield spending.round("black-box probe", Tries(sample, kernels(ledger.problem)))
     # Under a tight budget a break may only mean too few gradients, and noise can fake a better margin.
     broke_one = spending.queries_left == math.inf and bool((ledger.correct[sample] == 0).any())
     wins = np.sum(ledger.try_margins > to_beat) if ledger.problem.draws == 1 else 0
@@ -83,7 +95,7 @@ def _kernels(problem: Problem, targeted: bool, thrift: float = 1) -> tuple[Kerne
 
     queries = cut(_TARGETED_QUERIES if targeted else _QUERIES)
     climb = (HillClimb(cut(_CLIMB_QUERIES), int(targeted)),) if isinstance(problem.threat, L2) else ()
-    return kernel(problem, queries, int(targeted)), *climb
+    return *kernels(problem, queries, int(targeted)), *climb
 
 
 def _queries_per_image(problem: Problem) -> int:

@@ -8,14 +8,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from a3jax.attacks import fewest
 from a3jax.attacks.base import Attack
 from a3jax.core.errors import InputError
+from a3jax.core.sparse import Sparse
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Problem
 from a3jax.engine.nearest import NearestLedger
 from a3jax.engine.rounds import Round, Tries
 from a3jax.kernels import Kernel
 from a3jax.kernels.shrink import Shrink
+from a3jax.kernels.sparse_pgd import SparseShrink
 from a3jax.transforms.surrogates import RELU
 
 LEAST_BUDGET = 10
@@ -47,6 +50,9 @@ class Minimal(Attack):
         ids, problem, restarts = ledger.survivors, ledger.problem, itertools.count()
         left = self.budget * len(ledger) - ledger.useful_gradients
         steps = max(int(min(self.budget, left / max(len(ids), 1))), 2)
+        if isinstance(problem.threat, Sparse):
+            yield from fewest.rounds(ledger, self.name, steps)
+            return
         has_suspects = bool(problem.surrogates - {RELU})
 
         def search(stage: str, targets: np.ndarray, steps: int, turn: int = 0) -> Round:
@@ -78,7 +84,7 @@ class Minimal(Attack):
         yield Round(self.name, next(restarts), "polish", (Tries(ids, (polish,)),), from_witnesses=True)
 
     def kernels(self, problem: Problem) -> tuple[Kernel, ...]:
-        return (Shrink(),)
+        return (SparseShrink() if isinstance(problem.threat, Sparse) else Shrink(),)
 
     def cost(self, problem: Problem, survivors: int) -> Passes:
         return Passes(int(1.25 * self.budget), int(self.budget)).times(survivors)

@@ -9,6 +9,7 @@ from a3jax.attacks import autoattack, baselines
 from a3jax.attacks.a3 import A3, PaperA3
 from a3jax.attacks.a3_plus import A3Plus
 from a3jax.attacks.base import Attack
+from a3jax.attacks.black_box import sparse_search
 from a3jax.core.errors import InputError
 from a3jax.kernels import Kernel
 
@@ -28,6 +29,7 @@ _BUILDERS: tuple[Callable[[], Attack], ...] = (
     autoattack.fab,
     autoattack.fab_targeted,
     autoattack.square,
+    sparse_search,
     baselines.fgsm,
     functools.partial(baselines.pgd_k, 20),
     baselines.ifgsm,

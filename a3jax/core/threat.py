@@ -24,9 +24,11 @@ TOLERANCE = 1e-7
 # Float32 sums can put a point of the sphere this far outside it. The host pulls witnesses back in.
 _RELATIVE_ROUNDING = 1e-5
 
+# The standard norms, whose names a user's threat may not take.
 BUILT_IN_NORMS = ("Linf", "L2", "L1")
-# By name, with those that the user has defined.
+# Every threat by name, and a3jax's own. A user's "L0" or "patch" takes the place of ours in the first.
 NORMS: dict[str, type["Threat"]] = {}
+BUILT_IN_THREATS: dict[str, type["Threat"]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Threat(abc.ABC):
             if name.lower() in map(str.lower, BUILT_IN_NORMS) and cls.__module__ != __name__:
                 raise InputError(f"The name {name} is taken by a built-in norm. Choose another.")
             NORMS[name] = cls
+            if cls.__module__.startswith("a3jax."):
+                BUILT_IN_THREATS[name] = cls
 
     @abc.abstractmethod
     def length(self, vector: jax.Array) -> jax.Array:
@@ -63,6 +67,9 @@ class Threat(abc.ABC):
     @abc.abstractmethod
     def project(self, point: jax.Array, clean: jax.Array) -> jax.Array:
         """The nearest point that lies within eps of `clean` and within the bounds."""
+
+    def _check(self) -> None:  # noqa: B027
+        """Raises an `InputError` if this threat makes no sense with its eps or its bounds."""
 
     @property
     def low(self) -> Any:
@@ -198,6 +205,13 @@ class Linf(Norm):
     order = math.inf
     dual_order = 1
 
+    def _check(self) -> None:
+        if not isinstance(self.span, jax.core.Tracer) and self.eps > self.span:
+            raise InputError(
+                f"eps={self.eps:g} under Linf is more than the whole pixel range {self.bounds or [0, 1]}. "
+                f"Did you mean {self.eps:g}/255?"
+            )
+
     def project(self, point: jax.Array, clean: jax.Array) -> jax.Array:
         return self.clip(jnp.clip(point, clean - self.eps, clean + self.eps))
 
@@ -278,9 +292,10 @@ def norm_named(norm: object) -> type[Threat]:
         if lacking:
             raise InputError(f"The threat {norm.__name__} must define {' and '.join(lacking)}.")
         return norm
-    for name, threat_type in NORMS.items():
+    # The exact name comes first and then the user's, since a user's "Patch" may stand beside our "patch".
+    for name in sorted(NORMS, key=lambda name: (name != norm, name in BUILT_IN_THREATS)):
         if isinstance(norm, str) and norm.lower() == name.lower():
-            return norm_named(threat_type)
+            return norm_named(NORMS[name])
     raise InputError(
         f"The norm {norm!r} is unknown. Choose from {', '.join(NORMS)}, or define a subclass of a3jax.Threat."
     )
@@ -298,9 +313,5 @@ def make_threat(norm: object, eps: object, bounds: Bounds | None = None) -> Thre
     threat = threat_type(radius := float(eps), bounds)
     if not 0 <= radius < math.inf:
         raise InputError(f"eps must be finite and not negative, and is {radius}.")
-    if threat_type is Linf and not isinstance(threat.span, jax.core.Tracer) and radius > threat.span:
-        raise InputError(
-            f"eps={radius:g} under Linf is more than the whole pixel range {bounds or [0, 1]}. "
-            f"Did you mean {radius:g}/255?"
-        )
+    threat._check()
     return threat

@@ -14,6 +14,8 @@ from a3jax.kernels.hill_climb import HillClimb
 from a3jax.kernels.odi import Bias, Odi
 from a3jax.kernels.pgd import Pgd
 from a3jax.kernels.smoothed_pgd import SmoothedPgd
+from a3jax.kernels.sparse_pgd import SparsePgd
+from a3jax.kernels.sparse_search import SparseSearch
 from a3jax.kernels.square import Square
 from a3jax.kernels.starts import RandomCorner, SphereNoise, UniformNoise
 
@@ -30,6 +32,8 @@ __all__ = [
     "RandomCorner",
     "Reply",
     "SmoothedPgd",
+    "SparsePgd",
+    "SparseSearch",
     "SphereNoise",
     "Square",
     "Task",

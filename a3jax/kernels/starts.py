@@ -16,6 +16,10 @@ class UniformNoise(Kernel):
 
     projects = True
 
+    @classmethod
+    def suits(cls, threat: Threat) -> bool:
+        return True
+
     def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, None]:
         noise = 2 * keys.uniform(key, start.shape) - 1
         return Query(threat.project(start + threat.eps * noise, task.clean), task.aim()), None
