@@ -9,6 +9,10 @@ import pytest
 from a3jax.engine import platform
 from tests.linear import Linear
 
+# The tests expect a CPU's rounding and one device, and the workers could not share a GPU's memory.
+# They act out an accelerator, and `python -m experiments.accelerator` checks a real one.
+os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
 # PyTorch's threads spin while they wait, which makes it far slower beside another worker.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The command line keeps what it compiles, which must not end up in the home of whoever runs the tests.

@@ -95,6 +95,23 @@ def test_fgsm_and_pgd_k_equal_the_textbook_loop():
     assert attacks.pgd_k(10).base.relative_step * 8 / 255 == 2 / 255
 
 
+def test_an_accelerator_searches_in_bfloat16_unless_told_not_to_and_judges_in_float32(linear, accelerator):
+    def model(x):  # the first layer never goes below TF32
+        return apply(linear.params, x.reshape(len(x), -1) @ np.eye(48, dtype="f")) @ np.eye(10, dtype="f")
+
+    arguments, eps = (model, linear.images, linear.labels, KEY), linear.half_eps("Linf")
+    for attack in (a3jax.pgd, a3jax.perturb):
+        for precision in ("auto", "float32"):
+            traced = jax.make_jaxpr(functools.partial(attack, *arguments, eps=eps, precision=precision))()
+            assert ("mantissa_bits=7" in str(traced)) == (precision == "auto")
+    result = a3jax.perturb(*arguments, eps=eps, attack=QUICK)
+    np.testing.assert_array_equal(result.broken, ~linear.exact("Linf", eps))
+    logits = np.array(linear.logits(result.points))
+    true = logits[np.arange(60), linear.labels]
+    logits[np.arange(60), linear.labels] = -np.inf
+    np.testing.assert_allclose(result.margin, logits.max(axis=1) - true, atol=1e-5)
+
+
 def test_a_loss_function_takes_any_labels_and_may_close_over_traced_values(linear):
     directions = np.random.default_rng(0).normal(size=(60, 10)).astype(np.float32)
     expected = np.clip(
@@ -165,6 +182,24 @@ def test_a_randomised_model_gets_a_new_key_at_each_step(linear):
     assert np.mean((points != linear.images)[inner]) > 0.95
 
 
+def test_it_averages_a_randomised_models_draws_and_sees_through_a_softmax(linear):
+    def noisy(params, x, key):  # one draw's gradient has many wrong signs, and their mean has few
+        noise = jax.random.normal(key, params["w"].shape)
+        return jax.nn.softmax(
+            1000 * (apply(params, x) + (x - jax.lax.stop_gradient(x)).reshape(60, -1) @ noise)
+        )
+
+    model, eps = a3jax.Classifier(noisy, linear.params, stochastic=True), linear.half_eps("Linf")
+    result = a3jax.perturb(model, linear.images, linear.labels, KEY, eps=eps, attack=attacks.fgsm("margin"))
+    plain = a3jax.perturb(
+        linear.model, linear.images, linear.labels, KEY, eps=eps, attack=attacks.fgsm("margin")
+    )
+    assert (
+        np.mean((result.points == plain.points)[linear.logits(linear.images).argmax(1) == linear.labels])
+        > 0.88
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -184,6 +219,7 @@ def test_a_randomised_model_gets_a_new_key_at_each_step(linear):
         ({"eps": np.full(3, 0.1)}, "one for each of 60 images"),
         ({"eps": np.linspace(-1, 1, 60)}, "not negative"),
         ({"model": lambda x: jnp.tanh(x.sum((1, 2, 3)))}, "logit or a probability"),
+        ({"precision": "float16"}, "'auto' or 'float32'"),
         ({"key": 0}, "jax.random.key"),
         ({"model": lambda x, train: x}, "second argument"),
     ],

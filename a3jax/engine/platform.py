@@ -7,7 +7,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from a3jax.transforms.precision import Precision
+from a3jax.core.errors import InputError
+from a3jax.transforms.precision import Precision, offered_by
+
+PRECISIONS = ("auto", Precision.FLOAT32.value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +33,14 @@ class Platform:
     # Whether the device is the host's own cores and memory. Each thread then computes on cores of its own.
     on_host: bool
     precisions: tuple[Precision, ...]  # from the fastest
+
+    def allowed(self, precision: str, allows_bfloat16: bool) -> list[Precision]:
+        """The precisions that a search may use, from the fastest, given the user's argument."""
+        if precision not in PRECISIONS:
+            raise InputError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, and is {precision!r}.")
+        if precision != "auto":
+            return [Precision.FLOAT32]
+        return [each for each in self.precisions if allows_bfloat16 or each is not Precision.BFLOAT16]
 
 
 CPU = Platform(
@@ -59,7 +70,11 @@ _acted: contextvars.ContextVar[Platform | None] = contextvars.ContextVar("a3jax_
 
 
 def platform_of(device: Any) -> Platform:
-    return _acted.get() or (CPU if device.platform == "cpu" else ACCELERATOR)
+    if acted := _acted.get():
+        return acted
+    return (
+        CPU if device.platform == "cpu" else dataclasses.replace(ACCELERATOR, precisions=offered_by(device))
+    )
 
 
 @contextlib.contextmanager

@@ -151,15 +151,13 @@ class SearchModel:
     def _compile(
         self, size: int, gradient: bool, smooth: bool
     ) -> tuple[Executable, tuple[frozen.Recipe, ...]]:
-        # A pass without a gradient ends a try or steers a black-box search, so its logits have to be close.
-        rough = self.precision is Precision.BFLOAT16 and not gradient
         program, *guides = self._programs(size, gradient)[0]
         search_pass = SearchPass(
             program=program,
             devices=self.traced.devices,
             gradient=gradient,
             smooth=gradient and (smooth or self.always_smooth) and bool(self.leader.surrogates),
-            precision=Precision.TF32 if rough else self.precision,
+            precision=self.precision if gradient else self.precision.for_forward_passes,
             draws=self.draws,
             takes_log=self.probabilities and self.traced.cut is None,
             for_cpu=self.traced.devices.are_cpus,

@@ -46,6 +46,7 @@ def perturb(
     mask: Any = None,
     targets: Any = None,
     surrogate: Model | None = None,
+    precision: str = "auto",
 ) -> Perturbation:
     """Attacks one batch. It works under `jit`, `vmap`, `grad` and `shard_map`, and on a sharded batch.
 
@@ -69,6 +70,8 @@ def perturb(
         mask: Booleans that broadcast to `images`. Only the pixels that are True may change.
         targets: One wrong class for each image. An image is then broken only if it is given that class.
         surrogate: Another model with the same classes, whose gradients lead the search.
+        precision: With "auto", an accelerator searches in bfloat16, or in TF32 for AutoAttack's parts and
+            your own kernels. Nothing checks that the model tolerates it. "float32" turns that off.
 
     Raises:
         InputError: An argument can't be used.
@@ -97,7 +100,8 @@ def perturb(
         return _judged(batch, points, model.exact_logits(points, inputs.key[-2:]))
 
     inputs = read_inputs(images, labels, key, norm, eps, bounds, mask, targets, bool(functions))
-    return setting.run(search, model, surrogate, inputs, functions)
+    fastest = setting.fastest_precision(precision, all(chosen.allows_bfloat16 for chosen in attacks))
+    return setting.run(search, model, surrogate, inputs, functions, fastest, max(a.draws for a in attacks))
 
 
 def _judged(batch: PureSearch, points: jax.Array, logits: jax.Array) -> Perturbation:

@@ -35,6 +35,7 @@ def pgd(
     mask: Any = None,
     targets: Any = None,
     surrogate: Model | None = None,
+    precision: str = "auto",
 ) -> jax.Array:
     """Perturbs a batch by PGD, and returns the last iterate as a constant for differentiation.
 
@@ -75,4 +76,6 @@ def pgd(
         last = batch.run(batch.given, jnp.arange(batch.size), kernels, keys, first).rows.query.point
         return setting.rounded_inwards(batch, last)
 
-    return setting.run(search, model, surrogate, inputs, functions)
+    return setting.run(
+        search, model, surrogate, inputs, functions, setting.fastest_precision(precision, True)
+    )

@@ -15,16 +15,25 @@ from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
 from a3jax.core.images import check_label_range
 from a3jax.core.threat import TOLERANCE, Threat
+from a3jax.engine.devices import Devices
 from a3jax.kernels import Query, Task
 from a3jax.kernels.observation import Observation
 from a3jax.pure.inputs import Inputs, widened
 from a3jax.pure.model import PureModel, Traced, trace
 from a3jax.pure.restarts import Given, PureSearch
 from a3jax.transforms import meshes
+from a3jax.transforms.precision import Precision
 
 T = TypeVar("T")
 # It must return arrays with a row for each image.
 Search = Callable[[PureSearch, PureModel, Inputs], T]
+
+# About the most by which each precision moves a margin, as a share of the largest logit.
+_DOUBT = {Precision.BFLOAT16: 0.02, Precision.TF32: 0.003, Precision.FLOAT32: 0}
+
+
+def fastest_precision(precision: str, allows_bfloat16: bool) -> Precision:
+    return Devices.local().platform.allowed(precision, allows_bfloat16)[0]
 
 
 def run(
@@ -33,6 +42,8 @@ def run(
     surrogate: Model | None,
     inputs: Inputs,
     functions: Sequence[losses.LossFunction],
+    precision: Precision,
+    draws: int = 1,
 ) -> T:
     """`search`'s result, as a constant for differentiation."""
     clean, key = inputs.clean, inputs.key[-2:]
@@ -65,8 +76,8 @@ def run(
                 return False
             return True
 
-        pure = PureModel(trace_for, functions, mesh.empty)
-        return search(_batch(pure, inputs, functions, takes_groups), pure, inputs)
+        pure = PureModel(trace_for, functions, mesh.empty, precision, draws)
+        return search(_batch(pure, inputs, functions, takes_groups, _DOUBT[precision]), pure, inputs)
 
     if not mesh.explicit_axes:
         return jax.lax.stop_gradient(within(whole, inputs))
@@ -96,6 +107,7 @@ def _batch(
     inputs: Inputs,
     functions: Sequence[losses.LossFunction],
     takes_groups: Callable[[int], bool],
+    doubt: float,
 ) -> PureSearch:
     clean, goal, threat, mask, key, _ = inputs
     logits = model.logits(clean, key[-2:])
@@ -108,6 +120,9 @@ def _batch(
 
     def observe(query: Query, goal: Goal, key: jax.Array, gradient: bool, smooth: bool) -> Observation:
         seen = model.observe(query, goal, key, gradient, smooth)
+        if doubt:  # later restarts skip a broken image, so it has to be broken in float32 too
+            is_sure = seen.margin > doubt * jnp.abs(seen.logits.max(axis=1))
+            seen = seen._replace(misclassified=seen.misclassified * is_sure)
         if functions:  # the worst point is then the one with the highest loss
             seen = seen._replace(margin=jax.vmap(losses.own_loss(functions[0]))(seen.logits, goal)[0])
         return seen._replace(misclassified=seen.misclassified * (has_classes | (target is not None)))
