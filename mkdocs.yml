@@ -13,7 +13,7 @@ nav:
   - index.md
   - usage.md
   - migrating.md
-  - Your model and data: [pytorch.md, recipes.md, models.md, zoo.md, data.md]
+  - Your model and data: [pytorch.md, recipes.md, models.md, zoo.md, hub.md, data.md]
   - Your defence: [training.md, extending.md]
   - At scale: [pods.md, sweeps.md]
   - Your paper: [publishing.md, robustbench.md, analyses.md]

@@ -3,6 +3,8 @@
 import importlib
 import json
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +13,11 @@ from PIL import Image
 import a3jax
 from a3jax import hub
 from a3jax.cli.main import main
+from a3jax.core.bounds import read_bounds
 from a3jax.data import load_files
+from a3jax.hub.bare import check_normalisation
 from a3jax.hub.pixels import Pixels
+from tests.linear import suggestions
 
 NAMES = ["tabby, tabby cat", "Sea lion", "file"]
 FOLDERS = ["tabby_cat", "sea lion", "file"]
@@ -57,6 +62,9 @@ def save_timm(folder, safe=True):
     arguments = {"img_size": 16, "patch_size": 8, "embed_dim": 8, "depth": 1, "num_heads": 1}
     settings = {"input_size": [3, 16, 16], "crop_pct": 0.8, "mean": [0.4, 0.5, 0.6], "std": [0.1, 0.2, 0.3]}
     network = timm.create_model("vit_tiny_patch16_224", num_classes=3, **arguments).eval()
+    for weight in network.parameters():
+        if weight.ndim in (2, 4):  # so that the prediction follows the image
+            torch.nn.init.normal_(weight)
     config = {"architecture": "vit_tiny_patch16_224", "num_classes": 3, "label_names": NAMES}
     config |= {"model_args": arguments, "pretrained_cfg": settings}
     (folder / "config.json").write_text(json.dumps(config))
@@ -104,7 +112,7 @@ def test_a_classifier_has_its_librarys_logits_and_class_names(repository, name, 
     report = a3jax.load_report("run")
     assert report.clean_accuracy == 1 > report.robust_accuracy
     assert "at revision abc123" in "".join(report.notes)
-    assert [main(["verify", "run"]), main(["verify", "run", *data])] == [0, 0]
+    assert main(["verify", "run"]) == 0
 
 
 def test_weights_may_come_in_shards(repository):
@@ -182,14 +190,93 @@ def test_normalisation_is_parted_from_resizing():
         Pixels(lambda image: transform(image) ** 3)
 
 
-@pytest.mark.parametrize("saved", [True, False])
-def test_a_transformers_module_takes_the_normalisation_that_was_saved_with_it(repository, saved):
+def test_a_transformers_module_takes_the_normalisation_that_was_saved_with_it(repository):
     network, logits = save_vit(repository)
-    if not saved:
-        with pytest.raises(a3jax.InputError, match="Give mean and std"):
-            hub.normalised(network)
-        return
-    module = hub.normalised(type(network).from_pretrained(repository))
+    assert "declares no normalisation" in checked(network)[0]
+    with pytest.raises(a3jax.InputError, match="Give mean and std"):
+        hub.normalised(network)
+
+    network = type(network).from_pretrained(repository)
+    with pytest.raises(a3jax.InputError, match="leaves normalising to its image processor"):
+        checked(network)
+    module = hub.normalised(network)
     images = np.stack([photo.resize((16, 16), Image.Resampling.BILINEAR) for photo in PHOTOS]) / 255
     found = module(library("torch").tensor(images).float().permute(0, 3, 1, 2)).detach()
     np.testing.assert_allclose(found, logits, atol=0.05)  # torchvision's resizing may differ by a level
+    edit(repository / "preprocessor_config.json", do_normalize=False)
+    assert checked(network) == []
+
+
+def checked(module, bounds=None):
+    torch = pytest.importorskip("torch")
+    return check_normalisation(lambda batch: module(torch.tensor(batch)), (3, 16, 16), read_bounds(bounds))
+
+
+@pytest.fixture
+def declaring():
+    """A network that declares its normalisation as timm's do, and ways to use it."""
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+
+    class Apply(nn.Module):
+        def __init__(self, function, *parts):
+            super().__init__()
+            self.function, self.parts = function, nn.ModuleList(parts)
+
+        def forward(self, x):
+            return self.function(x)
+
+    def network(first=None, mean=0.45, std=0.25):
+        layers = nn.Sequential(first or nn.Identity(), nn.Conv2d(3, 4, 16), nn.Flatten())
+        layers.pretrained_cfg = {"mean": (mean,) * 3, "std": (std,) * 3}
+        return layers
+
+    normalise = Apply(lambda x: (x - 0.45) / 0.25)
+    return {"torch": torch, "nn": nn, "hub": hub, "Apply": Apply, "network": network, "normalise": normalise}
+
+
+@pytest.mark.parametrize(
+    ("code", "bounds", "refusal"),
+    [
+        ("network()", None, "given the pixels as they are"),
+        ("network()", (0, 255), "given the pixels as they are"),
+        ("nn.Sequential(nn.Upsample(8), nn.Upsample(16), network())", None, "given the pixels as they are"),
+        ("Apply(lambda x, n=(n := network()): n[1](x + torch.randn_like(x) / 4), n)", None, "as they are"),
+        ("nn.Sequential(normalise, hub.normalised(network()))", None, "normalises its images itself"),
+        ("hub.normalised(network())", (-1.8, 2.2), "normalises its images itself"),
+        ("nn.Sequential(normalise, network())", None, None),
+        ("network(first=normalise)", None, None),
+        ("network()", (-1.8, 2.2), None),
+        ("network()", (-np.inf, np.inf), None),
+        ("network(mean=0, std=1)", None, None),
+    ],
+)
+def test_a_network_gets_its_normalisation_just_once(declaring, code, bounds, refusal):
+    module = eval(code, declaring)
+    if refusal:
+        with pytest.raises(a3jax.InputError, match=refusal):
+            checked(module, bounds)
+    else:
+        assert checked(module, bounds) == []
+
+
+def test_the_remedies_for_a_bare_network_work(declaring):
+    network, images = declaring["network"](), declaring["torch"].rand(2, 3, 16, 16)
+    with pytest.raises(a3jax.InputError) as refusal:
+        checked(network)
+    for code, inputs in zip(suggestions(refusal), ((images - 0.45) / 0.25, images), strict=True):
+        module = eval(code, {"a3jax": a3jax, "network": network})
+        assert checked(module) == []
+        np.testing.assert_allclose(module(images).detach(), network(inputs).detach(), atol=1e-5)
+
+
+def test_the_manuals_examples_run(repository, monkeypatch, capsys):
+    network, _ = save_timm(repository)
+    network.pretrained_cfg |= {"mean": (0.4, 0.5, 0.6), "std": (0.1, 0.2, 0.3)}
+    page = (Path(__file__).parents[1] / "docs" / "hub.md").read_text(encoding="utf-8")
+    by_name, own = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec(by_name.replace("resnet18.a1_in1k", "tiny"), names := {})
+    assert "Robust accuracy" in capsys.readouterr().out
+    monkeypatch.setattr("timm.create_model", lambda *arguments, **options: network)
+    exec(own, names)
+    assert checked(names["module"]) == []

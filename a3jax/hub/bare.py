@@ -22,22 +22,30 @@ def check_normalisation(
     """Notes for the report. `call` runs the user's PyTorch module on a batch.
 
     Raises:
-        InputError: A network that declares a normalisation gets the pixels as they are.
+        InputError: A network that declares a normalisation gets the pixels as they are, or normalised twice.
     """
+    from a3jax.hub.modules import Normalised
+
     low, high = map(np.asarray, limits(bounds))
-    if (low < 0).any() or not np.isfinite(high).all():  # the user has standardised the pixels
+    if not np.isfinite(high - low).all():
         return []
     noise = np.random.default_rng(0).uniform(0, _PROBE_RANGE, (2, *image_shape))
     probe = (low + noise * (high - low)).astype(np.float32)
     notes = []
     for network, mean in _first_inputs(lambda: call(probe)).items():
-        if abs(mean - probe.mean()) < _UNMOVED * np.mean(high - low):
+        if isinstance(network, Normalised):
+            if network.changes_pixels and not -_UNMOVED < mean < 1:
+                raise InputError(
+                    "The model normalises its images itself, and is given ones that are no longer in [0, 1]. "
+                    "Leave your own normalisation and bounds out."
+                )
+        elif (low >= 0).all() and abs(mean - probe.mean()) < _UNMOVED * np.mean(high - low):
             notes += _judge(network)
     return notes
 
 
 def _first_inputs(run: Callable[[], Any]) -> dict[Any, float]:
-    """For each of the libraries' networks that runs, the mean input of its first layer with weights."""
+    """The mean input of each `Normalised`, and of the first weighted layer of each network outside one."""
     from torch import nn
 
     from a3jax.hub.modules import Normalised, is_from_timm, is_from_transformers
@@ -53,9 +61,10 @@ def _first_inputs(run: Callable[[], Any]) -> dict[Any, float]:
                     owners.setdefault(id(layer), module)
 
     def watch(layer: Any, inputs: Any, _: Any) -> None:
-        owner = owners.get(id(layer))
-        is_first = owner is not None and owner not in means and isinstance(layer, nn.Conv2d | nn.Linear)
-        if is_first and inputs and not isinstance(owner, Normalised):
+        if (owner := owners.get(id(layer))) is None or owner in means or not inputs:
+            return
+        watched = Normalised if isinstance(owner, Normalised) else (nn.Conv2d, nn.Linear)
+        if isinstance(layer, watched):
             means[owner] = float(inputs[0].detach().float().mean())
 
     hooks = nn.modules.module

@@ -29,6 +29,7 @@ class Normalised(nn.Module):
             raise InputError("The means and the deviations must be finite, and the deviations above 0.")
         self.network, self.training = network, network.training
         self.order = None if list(order) == [0, 1, 2] else list(order)
+        self.changes_pixels = bool(mean.any() or (std != 1).any())
         self.register_buffer("mean", mean)
         self.register_buffer("std", std)
 
