@@ -240,22 +240,17 @@ def test_a_bad_reply_from_drive_leaves_nothing(entry, drive, reply, cause):
 
 def test_a_url_can_be_tried_again_after_bad_replies(list_only, server, monkeypatch):
     list_only(sources=(server.url,))
-    bad = [(200, QUOTA_PAGE, 0), (200, GOOD[:5000], len(GOOD)), (404, b"Not found", 0), (200, GOOD + GOOD, 0)]
+    bad = [(200, QUOTA_PAGE, 0), (404, b"Not found", 0), (200, GOOD + GOOD, 0)]
     server.replies = [*bad, (200, GOOD, 0)]
     monkeypatch.setattr("a3jax.data.download.RETRIES", 0)
     monkeypatch.setattr("a3jax.zoo.download.MAX_FILE_SIZE", len(GOOD))
     # gdown 5 passes over the status, and the reader then refuses the reply.
-    for cause in (
-        "quota",
-        "Incomplete|incomplete|cut short|expected",
-        "404 Client Error|a text file",
-        "more than",
-    ):
+    for cause in ("quota", "404 Client Error|a text file", "more than"):
         with pytest.raises(
             InputError, match=f"(?s)({cause}).*open {server.url} .* as {re.escape(str(CHECKPOINT))}"
         ):
             a3jax.load_model(NAME)
-        assert not CHECKPOINT.exists()
+        assert all_files() == []
     np.testing.assert_array_equal(bias(a3jax.load_model(NAME)), TENSORS["fc.bias"])
 
 

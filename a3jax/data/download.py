@@ -134,6 +134,7 @@ def _run_gdown(url: str, target: Path, max_bytes: int) -> None:
     # RobustBench pins gdown 5.1.0, which lacks some of these.
     known = inspect.signature(gdown.download).parameters
     gdown.download(url, str(target), **{name: options[name] for name in options if name in known})
+    check_size(target.stat().st_size, None)  # gdown 5 reports no progress
 
 
 def _parts(folder: Path) -> list[Path]:
