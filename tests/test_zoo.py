@@ -403,6 +403,17 @@ def test_your_own_checkpoint_brings_its_classes_and_constants(name, constants, e
     assert ("loaded as wrn-10-1+none" in "".join(model.a3jax_notes)) == notice
 
 
+def test_a_familys_network_is_found_beside_its_moving_average():
+    sets = {"net.1.": wrn_10_1(classes=7), "model_ema.module.1.": wrn_10_1(classes=7, seed="ema")}
+    saved = {prefix + name: tensor for prefix in sets for name, tensor in sets[prefix].items()}
+    put(Path("own.pt"), torch_file(saved | {"net.0.mean": np.full(3, 0.25), "net.0.std": np.full(3, 0.5)}))
+    with pytest.raises(InputError, match=r"'state_dict/net\.1\.', 'state_dict/model_ema\.module\.1\.'"):
+        models.load_checkpoint("wrn-10-1", "own.pt", key="state_dict")
+    model = models.load_checkpoint("wrn-10-1", "own.pt", key="state_dict/model_ema")
+    np.testing.assert_array_equal(model.network.fc.bias[...], sets["model_ema.module.1."]["fc.bias"])
+    np.testing.assert_allclose(model.normalisation(np.ones(3)), 1.5)
+
+
 @pytest.mark.parametrize(
     ("name", "extra", "cause"),
     [

@@ -1,8 +1,8 @@
 """Resizing and cropping, under RobustBench's names and with torchvision's rounding."""
 
+import dataclasses
 import re
 from collections.abc import Callable
-from typing import NamedTuple
 
 from PIL import Image
 
@@ -15,7 +15,8 @@ IMAGENET_DEFAULT = "Res256Crop224"
 _NAME = re.compile(r"(?:(Bicubic)?Res([1-9]\d{0,3}))?(?:Crop([1-9]\d{0,3}))?", re.IGNORECASE)
 
 
-class Preprocessing(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
     resize: int = 0  # the short side if a crop follows, else both sides
     crop: int = 0
     bicubic: bool = False

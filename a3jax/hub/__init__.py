@@ -69,8 +69,9 @@ def load_model(
         notes.append(f"The model's own preprocessing gives images of {size[0]}×{size[1]}, and these differ.")
     converted = from_torch(module, shape, channels_first=channels_first)
     fields = {field.name: getattr(converted, field.name) for field in dataclasses.fields(Classifier)}
+    fields["notes"] = (*notes, *converted.notes)
     return HubModel(
-        **fields | {"notes": (*notes, *converted.notes)},
+        **fields,
         name=name,
         input_shape=shape,
         preprocessing=published.pixels,

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import json
 import re
 import tempfile
@@ -113,8 +114,8 @@ def _from_transformers(repository: Repository, config: Settings) -> Published:
     is_classifier = bool(_CLASSIFIER.fullmatch(architecture))
     if not (is_classifier or _ENCODER.fullmatch(architecture)):
         raise InputError(f"It is a {architecture}, which is neither an image classifier nor an encoder.")
-    kind = getattr(transformers, architecture, None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, architecture, None)
+    if not (inspect.isclass(kind) and issubclass(kind, transformers.PreTrainedModel)):
         raise InputError(
             f"transformers {transformers.__version__} has no {architecture}, and a3jax runs no code from the "
             "hub. If you trust that code, build the model yourself and pass the module."

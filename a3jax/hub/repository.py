@@ -77,7 +77,7 @@ class Repository:
         raise InputError(f"It has no {' or '.join(_WEIGHTS)}, or the download failed.")
 
     def _shards(self, files_by_tensor: dict[str, str]) -> dict[str, np.ndarray]:
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for file in sorted(set(files_by_tensor.values())):
             if not (re.fullmatch(_PART, file) and (path := self._fetch(file))):
                 raise InputError(f"Its file {file!r} is missing, or the download failed.")
