@@ -10,13 +10,17 @@ import pytest
 from flax import nnx
 from jax import lax
 
+import a3jax
 from a3jax.core import losses
 from a3jax.core.classifier import Classifier
 from a3jax.core.goal import Goal
+from a3jax.engine import passes
+from a3jax.engine.devices import Devices
+from a3jax.engine.platform import ACCELERATOR
 from a3jax.kernels.observation import margin_query
 from a3jax.models.vit import attend
 from a3jax.pure.model import PureModel, trace
-from a3jax.transforms import frozen, jaxprs, options, precision, tokens, unstable
+from a3jax.transforms import frozen, jaxprs, options, precision, tokens, tracing, unstable
 from a3jax.transforms.accelerator import attention, rewrites
 from a3jax.transforms.precision import Precision
 
@@ -185,6 +189,38 @@ def test_each_device_gets_only_what_it_has(device, fastest, fuses, has_options):
     assert (precision.offered_by(device)[0], attention.is_fused_on(device)) == (fastest, fuses)
     assert bool(options.options_for(device, "model")) == has_options
     assert "xla_gpu_autotune_level" not in options.options_for(device, None)
+
+
+@pytest.mark.parametrize("target", ["tpu", "cuda"])
+def test_a_transformer_lowers_for_a_device_without_cudnn(target):
+    def transformer(weights, x):
+        patches = nnx.max_pool(lax.conv(x, weights[0], (2, 2), "VALID").transpose(0, 2, 3, 1), (3, 3), (1, 1))
+        hidden = jax.nn.gelu(patches.reshape(2, -1, 24) @ weights[1], False)
+        return attend(hidden, hidden, hidden, heads=3)[:, 0]
+
+    jaxpr, _ = tracing.trace(Classifier(transformer, [normal(24, 3, 2, 2), normal(24, 24)]), (2, 3, 14, 14))
+    program, notes = tracing.unnamed(jaxpr), set()
+    devices = Devices((types.SimpleNamespace(platform=target),), ACCELERATOR)
+    search_pass = passes.SearchPass(program, devices, True, True, Precision.BFLOAT16, 1, False, for_cpu=False)
+    arguments = margin_query(program.images, 24), Goal(np.zeros(2, np.int32)), KEY
+    function, recipes = passes.rewritten(search_pass, *arguments, notes=notes)
+    traced = jax.jit(function).trace([recipe.aval for recipe in recipes], *arguments)
+    text = traced.lower(lowering_platforms=(target,)).as_text()
+    assert notes == set()
+    assert "xbf16>" in text
+    assert not any(slow in text for slow in ("convolution", "erfc", "select_and_scatter", "cudnn"))
+
+
+def test_pgd_keeps_its_precision_inside_shard_map(accelerator):
+    def attack(x, weights):
+        model = lambda x: jnp.tanh(x @ weights[0]) @ weights[1]
+        return a3jax.pgd(model, x, np.int32([0, 1]), jax.random.key(0), eps=0.1, steps=1)
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rows")
+    sharded = jax.shard_map(attack, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
+    arguments = RNG.random((2, 4), "f"), [normal(4, 6), normal(6, 3)]
+    equations = jaxprs.equations(jax.make_jaxpr(sharded)(*arguments))
+    assert {e.params["mantissa_bits"] for e in equations if "mantissa_bits" in e.params} == {7, 10}
 
 
 def pure_gradient(model, images, loss=losses.Loss.MARGIN, **settings):

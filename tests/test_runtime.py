@@ -1,7 +1,10 @@
 """What a run costs: passes, padding and compilations."""
 
+import functools
+import gc
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,7 @@ from a3jax.engine.batches import BatchSizes
 from a3jax.engine.devices import Devices
 from a3jax.engine.model import TracedModel
 from a3jax.engine.search_model import SearchModel
-from a3jax.transforms import jaxprs
+from a3jax.transforms import jaxprs, tracing
 from tests.linear import QUICK, Linear, apply
 from tests.slow import slow
 from tests.test_inputs import TrainingNet
@@ -73,13 +76,21 @@ def test_batches_cover_any_count_with_little_padding(batch_size):
     for count in range(0, 2100, 7):
         batches = sizes.cover(count)
         assert set(batches) <= {sizes.large, sizes.small}
-        assert count <= sum(batches) < count + sizes.small
+        assert count <= sum(batches)
+        # The last batch is a large one only where small ones would take longer.
+        rest = count % sizes.large
+        assert sum(batches) - (count - rest) < (rest + sizes.small) * sizes.small_cost
 
 
 @pytest.mark.parametrize(
     "build",
-    [lambda p: a3jax.Classifier(apply, p), lambda p: lambda x: apply(p, x), TrainingNet],
-    ids=["classifier", "closure", "nnx"],
+    [
+        lambda p: a3jax.Classifier(apply, p),
+        lambda p: lambda x: apply(p, x),
+        lambda p: jax.jit(lambda x: jax.jit(functools.partial(apply, p))(x)),
+        TrainingNet,
+    ],
+    ids=["classifier", "closure", "jitted", "nnx"],
 )
 @pytest.mark.parametrize("attack", [None, *slow("a3")])
 def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, attack, compilations):
@@ -106,6 +117,19 @@ def test_a_function_whose_weights_or_constants_changed_is_never_stale():
         linear.assert_exact(linear.evaluate(model, attack=QUICK))
     held["sign"] = -1.0
     assert linear.evaluate(model, eps=0).clean_accuracy == 0
+
+
+def test_callbacks_are_kept_for_the_last_few_models_only():
+    remember, callbacks = tracing.cached_by_program(lambda program: [program]), weakref.WeakSet()
+    plain = tracing.Program("plain", None, (), None, 2)
+    first = remember(plain)
+    for _ in range(10):
+        program = tracing.Program("same", None, (), None, 2, callbacks=(lambda: None,))
+        callbacks.update(program.callbacks)
+        assert remember(program) is remember(program)
+    gc.collect()
+    assert len(callbacks) == 3
+    assert remember(plain) is first
 
 
 def test_a_step_differentiates_the_images_alone():

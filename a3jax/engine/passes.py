@@ -21,7 +21,7 @@ from a3jax.transforms.accelerator import rewrites as accelerator_rewrites
 from a3jax.transforms.cpu import rewrites as cpu_rewrites
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.precision import Precision
-from a3jax.transforms.tracing import KEY_TYPE, Program, first_line
+from a3jax.transforms.tracing import KEY_TYPE, Program, cached_by_program, first_line
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +46,10 @@ class SearchPass:
     @property
     def weights(self) -> tuple[Any, ...]:
         return self.program.weights + (self.guide.weights if self.guide else ())
+
+    @property
+    def callbacks(self) -> tuple[Any, ...]:
+        return self.program.callbacks + (self.guide.callbacks if self.guide else ())
 
     def __call__(self, weights: Any, query: Query, goal: Goal, key: jax.Array) -> Observation:
         own, guides = weights[: len(self.program.weights)], weights[len(self.program.weights) :]
@@ -86,12 +90,12 @@ def rewritten(
     fuses = search_pass.may_fuse_attention and attention.is_fused_on(device)
 
     def leaner(program: Program | None) -> Any:
-        if program is None:
-            return None
-        jaxpr = program.jaxpr
+        if program is None or in_mesh:
+            return program
+        jaxpr = jaxprs.inlined(program.jaxpr)
         if search_pass.precision is Precision.BFLOAT16 and fuses:
             jaxpr = attention.fused(jaxpr, device, notes)
-        return dataclasses.replace(program, jaxpr=jaxpr if in_mesh else tokens.without_unread(jaxpr))
+        return dataclasses.replace(program, jaxpr=tokens.without_unread(jaxpr))
 
     try:
         function: Any = dataclasses.replace(
@@ -110,7 +114,7 @@ def rewritten(
         return search_pass, unprepared
 
 
-@functools.lru_cache(maxsize=128)
+@cached_by_program
 @outside_mesh()
 def compile_pass(search_pass: SearchPass) -> tuple[Executable, tuple[frozen.Recipe, ...]]:
     """((the recipes' arrays, key), (query, goal)) to an observation."""

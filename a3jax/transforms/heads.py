@@ -1,6 +1,5 @@
 """Finds the logits behind a head that flattens them, such as a softmax, a one-hot or a saturated tanh."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax.extend import core
 
 from a3jax.transforms import jaxprs, sigmoids, unstable
 from a3jax.transforms.meshes import outside_mesh
-from a3jax.transforms.tracing import Program
+from a3jax.transforms.tracing import Program, cached_by_program
 
 SIGMOID = -1  # in the place of a cut
 
@@ -35,15 +34,8 @@ def find(program: Program, weights: Sequence[Any], key: Any) -> int | None:
     """Which of the model's cuts lies before a head that picks the largest logit and hides by how much."""
     if program.classes == 2 and sigmoids.without_sigmoid(program.jaxpr) is not None:
         return SIGMOID
-    jaxpr, cuts = _opened(program)
-    return next(
-        (
-            place
-            for place, cut in reversed(list(enumerate(cuts)))
-            if _keeps_the_winner(jaxpr, cut, weights, key)
-        ),
-        None,
-    )
+    places = reversed(range(len(_opened(program)[1])))
+    return next((place for place in places if _keeps_the_winner(program, place, weights, key)), None)
 
 
 @outside_mesh()
@@ -63,7 +55,7 @@ def without_head(jaxpr: Any, cut: int) -> Any:
     return jax.make_jaxpr(with_every_class)(*(jaxprs.plain_type(var.aval) for var in jaxpr.invars)).jaxpr
 
 
-@functools.lru_cache(maxsize=64)
+@cached_by_program
 def _opened(program: Program) -> tuple[Any, list[Any]]:
     jaxpr = jaxprs.inlined(program.jaxpr)
     return jaxpr, _cuts(jaxpr)
@@ -113,20 +105,23 @@ def _names(equation: Any) -> set[str]:
     return {e.primitive.name for e in counted} - _PLUMBING
 
 
-def _keeps_the_winner(jaxpr: Any, cut: Any, weights: Sequence[Any], key: Any) -> bool:
+def _keeps_the_winner(program: Program, place: int, weights: Sequence[Any], key: Any) -> bool:
     """Tries the head on made-up logits, in which each class in turn wins narrowly."""
+    cut = _opened(program)[1][place]
     (size, classes), rng = cut.aval.shape, np.random.default_rng(0)
     count = size * (int(np.clip(classes, *_TRIALS)) // size + 1)
     winners, scales = np.resize(rng.permutation(classes), count), rng.choice(_SCALES, (count, 1))
     logits = rng.standard_normal((count, classes), np.float32)
     logits[np.arange(count), winners] = logits.max(axis=1) + _LEAD
     batches = (logits * scales).astype(cut.aval.dtype).reshape(-1, size, classes)
-    return np.array_equal(np.asarray(_predictor(jaxpr, cut)(batches, weights, key)).ravel(), winners)
+    return np.array_equal(np.asarray(_predictor(program, place)(batches, weights, key)).ravel(), winners)
 
 
-@functools.lru_cache(maxsize=64)
-def _predictor(jaxpr: Any, cut: Any) -> Any:
+@cached_by_program
+def _predictor(program: Program, place: int) -> Any:
     """From batches of values at the cut to the model's predictions."""
+    jaxpr, cuts = _opened(program)
+    cut = cuts[place]
     equations = [equation for equation in jaxpr.eqns if cut not in equation.outvars]
     head = unstable.new_jaxpr([cut, *jaxpr.invars], jaxpr.outvars, equations, jaxpr.effects)
 

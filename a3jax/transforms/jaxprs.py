@@ -1,5 +1,6 @@
 """Reading and editing traced programs."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -141,12 +142,27 @@ def interpret(
 
 def inlined(program: Any) -> Any:
     """A program without constants, with its calls opened."""
+    return reinterpreted(program, functools.partial(_opening, lambda _: True))
 
-    def step(equation: Any, inputs: list[Any]) -> list[Any]:
-        is_call = equation.primitive.name in CALLS
-        return interpret(inner_programs(equation)[0], inputs, step) if is_call else apply(equation, inputs)
 
-    return reinterpreted(program, step)
+def with_constants_outermost(closed: Any) -> Any:
+    """Opens the calls that hold constants, as a jitted closure holds its weights."""
+
+    def holds_constants(call: Any) -> bool:
+        (body,) = inner_programs(call)
+        calls = (equation for equation in body.eqns if equation.primitive.name in CALLS)
+        return bool(getattr(body, "consts", ())) or any(map(holds_constants, calls))
+
+    if not any(equation.primitive.name in CALLS and holds_constants(equation) for equation in closed.eqns):
+        return closed
+    step = functools.partial(_opening, holds_constants)
+    return jax.make_jaxpr(lambda *inputs: interpret(closed, inputs, step))(*closed.in_avals)
+
+
+def _opening(opens: Callable[[Any], bool], equation: Any, inputs: list[Any]) -> list[Any]:
+    if equation.primitive.name in CALLS and opens(equation):
+        return interpret(inner_programs(equation)[0], inputs, functools.partial(_opening, opens))
+    return apply(equation, inputs)
 
 
 def reinterpreted(program: Any, step: Callable[[Any, list[Any]], Sequence[Any]]) -> Any:

@@ -74,17 +74,24 @@ def lowered(
         if name not in (*jaxprs.PRODUCTS, *_SUMS) or any(x.dtype != jnp.float32 for x in operands):
             return None
         # In bfloat16 a bright pixel moves in steps of 1/256, which would swallow a small perturbation.
-        reads_pixels = sorted(operands[0].shape) == sorted(images_shape)
+        reads_pixels = _lengths(operands[0].shape) == _lengths(images_shape)
         if name in _SUMS:
-            is_residual = operands[0].shape == operands[1].shape and operands[0].shape in rounded_shapes
+            is_residual = (
+                operands[0].shape == operands[1].shape and _lengths(operands[0].shape) in rounded_shapes
+            )
             return functools.partial(_sum, emulate) if is_residual and not reads_pixels else None
         own = Precision.TF32 if not next(earlier_products) or reads_pixels else precision
         result = equation.outvars[0].aval
         if own is Precision.BFLOAT16 and _returns_bfloat16(equation) and result.size >= large_layer:
-            rounded_shapes.add(result.shape)
+            rounded_shapes.add(_lengths(result.shape))
         return functools.partial(_emulated_product if emulate else _product, equation, own)
 
     return jaxprs.rewritten(function, rule)
+
+
+def _lengths(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """What stays of a shape when its axes are reordered, or some of length 1 are added."""
+    return tuple(sorted(length for length in shape if length > 1))
 
 
 def _sum(emulate: bool, first: jax.Array, second: jax.Array) -> jax.Array:

@@ -5,9 +5,10 @@ stale. Programs that compute the same thing are equal, and so share their compil
 """
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,9 @@ from a3jax.transforms import jaxprs, unstable
 from a3jax.transforms.meshes import for_one_device, outside_mesh
 
 KEY_TYPE = jax.ShapeDtypeStruct((2,), np.uint32)
+_MOST_PROGRAMS, _MOST_CALLBACKS = 128, 3
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,22 @@ class Program:
     def __call__(self, weights: Sequence[jax.Array], images: jax.Array, key: Any) -> jax.Array:
         (outputs,) = unstable.evaluate(self.jaxpr, *weights, images, key)
         return outputs
+
+
+def cached_by_program(function: Callable[..., T]) -> Callable[..., T]:
+    """Keeps the results of a function whose first argument is a `Program`, or has its `callbacks`.
+
+    A callback may hold a whole model's weights, so what has callbacks is kept for the last few models only.
+    """
+    new_cache = functools.partial(functools.lru_cache(maxsize=_MOST_PROGRAMS), function)
+    plain, for_callbacks = new_cache(), functools.lru_cache(_MOST_CALLBACKS)(lambda _: new_cache())
+
+    @functools.wraps(function)
+    def cached(program: Any, *others: Any) -> T:
+        cache = for_callbacks(program.callbacks) if program.callbacks else plain
+        return cache(program, *others)
+
+    return cached
 
 
 def trace(classifier: Classifier, shape: tuple[int, ...]) -> tuple[Any, list[Any]]:
@@ -66,7 +86,8 @@ def trace(classifier: Classifier, shape: tuple[int, ...]) -> tuple[Any, list[Any
     def make_jaxpr() -> Any:
         # GPUs default to TF32 and TPUs to bfloat16, and the verdict must use neither.
         with jax.default_matmul_precision("highest"):
-            return jax.make_jaxpr(lambda *inputs: model(*inputs))(*types, KEY_TYPE)
+            closed = jax.make_jaxpr(lambda *inputs: model(*inputs))(*types, KEY_TYPE)
+        return jaxprs.with_constants_outermost(closed)
 
     jaxpr, constants = for_one_device(make_jaxpr)
     if any(isinstance(constant, jax.core.Tracer) for constant in constants):

@@ -1,17 +1,20 @@
 """Checks a3jax on this machine's GPU or TPU, and times it beside PyTorch.
 
-On a CPU it runs at small sizes, with an accelerator's batch sizes and rounding acted out.
+On a CPU it runs at small sizes, with an accelerator's batch sizes and rounding acted out. With --estimate it
+needs no accelerator: it compiles four networks' gradients for an H100, and estimates their speed there.
 """
 
 import importlib.util
 import sys
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from absl import flags
 
 from a3jax.output import tables
 from experiments import launch
+from experiments.accelerator import absent_gpu, estimates
 from experiments.accelerator.measures import Row
 from experiments.accelerator.runner import Runner
 from experiments.accelerator.sizes import FULL, SMALL, Sizes
@@ -101,6 +104,11 @@ def _with_ratio(row: Row, above: str, below: str) -> Row:
 
 
 def main(_: list[str]) -> None:
+    if FLAGS.estimate:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_enable_compilation_cache", False)  # or no compilation would be timed
+        print(tables.markdown(list(estimates.rows(FLAGS.cards, FLAGS.torch))))
+        return
     runner = Runner(60 * FLAGS.minutes, _shares(FLAGS.parts))
     try:
         if hardware := runner.run("JAX", f"{_HERE}.hardware:of_jax"):
@@ -122,4 +130,12 @@ if __name__ == "__main__":
     flags.DEFINE_list("parts", parts, "The checks and timings to run.")
     flags.register_validator("parts", set(parts).issuperset, f"Choose from {', '.join(parts)}.")
     flags.DEFINE_float("minutes", 7.75, "The most time for all the parts together.", lower_bound=0)
+    flags.DEFINE_bool("estimate", False, "Only estimate an H100's speed. It needs JAX's CUDA plugin.")
+    flags.DEFINE_bool(
+        "torch", False, "With --estimate, take PyTorch's and timm's networks in place of the zoo's."
+    )
+    flags.DEFINE_list("cards", [], "With --estimate, other GPUs to compile for.")
+    flags.register_validator(
+        "cards", set(absent_gpu.CARDS).issuperset, f"Choose from {', '.join(absent_gpu.CARDS)}."
+    )
     launch.run(main)
