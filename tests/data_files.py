@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import http.server
+import importlib
 import io
 import tarfile
 import threading
 
 import numpy as np
+import pytest
 from PIL import Image
 
 # ImageNet's tench, tiger shark and toilet paper.
@@ -56,3 +58,12 @@ def serving(folder):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def library(name):
+    """A module that needs torchvision, or else a skip."""
+    try:
+        importlib.import_module("torchvision")
+        return importlib.import_module(name)
+    except (ImportError, RuntimeError):  # the second from a torchvision that was built for another PyTorch
+        pytest.skip("needs the hub extra")

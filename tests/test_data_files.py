@@ -15,7 +15,7 @@ import a3jax
 from a3jax.core.images import Images
 from a3jax.data import LazyImages, lazy, load_dataset, load_files, load_npz
 from a3jax.data.preprocessing import Preprocessing
-from tests.data_files import WNIDS, noise, npy_bytes, save_flat, save_image
+from tests.data_files import WNIDS, library, noise, npy_bytes, save_flat, save_image
 
 
 @pytest.mark.parametrize(
@@ -412,7 +412,7 @@ def test_preprocessing_gives_torchvisions_recorded_pixels(name, size):
 
 
 def test_preprocessing_equals_torchvisions(reference_dir):
-    transforms = pytest.importorskip("torchvision.transforms")
+    transforms = library("torchvision.transforms")
     bicubic = transforms.InterpolationMode.BICUBIC
     theirs = {
         "Res256Crop224": [transforms.Resize(256), transforms.CenterCrop(224)],

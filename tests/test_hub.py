@@ -1,6 +1,5 @@
 """Models by name, from a stand-in for the hub that holds tiny ones. Their own libraries give the answers."""
 
-import importlib
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from a3jax.core.bounds import read_bounds
 from a3jax.data import load_files
 from a3jax.hub.bare import check_normalisation
 from a3jax.hub.pixels import Pixels
+from tests.data_files import library
 from tests.linear import suggestions
 
 NAMES = ["tabby, tabby cat", "Sea lion", "file"]
@@ -27,14 +27,6 @@ PHOTOS = [
 ]
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 TINY_VISION = TINY | {"image_size": 16, "patch_size": 8, "initializer_range": 0.5}
-
-
-def library(name):
-    try:
-        importlib.import_module("torchvision")
-        return importlib.import_module(name)
-    except (ImportError, RuntimeError):  # the second from a torchvision that was built for another PyTorch
-        pytest.skip("needs the hub extra")
 
 
 @pytest.fixture

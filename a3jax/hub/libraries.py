@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import inspect
 import json
 import re
 import tempfile
@@ -115,7 +114,7 @@ def _from_transformers(repository: Repository, config: Settings) -> Published:
     if not (is_classifier or _ENCODER.fullmatch(architecture)):
         raise InputError(f"It is a {architecture}, which is neither an image classifier nor an encoder.")
     kind: Any = getattr(transformers, architecture, None)
-    if not (inspect.isclass(kind) and issubclass(kind, transformers.PreTrainedModel)):
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise InputError(
             f"transformers {transformers.__version__} has no {architecture}, and a3jax runs no code from the "
             "hub. If you trust that code, build the model yourself and pass the module."
