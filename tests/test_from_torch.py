@@ -42,8 +42,8 @@ def assert_same_logits(model, module, count=3):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """Skips the comparison inside `from_torch`, which compiles the model."""
-    monkeypatch.setattr(lowering, "_check_agreement", lambda *_: None)
+    """Skips the comparison at the first use, which compiles the model."""
+    monkeypatch.setattr(lowering.Translation, "check", lambda *_: None)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -192,9 +192,13 @@ def test_wrappers(wrap):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float16, torch.float64)], ids=str)
-def test_other_precisions_run_in_float32(dtype):
+def test_other_precisions_translate_to_float32_and_judge_in_their_own(dtype):
     module = head(lambda x: x.to(dtype)).to(dtype)
-    assert_same_logits(converted(module), head().to(dtype).float())
+    model = a3jax.from_torch(module, SHAPE)
+    assert_same_logits(model, head().to(dtype).float())
+    own = module(nchw(images(4))).detach().float()
+    np.testing.assert_array_equal(model.original.outputs(images(4), 0, 1)[0], own)
+    assert ("less than float32" in " ".join(model.notes)) is (dtype is not torch.float64)
     assert module[-1].weight.dtype == dtype
 
 
@@ -249,7 +253,9 @@ def test_code_written_for_a_gpu_may_assign_to_its_weights():
     twin[-1].weight.data.sign_()
     twin[-1].bias.data.add_(1)
     model = a3jax.from_torch(Call(lambda x, layer: binarising(x.flatten(1), layer), module[-1]), SHAPE)
-    assert model.notes == () or torch.__version__ < "2.13"  # an older export can't follow the assignment
+    assert (
+        model.original.is_translated or torch.__version__ < "2.13"
+    )  # an older export can't follow the assignment
     assert_same_logits(model, twin)
     assert torch.equal(module[-1].weight, head()[-1].weight)
 
@@ -358,7 +364,7 @@ def counting():
 
 
 REFUSALS = {
-    "hidden state": (lambda: head(counting()), "keeps state outside its attributes"),
+    "hidden state": (lambda: head(counting()), "keeps state.*such as an iterator"),
     "two outputs": (lambda: Call(lambda x: (x, x)), "returns a tuple"),
     "no logits": (nn.Identity, r"shaped \(2, 3, 4, 5\)"),
     "wrong size": (lambda: nn.Conv2d(1, 1, 1), r"(?s)shaped \(3, 4, 5\).*in Conv2d.*input_shape=\(4, 5, 3\)"),

@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -104,16 +105,16 @@ def test_logits_and_gradients_are_pytorchs_and_the_note_says_why(case, capfd):
 @pytest.fixture(scope="module")
 def counted():
     """A module that runs in PyTorch, the sizes of the batches that it has seen, and its classifier."""
-    calls = []
-    module = head(lambda x: calls.append(len(x)) or guarded(x).tanh())
+    calls = mock.Mock(return_value=None)  # a list would be put back as it was
+    module = head(lambda x: calls(len(x)) or guarded(x).tanh())
     return module, calls, a3jax.from_torch(module, SHAPE)
 
 
 def test_a_gradient_takes_one_forward_pass(counted):
     _, calls, model = counted
-    calls.clear()
+    calls.reset_mock()
     jax.block_until_ready(jax.jit(jax.value_and_grad(lambda x: model(x).sum()))(images(5)))
-    assert calls == [5]
+    calls.assert_called_once_with(5)
 
 
 def test_backward_passes_may_come_late_twice_or_under_vmap(counted):
@@ -162,6 +163,17 @@ class Drifting(nn.Module):
         return x + self.drift.add_(self.step)
 
 
+def counting():
+    calls = 0
+
+    def scale(x):
+        nonlocal calls
+        calls += 1
+        return x * calls
+
+    return scale
+
+
 def fixed_noise(x):
     torch.manual_seed(0)
     return x + torch.randn_like(x)
@@ -172,14 +184,15 @@ SPECIAL = {
     "static int8": (statically_quantised, "no gradient"),
     "dynamic int8": (
         lambda: pytest.importorskip("torch.ao.quantization").quantize_dynamic(head()),
-        "one image at a time",
+        "(?s)dynamically quantised.*one image at a time",
     ),
     "observers left on": (observing, "(?s)one image at a time.*own state"),
     "branch on the batch": (lambda: head(lambda x: x if x.mean() > 0.45 else -x), "one image at a time"),
     "fixed batch size": (lambda: head(lambda x: x.view(1, 60)), "one image at a time"),
     "fixed seed": (lambda: head(fixed_noise), "one image at a time"),
     "state": (lambda: head(Drifting(0.1)), "own state"),
-    "slow state": (lambda: head(Drifting(1e-9)), "(?s)updates and reads 0.drift.*own state"),
+    "slow state": (lambda: head(Drifting(1e-9)), "own state"),
+    "state in a closure": (lambda: head(counting()), "own state"),
     "one number": (lambda: Call(lambda x: guarded(x).mean((1, 2, 3))), "runs in PyTorch"),
 }
 
@@ -264,6 +277,6 @@ def test_tf32_is_off_only_within_a_call():
         cudnn = torch.backends.cudnn
         return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
 
-    with runner.full_precision():
+    with runner.with_tf32(False):
         assert not setting()
     assert setting()

@@ -1,21 +1,26 @@
 """`evaluate` and its kin on a PyTorch module and its own data, against the linear model's closed form."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import a3jax
-from tests.linear import QUICK, Linear, assert_witnesses
+from tests.linear import QUICK, Linear, assert_witnesses, suggestions
 
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset  # noqa: E402
 
+from a3jax.adapters import classifier_for  # noqa: E402
 from a3jax.core.batches import gathered  # noqa: E402
 from a3jax.core.images import Images  # noqa: E402
+from a3jax.engine import platform  # noqa: E402
+from a3jax.pytorch.rules import elementwise, table  # noqa: E402
 from a3jax.robustbench import protocol  # noqa: E402
-from experiments import torch_hard_models  # noqa: E402
+from experiments import engine_costs, torch_hard_models  # noqa: E402
 from tests.slow import slow  # noqa: E402
 from tests.torch_layers import Call  # noqa: E402
 
@@ -54,6 +59,87 @@ def test_a_module_and_its_loader_are_exact(linear, dataset, before):
     verification = a3jax.verify(report, module, loader)
     assert verification.passed and verification.same_fingerprint and module.training
     assert_witnesses(report, linear.images, lambda x: module.eval()(torch.tensor(x)).detach())
+
+
+def test_the_wrapper_that_is_suggested_for_standardised_pixels_is_exact(linear):
+    mean, std = torch.full((3, 1, 1), 0.5), 0.25
+    module = module_of(linear, Call(lambda x: x * std + mean))
+    with pytest.raises(a3jax.InputError, match="standardised") as refusal:
+        linear.evaluate(module, images=(linear.images - 0.5) / 0.25)
+    code = re.search(r"lambda x: model\(.*?std\)", str(refusal.value))[0]
+    report = linear.evaluate(eval(code, {"model": module, "mean": mean, "std": std}), attack=QUICK)
+    linear.assert_exact(report)
+    assert report.notes == [] and module.training
+
+
+def test_a_bound_method_is_a_pytorch_model_and_a_function_that_calls_back_is_not(linear):
+    module = module_of(linear).eval()
+
+    def calling_back(x):
+        logits = jax.ShapeDtypeStruct((len(x), 10), np.float32)
+        return jax.pure_callback(lambda x: module(torch.tensor(np.array(x))).numpy(force=True), logits, x)
+
+    assert classifier_for(module.forward, (3, 4, 5)).original.is_translated
+    assert classifier_for(calling_back, (3, 4, 5)).original is None
+
+
+def test_foolboxs_model_works_within_its_own_bounds(linear):
+    foolbox = pytest.importorskip("foolbox")
+    model = foolbox.PyTorchModel(module_of(linear).eval(), (0, 255), preprocessing={"mean": 0, "std": 255})
+    with pytest.raises(a3jax.InputError, match=r"within \(0, 255\)") as refusal:
+        linear.evaluate(model)
+    linear.assert_exact(linear.evaluate(eval(suggestions(refusal)[0], {"model": model}), attack=QUICK))
+
+
+def test_the_module_judges_and_leads_where_its_translation_rounds_otherwise(linear):
+    """XLA turns the division into a product, which puts some levels on the other side of a step."""
+    step, eps = 8 / 255, 8 / 255
+    module = module_of(linear, Call(lambda x: x + (torch.floor(x / step) * step - x).detach())).eval()
+    levels = np.arange(256, dtype=np.float32) / 255
+    differing = levels[np.floor(levels / step) != jax.jit(lambda x: jax.numpy.floor(x / step))(levels)]
+    images = np.where(linear.images < 0.5, np.resize(differing, linear.images.shape), linear.images)
+
+    def logits(x):
+        return module(torch.tensor(x)).numpy(force=True)
+
+    labels = logits(images).argmax(1)
+    report = a3jax.evaluate(module, images, labels, eps=eps, attack=QUICK, progress=False)
+    assert report.clean_accuracy == 1 and "took its logits from the module" in report.notes[0]
+    assert_witnesses(report, images, logits)
+    # The steps only rise, so the best point against each class is still a corner.
+    slopes = np.sign(linear.params["w"].T[:, None] - linear.params["w"].T[labels]).reshape(10, *images.shape)
+    corners = (images + np.float32(eps) * slopes).clip(0, 1)
+    np.testing.assert_array_equal(report.robust, np.all([logits(x).argmax(1) == labels for x in corners], 0))
+    assert 0 < report.robust_count < len(images) and a3jax.verify(report, module)
+
+
+def test_a_wrong_translation_is_given_up(linear, monkeypatch):
+    module = module_of(linear, Call(lambda x: x.neg().neg().neg() + 2 * x))
+    monkeypatch.setitem(table._RULES, "aten::neg", elementwise.elementwise(lambda x: -1.5 * x))
+    report = linear.evaluate(module, attack=QUICK)
+    linear.assert_exact(report)
+    assert "So the search ran in PyTorch" in report.notes[0]
+    with pytest.warns(UserWarning, match="in JAX its logits differed"):
+        logits = a3jax.from_torch(module, (3, 4, 5), channels_first=True)(linear.images)
+    np.testing.assert_allclose(logits, linear.logits(linear.images), atol=1e-5)
+
+
+def test_subnormal_constants_raise_no_false_alarm(linear):
+    module = nn.Sequential(module_of(linear), Call(lambda z: (20 * z).softmax(1).clamp(1e-40).log()))
+    report = linear.evaluate(module, attack=QUICK)
+    linear.assert_exact(report)
+    assert report.findings == [] and "as small as the module's 1e-40" in report.notes[0]
+
+
+def test_a_run_on_an_accelerator_compiles_no_float32_pass_and_a_second_one_nothing(linear, compilations):
+    traffic = engine_costs.Traffic()
+    with platform.acting_as(platform.ACCELERATOR):
+        with traffic.counting():
+            linear.assert_exact(linear.evaluate(module_of(linear), attack=QUICK))
+        compilations.clear()
+        linear.assert_exact(linear.evaluate(module_of(linear), attack=QUICK))
+        assert not compilations
+    assert {precision for _, precision, _ in traffic.rows()} == {"bfloat16", "tf32"}
 
 
 @pytest.mark.parametrize("shape", [(3, 16), *slow((3, 2, 2, 4))], ids=["signal", "video"])
@@ -106,8 +192,8 @@ def test_the_remedies_for_other_layouts_work():
     for wrong in (np.moveaxis(right, 1, -1), right[:, 0]):
         with pytest.raises(a3jax.InputError, match="channel") as refusal:
             a3jax.evaluate(module, wrong, [0] * 4, eps=0.1)
-        remedy = str(refusal.value).rpartition("Pass ")[2].removesuffix(".")
-        assert eval(remedy, {"np": np, "images": wrong}).shape == right.shape
+        for images in (wrong, torch.tensor(wrong)):
+            assert eval(suggestions(refusal)[0], {"torch": torch, "images": images}).shape == right.shape
 
 
 @pytest.mark.parametrize("name", slow(*torch_hard_models.THREATS))

@@ -9,6 +9,7 @@ import jax
 
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import ancestors_of
+from a3jax.core.original import Original
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,26 +32,24 @@ class Classifier:
             raise InputError("This classifier is stochastic: call it as classifier(images, key).")
         return self.apply(self.params, images, key)
 
+    @property
+    def original(self) -> Original | None:
+        """The PyTorch model behind this classifier, unless its weights have since been replaced."""
+        return self.apply if isinstance(self.apply, Original) and self.apply.has(self.params) else None
+
 
 Model = Callable[..., Any]
 
 
-def as_classifier(model: Model, image_shape: tuple[int, ...] | None = None) -> Classifier:
-    """Wraps any accepted model. An NNX or PyTorch module is copied and put in inference mode.
-
-    A PyTorch module needs `image_shape`, and is given the images as they are.
-    """
+def as_classifier(model: Model) -> Classifier:
+    """Wraps a JAX model. An NNX module is copied and put in inference mode."""
     if isinstance(model, Classifier):
         return model
     ancestors = ancestors_of(model)
     if "flax.nnx.module.Module" in ancestors:
         return _from_nnx(model)
     if is_torch_module(model):
-        from a3jax.pytorch import from_torch
-
-        if image_shape is None:
-            raise InputError("Here a PyTorch module must be converted first, with a3jax.from_torch.")
-        return from_torch(model, image_shape, channels_first=True)
+        raise InputError("Here a PyTorch module must be converted first, with a3jax.from_torch.")
     if "flax.linen.module.Module" in ancestors and getattr(model, "scope", None) is None:
         raise InputError("A Linen module holds no weights: pass a3jax.Classifier(module.apply, variables).")
     if not callable(model):
@@ -81,7 +80,7 @@ def _from_nnx(module: Any) -> Classifier:
             raise undeclared_randomness("it draws from its own random stream, even in inference mode")
         return logits
 
-    return Classifier(apply, state)
+    return Classifier(apply, state, notes=getattr(module, "a3jax_notes", ()))
 
 
 def undeclared_randomness(evidence: str) -> InputError:

@@ -4,14 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from a3jax.core.bounds import scale_of
-from a3jax.core.goal import Goal
+from a3jax.core.goal import HUGE, Goal
 from a3jax.core.images import Images
+from a3jax.core.sparse import Sparse
 from a3jax.core.threat import Norm, Threat
 from a3jax.engine.cost import Meter, Passes
+from a3jax.engine.model import ModuleUse
 from a3jax.engine.search_model import SearchModel
+from a3jax.engine.verdict import Verdict, logit_sizes
 from a3jax.kernels.observation import CLEAR_MARGIN, Health
 from a3jax.transforms.precision import Precision
 
@@ -22,6 +26,8 @@ _NOISE, _STEP, _TINY_STEP = 4 / 255, 1 / 255, 1 / 4096  # of the inputs' range
 _LEAST_GAIN = 0.8
 # and if no margin is off by more than this share of what a step of size eps would typically gain.
 _MOST_ERROR = 0.1
+# In float32, a translation differs from its module if a margin is off by this share of the logits' size.
+_UNFAITHFUL = 1e-3
 
 
 class Trial(NamedTuple):
@@ -35,8 +41,7 @@ class Trial(NamedTuple):
 
 def sample_size(model: SearchModel, spare: float) -> int:
     """How many images a trial takes, if a budget can spare so many gradients."""
-    count = int(min(IMAGES, _BUDGET_SHARE * spare))
-    return count if count > 0 and sum(model.sizes.cover(count)) <= spare else 0
+    return max(int(min(IMAGES, _BUDGET_SHARE * spare)), 0)
 
 
 def calibrate(
@@ -52,32 +57,51 @@ def calibrate(
     if not (count := sample_size(model, spare)):
         return Trial()
     ids = np.linspace(0, len(images) - 1, count).astype(int)
-    points, goal = images[ids], goal[ids]
+    points, all_goals, goal = images[ids], goal, goal[ids]
     # Noise moves points off the ties of a flat background, and makes repeats of an image into new trials.
     noisy = (np.arange(count) % 2 == 1) | (np.diff(ids, prepend=-1) == 0)
     noise = np.random.default_rng(0).uniform(-_NOISE, _NOISE, points[noisy].shape)
     span = 1 if threat.bounds is None else float(scale_of(threat.span, points))
     points[noisy] = np.clip(points[noisy] + span * noise, threat.low, threat.high)
-    if model.traced.classifier.stochastic or not model.has_verdicts_margins:  # nothing can be compared
+    traced = model.traced
+    if traced.classifier.stochastic:  # nothing can be compared
         exact = dataclasses.replace(model, precision=Precision.FLOAT32)
         return Trial(health=exact.observe_margins(points, goal, True, meter).health.sum(axis=0).tolist())
 
     sample = _Sample(model, threat, span, points, goal, meter)
-    affordable = spare / sum(model.sizes.cover(count))
-    for tried, precision in enumerate(precisions, 1):
-        if precision is not Precision.FLOAT32 and tried + 1 > affordable:
-            continue
+    if not model.has_verdicts_margins:
+        precisions = [Precision.FLOAT32]
+    elif traced.original and traced.module_use is ModuleUse.EVERYTHING and not model.guide:
+        precisions = [precision for precision in precisions if precision in traced.original.precisions]
+
+    def discard() -> None:
+        # Attacks count only the gradients that they would take on any hardware.
+        meter.padding = meter.padding.plus(Passes(count, count))
+
+    for precision in precisions:
         seen = dataclasses.replace(model, precision=precision).observe_margins(points, goal, True, meter)
         error = sample.gap_error(seen)
         if precision is Precision.FLOAT32 or sample.tolerates(seen.gradient, error, noisy):
             break
-        # Attacks count only the gradients that they would take on any hardware.
-        meter.padding = meter.padding.plus(Passes(count, count))
+        discard()
+    is_translation = traced.original and traced.module_use is ModuleUse.NOTHING
+    if is_translation and precision is Precision.FLOAT32 and (evidence := sample.disagreement(seen)):
+        traced.distrust_translation(evidence, model.has_verdicts_margins, model.guide is not None)
+        if traced.module_use is not ModuleUse.NOTHING:
+            discard()
+            return calibrate(model, [Precision.FLOAT32], images, all_goals, threat, spare, meter)
+    if not model.has_verdicts_margins:
+        return Trial(health=seen.health.sum(axis=0).tolist())
     gains, _ = sample.gains(seen.gradient, _STEP)
     decided = ~np.isnan(gains) & (gains != 0)
     return Trial(
         precision, error, seen.health.sum(axis=0).tolist(), int((gains > 0).sum()), int(decided.sum())
     )
+
+
+@jax.jit
+def _linear_gains(threat: Sparse, gradients: jax.Array, points: jax.Array) -> jax.Array:
+    return jax.vmap(threat.linear_gain)(gradients, points)
 
 
 class _Sample:
@@ -88,7 +112,22 @@ class _Sample:
     ) -> None:
         self._threat, self._span = threat, span
         self._model, self._points, self._goal, self._meter = model, points, goal, meter
-        self._margins = self._margins_at(points)
+        # From the authority, since a stand-in shares the search's errors. It may give all the others.
+        self._verdict = Verdict.of(model.traced.outputs(points, meter), goal)
+        self._margins = self._margins_of(self._verdict)
+
+    def disagreement(self, seen: Any) -> str | None:
+        """How a float32 search's view differs from the verdict, if that is more than rounding."""
+        sizes = logit_sizes(self._verdict.logits(self._model.probabilities))
+        if self._model.has_verdicts_margins:
+            differs = np.abs(seen.margin - self._margins) > _UNFAITHFUL * np.maximum(sizes, np.median(sizes))
+        else:  # Only the predictions can be compared, where the head hasn't tied or rejected them.
+            chosen, outputs = seen.logits.argmax(axis=1), self._verdict.outputs
+            own = outputs[np.arange(len(chosen)), chosen]
+            differs = ((outputs > own[:, None]) & (seen.logits > -HUGE)).any(axis=1)
+        if not differs.any():
+            return None
+        return f"The module's translation differed from it on {differs.sum()} of {len(differs)} trial images."
 
     def gap_error(self, seen: Any) -> float:
         """How far the search's margins lie from the verdict's at most, or 0 if that is just rounding."""
@@ -97,15 +136,20 @@ class _Sample:
 
     def tolerates(self, gradient: np.ndarray, error: float, noisy: np.ndarray) -> bool:
         threat = self._threat
-        if not isinstance(threat, Norm):  # it is unknown what a step of size eps gains
+        if not isinstance(threat, Norm | Sparse):  # it is unknown what a step of size eps gains
             return False
         gains, promised = self.gains(gradient, _TINY_STEP)
         telling = noisy & ~np.isnan(gains) & (promised > 0)
         if 2 * telling.sum() < max(noisy.sum(), 1):
             return False
-        slopes = np.linalg.norm(gradient.reshape(len(gradient), -1), threat.dual_order, axis=1)
+        if isinstance(threat, Sparse):
+            reach = np.asarray(_linear_gains(threat, gradient, self._points))
+        else:
+            reach = threat.eps * np.linalg.norm(
+                gradient.reshape(len(gradient), -1), threat.dual_order, axis=1
+            )
         steady = np.median(gains[telling] / promised[telling]) >= _LEAST_GAIN
-        return bool(steady and error <= _MOST_ERROR * threat.eps * np.median(slopes))
+        return bool(steady and error <= _MOST_ERROR * np.median(reach))
 
     def gains(self, gradient: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
         """What a step along the gradient gains over a step against it, and what the gradient promises."""
@@ -121,9 +165,9 @@ class _Sample:
         return self._margins_at(along) - self._margins_at(against), promised
 
     def _margins_at(self, points: np.ndarray) -> np.ndarray:
+        return self._margins_of(self._model.traced.verdict(points, self._goal, self._meter))
+
+    def _margins_of(self, verdict: Verdict) -> np.ndarray:
         """NaN where the outputs don't tell."""
-        probabilities = self._model.probabilities
-        margins = self._model.traced.verdict(points, self._goal, self._meter).margins(
-            self._goal, probabilities
-        )
+        margins = verdict.margins(self._goal, self._model.probabilities)
         return np.where(np.abs(margins) < self._model.largest_margin, margins, np.nan)

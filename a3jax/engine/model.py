@@ -1,100 +1,175 @@
-"""A user's model, traced and on the devices, and its verdict: the unmodified model in float32."""
+"""A user's model, traced and on the devices, and the passes that give its verdicts."""
 
+import dataclasses
+import enum
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
-from a3jax.core import keys, losses
+from a3jax.core import keys
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
-from a3jax.core.goal import HUGE, Goal
+from a3jax.core.goal import Goal
 from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable
-from a3jax.transforms import heads, jaxprs, surrogates, tracing
+from a3jax.engine.verdict import StandIn, Verdict, logit_sizes
+from a3jax.transforms import heads, jaxprs, jumps, precision, surrogates, tracing
 from a3jax.transforms.meshes import outside_mesh
+from a3jax.transforms.precision import Precision
 from a3jax.transforms.tracing import KEY_TYPE, Program
 
 VERDICT_DRAWS = 100  # the keys behind each verdict on a randomised model
 FIXED_KEY = keys.stream(0, "model")
+# Beside a stand-in, the authority is asked about a few points at a time, and its padding is dear.
+_CLOSE_CALL_BATCH = 4
 
 
-class Verdict(NamedTuple):
-    """What the unmodified model, at full precision, makes of some images."""
+class ModuleUse(enum.Enum):
+    """What the search takes from a PyTorch module, and not from its translation."""
 
-    outputs: np.ndarray  # the mean over draws
-    predictions: np.ndarray  # the commonest over draws; -1 for NaN
-    correct: np.ndarray  # the share of draws in which the goal is not met
-    # How far TF32, which users' own code runs by default on a GPU, may move each margin.
-    doubt: np.ndarray | float = 0.0
-
-    def logits(self, probabilities: bool) -> np.ndarray:
-        """The outputs as finite logits. `probabilities` says whether that is what the model returns."""
-        finite = np.nan_to_num(self.outputs, posinf=HUGE, neginf=-HUGE)
-        return losses.logits_of(finite, probabilities)
-
-    def margins(self, goal: Goal, probabilities: bool) -> np.ndarray:
-        """How far each image meets its goal. It is infinite where a logit is NaN."""
-        undefined = np.where(goal.is_met(self.predictions), np.inf, -np.inf)
-        return np.where(
-            self.predictions < 0, undefined, goal.batch_gaps(self.logits(probabilities)).max(axis=1)
-        )
+    NOTHING = enum.auto()
+    LOGITS = enum.auto()
+    EVERYTHING = enum.auto()
 
 
 class TracedModel:
     """A classifier, traced for images of one shape.
 
+    Args:
+        exact: Whether the authority is to give every verdict. If not, call `appoint_stand_in`.
+
     Attributes:
         program: The model at the verdict's batch size.
+        original: The user's PyTorch module, if there is one. It is then the authority.
         meter: Counts the passes for which the caller gives no other meter.
-        notes: For the report.
     """
 
-    def __init__(self, classifier: Classifier, image_shape: tuple[int, ...], seed: int) -> None:
+    def __init__(
+        self, classifier: Classifier, image_shape: tuple[int, ...], seed: int, *, exact: bool = True
+    ) -> None:
+        self.original = original = classifier.original
+        if original:
+            classifier = dataclasses.replace(classifier, apply=original.for_evaluation())
         self.classifier, self.image_shape, self.seed = classifier, image_shape, seed
         self.verdict_draws = VERDICT_DRAWS if classifier.stochastic else 1
-        self.meter, self.notes = Meter(), list(classifier.notes)
+        self.meter, self._notes = Meter(), list(classifier.notes)
+        self.module_use = (
+            ModuleUse.EVERYTHING if original and not original.is_translated else ModuleUse.NOTHING
+        )
         self.devices = Devices.local()
         self.verdict_size = self.devices.platform.verdict_batch
         self._on_device: dict[int, tuple[Any, jax.Array]] = {}
         self._variants: dict[int, tuple[Program, list[jax.Array]]] = {}
+        self._stand_in: StandIn | None = None
 
-        self.program, weights = self._trace_for_verdict()
+        jaxpr, weights = tracing.trace(classifier, (self.verdict_size, *image_shape))
+        self.program = tracing.make_program(jaxpr)
         self.classes, self.gradient_error = self.program.classes, self.program.gradient_error
-        if len(self.devices) > 1:
+        offers_tf32 = Precision.TF32 in self.devices.platform.precisions
+        self.wants_stand_in = offers_tf32 and not (exact or classifier.stochastic or self.can_jump)
+        # The authority's batch for a few points, and its program and weights at each size.
+        self.authority_size = _CLOSE_CALL_BATCH if self.wants_stand_in else self.verdict_size
+        self._exact = {self.verdict_size: (self.program, weights)}
+        if self.wants_stand_in and not original:
+            self._exact[self.authority_size] = self._trace_again(self.authority_size)
+        if len(self.devices) > 1 and not original:
             self._keep_to_one_device_if_needed()
-        _compile_verdict(self.program, self.devices, self.verdict_draws).start_compiling()
+        if self.wants_stand_in:
+            self._executable(self.program, Precision.TF32).start_compiling()
+        if not original:
+            self._executable(self._exact[self.authority_size][0]).start_compiling()
         self.weights = self._put(weights)
+
+    @property
+    def notes(self) -> list[str]:
+        """For the report."""
+        stand_in, authority = self._stand_in, "the PyTorch module" if self.original else "a float32 pass"
+        if stand_in is None:
+            return list(self._notes)
+        if stand_in.objection:
+            return [*self._notes, f"{stand_in.objection} So {authority} gave every verdict."]
+        return [
+            *self._notes,
+            f"A TF32 pass gave the verdicts that its measured error left in no doubt, and {authority} gave "
+            "the rest.",
+        ]
+
+    def distrust_translation(self, evidence: str, has_same_margins: bool, has_guide: bool) -> None:
+        """Turns to the module for the search too, since its translation was seen to differ from it."""
+        assert self.original is not None
+        if not (self.can_jump or has_guide):
+            self.module_use, self.cut = ModuleUse.EVERYTHING, None
+            self.add_note(f"{evidence} So the search ran in PyTorch, without surrogate gradients.")
+        elif self.original.is_on_host == self.devices.are_cpus and has_same_margins:
+            self.module_use = ModuleUse.LOGITS
+            self.add_note(
+                f"{evidence} So the search took its logits from the module. Rounding at a step can do this."
+            )
+        else:  # a module on the CPU would hold an accelerator up at every step
+            self.add_note(f"{evidence} Rounding can do that at a step. Every verdict is the module's own.")
+
+    def add_note(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.append(note)
+
+    @property
+    def can_jump(self) -> bool:
+        """Whether a small rounding error can move its outputs far."""
+        return bool(self.original and self.original.coarse_rounding) or jumps.can_jump(self.program)
+
+    def appoint_stand_in(self, sample: np.ndarray, outputs: np.ndarray, probabilities: bool) -> None:
+        """`outputs` are the authority's for the sample."""
+        if self.cut is not None and not (probabilities and self.cut <= 0):
+            self.authority_size = self.verdict_size  # the head hides how far the logits behind it moved
+            return
+
+        def rough(points: np.ndarray, meter: Meter) -> np.ndarray:
+            run = self._executable(self.program, Precision.TF32)
+            return self._in_batches(lambda batch, key: run((self.weights, key), batch), points, meter)[0]
+
+        def authority(points: np.ndarray, meter: Meter) -> np.ndarray:
+            return self._authority(points, meter, _CLOSE_CALL_BATCH)[0]
+
+        size = self.verdict_size * len(self.devices)
+        self.meter.charge(Passes(math.ceil(len(sample) / size) * size), needed=Passes())
+        self._stand_in = StandIn(rough, authority, sample, outputs, probabilities)
+
+    @property
+    def has_unsafe_verdicts(self) -> bool:
+        """Whether the authority took over from a stand-in that had been trusted. Those verdicts are void."""
+        return bool(self._stand_in and self._stand_in.objection and self._stand_in.was_trusted)
+
+    def dismiss_stand_in(self) -> None:
+        """From now on the authority gives every verdict, as it must on all hosts if it does on one."""
+        if self._stand_in:
+            self._stand_in.objection = self._stand_in.objection or "A TF32 pass was wrong on another host."
+            self._stand_in.was_trusted = False
 
     def verdict(self, images: np.ndarray, goal: Goal | np.ndarray, meter: Meter | None = None) -> Verdict:
         """Labels stand for the goal of any wrong class."""
-        goal = goal if isinstance(goal, Goal) else Goal(goal)
-        draws = self.outputs(images, meter)
-        votes = np.where(np.isnan(draws).any(-1), -1, draws.argmax(-1))
-        commonest = votes[0]
-        if len(votes) > 1:
-            commonest = np.array([np.bincount(column + 1).argmax() - 1 for column in votes.T])
-        with np.errstate(invalid="ignore"):
-            correct = (~goal.is_met(votes)).mean(0)
-            return Verdict(draws.mean(0), commonest, correct, np.zeros(len(images), np.float32))
+        goal, meter = goal if isinstance(goal, Goal) else Goal(goal), meter or self.meter
+        if self._stand_in and (verdict := self._stand_in.verdict(images, goal, meter)) is not None:
+            return verdict
+        verdict = Verdict.of(self._authority(images, meter, self.verdict_size), goal)
+        if self._stand_in:
+            return verdict._replace(doubt=self._stand_in.doubt(verdict.outputs))
+        if self.original and (spacing := self.original.coarse_rounding):
+            return verdict._replace(doubt=np.float32(2 * spacing) * logit_sizes(verdict.logits(False)))
+        return verdict
 
     def outputs(
         self, images: np.ndarray, meter: Meter | None = None, *, retrace: bool = False, same_key: bool = False
     ) -> np.ndarray:
-        """The model's own outputs, shaped (draws, images, classes)."""
-        program, weights = self._trace_for_verdict() if retrace else (self.program, self.weights)
-        run, meter = _compile_verdict(program, self.devices, self.verdict_draws), meter or self.meter
-        weights = self._put(weights) if retrace else weights
-        size, results = self.verdict_size * len(self.devices), []
-        for batch in batches.split(images, [size] * math.ceil(len(images) / size)):
-            meter.charge(Passes(size * self.verdict_draws))
-            results.append(run((weights, FIXED_KEY if same_key else self.key(meter)), batch))
-        return batches.join(results)[: len(images)].swapaxes(0, 1)
+        """The authority's outputs, shaped (draws, images, classes)."""
+        size = self.authority_size if len(images) <= 2 * self.verdict_size else self.verdict_size
+        return self._authority(images, meter or self.meter, size, retrace, same_key)
 
     def key(self, meter: Meter) -> np.ndarray:
         """The key for the pass that the meter has just been charged."""
@@ -122,40 +197,66 @@ class TracedModel:
         try:
             return heads.find(self.program, self.weights, FIXED_KEY)
         except Exception as error:  # the model can hold any operation
-            self.notes.append(
-                f"The model's last operations could not be examined ({tracing.first_line(error)})."
-            )
+            self.add_note(f"The model's last operations could not be examined ({tracing.first_line(error)}).")
             return None
 
     @functools.cached_property
     def surrogates(self) -> frozenset[str]:
         """The operations that can get a surrogate gradient."""
+        if self.module_use is ModuleUse.EVERYTHING:
+            return frozenset()
         program = self.program if self.cut is None else self.at_size(self.verdict_size)[0]
         try:
             return _replaced(program)
         except Exception as error:  # the model can hold any operation
-            self.notes.append(f"The model has no surrogate gradient ({tracing.first_line(error)}).")
+            self.add_note(f"The model has no surrogate gradient ({tracing.first_line(error)}).")
             return frozenset()
-
-    @functools.cached_property
-    def repacking_steps(self) -> float:
-        """What it costs to repack a cohort through the host, in steps of that cohort."""
-        per_pixel = jaxprs.multiplications(self.program.jaxpr) / self.program.images.size
-        return self.devices.platform.repacking_cost / max(per_pixel, 1)
 
     @property
     def draws_numbers(self) -> bool:
         return any(e.primitive.name.startswith("random_bits") for e in jaxprs.equations(self.program.jaxpr))
 
-    def _trace_for_verdict(self) -> tuple[Program, list[Any]]:
-        jaxpr, weights = tracing.trace(self.classifier, (self.verdict_size, *self.image_shape))
-        return tracing.make_program(jaxpr), weights
+    def _authority(
+        self, points: np.ndarray, meter: Meter, size: int, retrace: bool = False, same_key: bool = False
+    ) -> np.ndarray:
+        """It always runs whole batches, so that a point's outputs don't depend on what else is asked."""
+        if original := self.original:
+
+            def call(batch: np.ndarray, key: np.ndarray) -> Any:
+                return original.outputs(batch, seed_of(key), self.verdict_draws).swapaxes(0, 1)
+
+            return self._in_batches(call, points, meter, size, same_key)
+        program, weights = self._trace_again(size) if retrace else self._exact[size]
+        run, weights = self._executable(program), self._put(weights)
+        size *= len(self.devices)
+        return self._in_batches(lambda batch, key: run((weights, key), batch), points, meter, size, same_key)
+
+    def _in_batches(
+        self, run: Any, points: np.ndarray, meter: Meter, size: int | None = None, same_key: bool = False
+    ) -> np.ndarray:
+        """`run(batch, key)` gives outputs shaped (images, draws, classes), and this gives draws first."""
+        size, results = size or self.verdict_size * len(self.devices), []
+        for batch in batches.split(points, [size] * math.ceil(len(points) / size)):
+            meter.charge(Passes(size * self.verdict_draws))
+            results.append(run(batch, FIXED_KEY if same_key else self.key(meter)))
+        return batches.join(results)[: len(points)].swapaxes(0, 1)
+
+    def _executable(self, program: Program, products: Precision = Precision.FLOAT32) -> Executable:
+        return _compile_verdict(program, self.devices, self.verdict_draws, products)
+
+    def _trace_again(self, size: int) -> tuple[Program, list[Any]]:
+        jaxpr, weights = tracing.trace(self.classifier, (size, *self.image_shape))
+        if size == self.verdict_size:
+            return tracing.make_program(jaxpr), weights
+        with outside_mesh():  # only the forward pass of this one is run
+            name = tracing.signature_of(core.ClosedJaxpr(jaxpr, []))
+        return tracing.variant(self.program, jaxpr, name), weights
 
     def _keep_to_one_device_if_needed(self) -> None:
         try:
-            _compile_verdict(self.program, self.devices, self.verdict_draws).on(self.devices)
+            self._executable(self._exact[self.authority_size][0]).on(self.devices)
         except (ValueError, TypeError, NotImplementedError) as error:
-            self.notes.append(
+            self.add_note(
                 f"The evaluation used one of {len(self.devices)} devices, because the model can't be copied "
                 f"to each. It may place arrays by itself. ({tracing.first_line(error)})"
             )
@@ -183,12 +284,18 @@ def over_draws(function: Any, devices: Devices, key: jax.Array, draws: int) -> A
     )
 
 
+def seed_of(key: Any, draw: int = 0) -> int:
+    """PyTorch's seed for a key."""
+    return int.from_bytes(np.asarray(key).tobytes() + draw.to_bytes(4))
+
+
 @functools.lru_cache(maxsize=64)
-def _compile_verdict(program: Program, devices: Devices, draws: int) -> Executable:
+def _compile_verdict(program: Program, devices: Devices, draws: int, products: Precision) -> Executable:
     def verdict(shared: Any, images: jax.Array) -> jax.Array:
         weights, key = shared
+        model = precision.lowered(program, products, images.shape, emulate=devices.are_cpus)
         if draws == 1:
-            return program(weights, images, key)[:, None]
-        return over_draws(functools.partial(program, weights, images), devices, key, draws).swapaxes(0, 1)
+            return model(weights, images, key)[:, None]
+        return over_draws(functools.partial(model, weights, images), devices, key, draws).swapaxes(0, 1)
 
     return Executable(devices, verdict, (list(program.weights), KEY_TYPE), program.images)

@@ -14,12 +14,12 @@ import numpy as np
 
 from a3jax.core.goal import HUGE, Goal
 from a3jax.core.solvers import TINY
-from a3jax.engine import batches
+from a3jax.engine import batches, module_pass
 from a3jax.engine.batches import BatchSizes
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable, types_of
-from a3jax.engine.model import TracedModel
+from a3jax.engine.model import ModuleUse, TracedModel
 from a3jax.engine.passes import SearchPass, compile_pass, compile_recipes
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query
@@ -72,13 +72,18 @@ class SearchModel:
 
     def __post_init__(self) -> None:
         # The user's code runs now, on the caller's thread and with the caller's settings.
-        for size in (self.sizes.small, self.sizes.large):
+        for size in () if self.runs_in_module else (self.sizes.small, self.sizes.large):
             self._programs(size, True)
 
     @property
     def leader(self) -> TracedModel:
         """The model that is differentiated."""
         return self.guide or self.traced
+
+    @property
+    def runs_in_module(self) -> bool:
+        """Whether PyTorch makes its passes, from the host's loop. Beside a guide, JAX calls PyTorch back."""
+        return self.traced.module_use is ModuleUse.EVERYTHING and not self.guide
 
     @property
     def notes(self) -> list[str]:
@@ -104,6 +109,9 @@ class SearchModel:
         on: Devices | None = None,
     ) -> Observation:
         """Launches one pass over a batch of either size, and doesn't wait for it."""
+        corrects = self.traced.module_use is ModuleUse.LOGITS
+        if self.runs_in_module or (corrects and not gradient):
+            return module_pass.observation(self, query, goal, key, gradient, on)
         name = len(goal), gradient, smooth, self.precision, self.own_losses, on
         if name not in self.cache.bound:
             self.cache.bound[name] = self._bind(len(goal), gradient, smooth, on)
@@ -111,7 +119,8 @@ class SearchModel:
         # On a CPU, a callback that is launched before its inputs are ready can deadlock.
         if self.traced.program.callbacks or self.leader.program.callbacks:
             jax.block_until_ready(query)
-        return executable((weights, key), (query, goal), on)
+        seen = executable((weights, key), (query, goal), on)
+        return module_pass.with_own_logits(self, seen, query, goal, key, on) if corrects else seen
 
     def observe_margins(self, points: np.ndarray, goal: Goal, gradient: bool, meter: Meter) -> Any:
         """The observation of any number of points, on the host."""
@@ -124,6 +133,8 @@ class SearchModel:
         return batches.take(batches.join(seen), np.arange(len(goal)))
 
     def executable(self, size: int, gradient: bool, smooth: bool = False) -> Executable:
+        if self.runs_in_module:
+            return module_pass.executable(self, size, gradient)
         return self._compile(size, gradient, smooth)[0]
 
     def cached(self, compile_: Callable[..., Any], *key: Any) -> Any:
@@ -138,6 +149,9 @@ class SearchModel:
         devices, sizes = self.traced.devices, self.sizes
         if sizes.large == sizes.small:
             return self
+        if self.runs_in_module and (original := self.traced.original):
+            fitting = _MEMORY_SHARE * original.rows_that_fit(devices.free_bytes() * len(devices))
+            return dataclasses.replace(self, sizes=sizes.at_most(fitting))
         small_bytes = self.executable(sizes.small, self.leader.gradient_error is None).working_bytes()
         fitting = _MEMORY_SHARE * devices.free_bytes() / devices.threads / max(small_bytes, 1)
         return dataclasses.replace(self, sizes=sizes.at_most(fitting * sizes.small))

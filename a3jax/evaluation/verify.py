@@ -99,7 +99,7 @@ def verify(report: Report | StrPath, model: Model, images: Any = None, labels: A
             report, [f"Some saved images lie outside the box {report.restrictions.bounds or [0, 1]}."]
         )
     problems = list(_check_data(report, saved, *gathered(images, labels)))
-    traced = admit(model, saved, report.labels, report.seed + 1)
+    traced = admit(model, saved, report.labels, report.seed + 1, is_new=False)
     same = Fingerprint.of(traced, saved).matches(report.model_fingerprint, report.model_probe)
     ties: list[int] = []
     problems += _check_verdicts(report, saved, traced, ties if same and not report.stochastic else None)
@@ -109,7 +109,8 @@ def verify(report: Report | StrPath, model: Model, images: Any = None, labels: A
 def own_model(report: Report, model: Model, refused: str) -> TracedModel:
     """The model, once its fingerprint shows that it is the report's. `refused` is for the message."""
     images = Images(report.clean_images(slice(_SAMPLE)), report.restrictions.bounds)
-    traced = admit(model, images, report.labels, report.seed + 1)  # a randomised model gets new keys
+    # A randomised model gets new keys.
+    traced = admit(model, images, report.labels, report.seed + 1, is_new=False)
     if not Fingerprint.of(traced, images).matches(report.model_fingerprint, report.model_probe):
         raise InputError(
             f"The model's fingerprint differs from the run's, so {refused}. Use the same weights and code."

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from a3jax.adapters import classifier_for
 from a3jax.core import losses
 from a3jax.core.bounds import Bounds
-from a3jax.core.classifier import Model, as_classifier
+from a3jax.core.classifier import Model
 from a3jax.core.conditions import check_target_range
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
@@ -47,7 +48,7 @@ def run(
 ) -> T:
     """`search`'s result, as a constant for differentiation."""
     clean, key = inputs.clean, inputs.key[-2:]
-    classifiers = [as_classifier(each, clean.shape[1:]) for each in (model, surrogate) if each is not None]
+    classifiers = [classifier_for(each, clean.shape[1:]) for each in (model, surrogate) if each is not None]
     whole = [trace(classifier, clean, key) for classifier in classifiers]
     classes, *others = (jaxpr.outvars[0].aval.shape[1] for jaxpr, _ in whole)
     if others not in ([], [classes]):

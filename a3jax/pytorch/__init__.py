@@ -11,24 +11,25 @@ __all__ = ["from_torch"]
 
 
 def from_torch(module: Any, input_shape: Sequence[int], *, channels_first: bool = False) -> Classifier:
-    """A PyTorch classifier as a JAX function, in inference mode and float32.
+    """A PyTorch classifier as a JAX function, in inference mode.
 
-    The module is converted to JAX's own operators, and the result is checked against it on a few images.
-    A module that can't be converted runs in PyTorch, through a callback, and the result's `notes` say why.
-    Either way the result works under `jit` and `grad`, at any batch size. It is stochastic if the module
-    draws random numbers.
+    The module is translated into JAX's own operators, in float32. A module that can't be translated runs in
+    PyTorch, and the result's `notes` say why. Either way the result works under `jit` and `grad`, at any
+    batch size, and `evaluate` and `verify` take their verdicts from the module itself. It is stochastic if
+    the module draws random numbers.
 
     Args:
-        module: Takes images in [0, 1] with channels first. It is left as it was.
+        module: A module, or a function of a tensor, that takes images with channels first. It is left as
+            it was.
         input_shape: One input's shape with channels last: (H, W, C) for an image, (T, H, W, C) for a video,
             (L, C) for a signal or (D,) for a flat vector. The result takes batches in this layout.
         channels_first: Whether `input_shape` and the batches have the module's own layout instead.
     """
     try:
-        import torch
+        import torch  # noqa: F401
     except ImportError as error:
         raise InputError("from_torch needs PyTorch: pip install 'a3jax[torch]'.") from error
-    if not isinstance(module, torch.nn.Module):
+    if not callable(module):
         raise InputError(
             f"from_torch takes a torch.nn.Module, not a {type(module).__name__}. "
             "Build the network, load its weights with load_state_dict, and pass the network."

@@ -1,237 +1,165 @@
-"""Lends out a user's module in inference mode, and gives it back unchanged."""
+"""Lends out a user's model in inference mode, and gives it back unchanged."""
 
-import collections
 import contextlib
 import copy
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from a3jax.core.errors import InputError
-from a3jax.core.foreign import ancestors_of
 from a3jax.pytorch import generators
-
-_CASTS = {getattr(torch.Tensor, name) for name in ("half", "bfloat16", "double", "to", "type")}
-_CPU = torch.device("cpu")
+from a3jax.pytorch.network import CPU, Network
+from a3jax.pytorch.reach import Reach, is_torchscript, replaced_in
 
 
 class Loan:
-    """A snapshot of a module's attributes, which stands in for the real ones while the module is lent.
+    """A snapshot of all that a model can reach, which stands in for the real state while the model is lent.
 
-    A deep copy would fail on `weight_norm`, and its hooks and closures would still reach the original.
+    Tensors and arrays are copied. Every other object stays itself and has its contents exchanged, so hooks,
+    closures and optimisers still refer to what they did. Each call starts from the snapshot.
+
+    Attributes:
+        leaves: The copies.
+        copies_each_time: Whether each call gets copies of those, for a model that writes to them.
+        kept_training: The layers that were left in training mode.
+        returns_vector: Whether the model has returned one number for each image, shaped (n,) and not (n, 1).
     """
 
-    def __init__(self, module: nn.Module, *, on_cpu: bool, in_float32: bool = True) -> None:
-        tensors = [*module.parameters(), *module.buffers()]
-        types = [weight.dtype for weight in module.parameters() if weight.is_floating_point()]
-        self.device = tensors[0].device if tensors and not on_cpu else _CPU
-        dtype = types[0] if types and not in_float32 else torch.float32
-        widened = set(types) - {torch.float32} if in_float32 else set()
-        self._output_ranks: set[int] = set()
-        self._network = Network(module, self.device, dtype, widened, on_cpu, self._output_ranks.add)
-        self._layers = [x for x in self._network.modules() if not is_torchscript(x)]
-        held = []
+    def __init__(self, model: Any, *, on_cpu: bool = False, in_float32: bool = False) -> None:
+        self.copies_each_time = self.returns_vector = self._is_lent = False
+        self._network = Network(model, on_cpu)
+        with generators.LOCK, torch.inference_mode(False):
+            self._reach = reach = Reach(self._network)
+            hidden = _outermost([*reach.modules, *filter(is_torchscript, reach.leaves)])[1:]
+            modules = [self._network, *hidden]
+            _refuse_unloaded(modules)
+            weights = [weight for module in modules for weight in module.parameters()]
+            tensors = [*weights, *(leaf for leaf in reach.leaves if isinstance(leaf, torch.Tensor))]
+            self.device = tensors[0].device if tensors and not on_cpu else CPU
+            self.weight_types = {weight.dtype for weight in weights if weight.is_floating_point()}
+            if in_float32:
+                self._network.widened = frozenset(self.weight_types - {torch.float32})
 
-        def stand_in(value: Any) -> Any:
-            if generators.is_generator(value):
-                held.append(generators.copy_of(value))
-                return held[-1]
-            return _copied(value, _CPU if on_cpu else None, torch.float32 if in_float32 else None)
-
-        self.attributes = _replaced([vars(layer) for layer in self._layers], stand_in)
-        self.generators = generators.Generators(held, self.device)
-        with self.lent() as network:
-            for layer in self._layers:
-                _bypass_wrapper(layer)
-                layer.training = False
-            with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
-                network.eval()
+            copies = _copies(reach.leaves, CPU if on_cpu else None, torch.float32 if in_float32 else None)
+            self.leaves = list(copies.values())
+            self._contents = [replaced_in(content, copies) for content in reach.read()]
+            self.generators = generators.Generators(filter(generators.is_generator, self.leaves), self.device)
+            # That setting belongs to the caller's thread, and the model may be called from another.
+            self._places_new_tensors = torch.get_default_device() != CPU
+            with self.lent() as network:
+                network.others = nn.ModuleList(replaced_in(hidden, copies))
+                self.kept_training = _set_modes(network)
+                self._contents = reach.read()
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        with self.lent() as network:
-            return network(images)
+        is_ready = self._is_lent and not self.copies_each_time
+        with contextlib.nullcontext() if is_ready else self.lent():
+            return self.carry_on(images)
 
-    @property
-    def returns_vector(self) -> bool:
-        """Whether the module has returned one number for each image, shaped (n,) and not (n, 1)."""
-        return bool(self._output_ranks & {0, 1})
-
-    def duplicate(self) -> "Loan":
-        """A loan whose calls leave this one's state as it is."""
-        duplicate = copy.copy(self)
-        duplicate.attributes = _replaced(self.attributes, _copied)
-        return duplicate
-
-    @contextlib.contextmanager
-    def lent(self) -> Iterator["Network"]:
-        with generators.LOCK, torch.autocast(self.device.type, enabled=False):
-            originals = [vars(layer) for layer in self._layers]
-            try:
-                self._install(self.attributes)
-                yield self._network
-            finally:
-                self._install(originals)
-
-    def _install(self, attributes: list[dict[str, Any]]) -> None:
-        for layer, own in zip(self._layers, attributes, strict=True):
-            object.__setattr__(layer, "__dict__", own)
-
-
-class Network(nn.Module):
-    """A module as a function from float32 images to a float32 matrix of logits, both on the CPU."""
-
-    def __init__(
-        self,
-        module: nn.Module,
-        device: torch.device,
-        dtype: torch.dtype,
-        widened: set[Any],
-        on_cpu: bool,
-        note_rank: Callable[[int], None],
-    ) -> None:
-        super().__init__()
-        self.module, self._place, self._widened, self._on_cpu = module, (device, dtype), widened, on_cpu
-        self._note_rank = note_rank
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        images = images.clone()  # the module may work in place
-        if self._on_cpu:
-            with _Float32(self._widened), _OnCpu(), _TraceableData():
-                logits = self._matrix(self.module(images), len(images))
-            # An older export records even a needless cast, which would hide a final softmax.
-            return logits if logits.dtype == torch.float32 else logits.float()
-        with _Float32(self._widened) if self._widened else contextlib.nullcontext():
-            return self._matrix(self.module(images.to(*self._place)), len(images)).to(_CPU, torch.float32)
-
-    def _matrix(self, outputs: Any, count: int) -> torch.Tensor:
-        logits = _logits(outputs)
-        if logits.numel() == count:
-            self._note_rank(logits.ndim)
-        if logits.ndim < 2 and count == 1:  # after a bare squeeze()
-            logits = logits[None] if logits.ndim else logits[None, None]
-        elif logits.shape == (count,):
-            logits = logits[:, None]
-        if logits.ndim != 2 or len(logits) != count or not logits.is_floating_point():
-            raise InputError(
-                f"For {count} images the module returns {logits.dtype} shaped {tuple(logits.shape)}. "
-                f"It must return floating-point logits shaped ({count}, classes)."
-            )
+    def carry_on(self, images: torch.Tensor) -> torch.Tensor:
+        """While the model is lent: a call from whatever state the last one left."""
+        logits = self._network(images)
+        self.returns_vector |= self._network.returned_vector
         return logits
 
+    @contextlib.contextmanager
+    def lent(self, copies: dict[int, Any] | None = None) -> Iterator[Network]:
+        """`copies` is from `copied_leaves`, for a caller that wants to see what becomes of them."""
+        if copies is None and self.copies_each_time:
+            copies = self.copied_leaves()
+        contents = [replaced_in(content, copies) for content in self._contents] if copies else self._contents
+        with generators.LOCK, self.device if self._places_new_tensors else contextlib.nullcontext():
+            before, was_lent, self._is_lent = self._reach.read(), self._is_lent, True
+            try:
+                self._reach.write(contents)
+                yield self._network
+            finally:
+                self._reach.write(before)
+                self._is_lent = was_lent
 
-def _logits(outputs: Any) -> torch.Tensor:
-    logits = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", outputs)
-    if isinstance(logits, tuple | list) and len(logits) == 1:
-        (logits,) = logits
-    if not isinstance(logits, torch.Tensor):
-        raise InputError(
-            f"The module returns a {type(outputs).__name__}, and a3jax can't tell which part is the logits. "
-            "Wrap it in a module that returns them alone."
-        )
-    return logits.dequantize() if logits.is_quantized else logits
+    def copied_leaves(self) -> dict[int, Any]:
+        """By the `id` of each leaf. Generators are left out, since every call seeds them."""
+        return _copies([leaf for leaf in self.leaves if not generators.is_generator(leaf)])
 
 
-class _Float32(TorchFunctionMode):
-    """Skips casts to the types that the weights had.
+def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
+    """Those that are not a registered layer of another, such as an ensemble's members in a plain list."""
+    layers = {id(layer) for module in modules for layer in module._modules.values()}
+    return [module for module in modules if id(module) not in layers]
 
-    Any mode also turns off PyTorch's fused attention, which has no decomposition.
+
+def _refuse_unloaded(modules: list[nn.Module]) -> None:
+    for module in modules:
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise InputError(
+                    f"The module's {name.removeprefix('module.')} has no values yet. Load its weights first."
+                )
+
+
+def _set_modes(network: Network) -> list[str]:
+    """Puts the model in inference mode, and returns the names of the layers that stay in training mode.
+
+    Those are the ones within a module that is already in inference mode, as in Monte Carlo dropout.
     """
-
-    def __init__(self, widened: set[Any]) -> None:
-        super().__init__()
-        self._widened = widened
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if function in _CASTS and isinstance(result, torch.Tensor) and result.dtype in self._widened:
-            return args[0].float() if result.device == args[0].device else args[0].float().to(result.device)
-        return result
-
-
-class _OnCpu(TorchFunctionMode):
-    """Skips moves to a GPU."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.cuda:
-            return args[0]
-        options = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
-        return function(*map(_on_cpu, args), **options)
+    is_module = isinstance(network.module, nn.Module)
+    roots = [network.module, *network.others] if is_module else list(network.others)
+    settled = [module for root in roots for module in root.modules() if not _trains(module)]
+    if is_module and not _trains(network.module):
+        settled += network.others
+    deliberate = {id(layer): layer for module in settled for layer in module.modules() if _trains(layer)}
+    for root in filter(_trains, roots):
+        for layer in filter(_trains, root.modules()):
+            layer.training = False
+        with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
+            root.eval()
+    for layer in deliberate.values():
+        layer.training = True
+    for layer in network.modules():
+        _bypass_wrapper(layer)
+    return sorted({type(layer).__name__ for layer in deliberate.values() if not layer._modules})
 
 
-def _on_cpu(value: Any) -> Any:
-    is_gpu = isinstance(value, str | torch.device) and str(value).partition(":")[0] in ("cuda", "mps")
-    return _CPU if is_gpu else value
-
-
-class _TraceableData(TorchFunctionMode):
-    """Respells `.data` during the export, which can't follow it."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_exporting():
-            if function == torch.Tensor.data.__get__:
-                return args[0].detach()
-            if function == torch.Tensor.data.__set__:
-                if not isinstance(args[0], nn.Parameter):
-                    raise NotImplementedError("assigning to .data is supported only for parameters")
-                args[0].detach().copy_(args[1])
-                return None
-        return function(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def with_autograd() -> Iterator[None]:
-    """Undoes the caller's `no_grad` or `inference_mode`."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
-def is_torchscript(layer: nn.Module) -> bool:
-    """By name, since PyTorch is removing TorchScript."""
-    return "torch.jit._script.ScriptModule" in ancestors_of(layer)
-
-
-def refuse_unloaded(module: nn.Module) -> None:
-    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise InputError(f"The module's {name} has no values yet. Load its weights first.")
-
-
-def _replaced(attributes: Any, replace: Callable[[Any], Any]) -> Any:
-    """Copies nested containers, and replaces each thing in them once, so that tied weights stay tied."""
-    replacements: dict[int, Any] = {}
-
-    def visit(value: Any) -> Any:
-        if type(value) in (dict, collections.OrderedDict):
-            return type(value)((key, visit(item)) for key, item in value.items())
-        if type(value) in (list, tuple, set):
-            return type(value)(map(visit, value))
-        if id(value) not in replacements:
-            replacements[id(value)] = replace(value)
-        return replacements[id(value)]
-
-    return visit(attributes)
-
-
-def _copied(value: Any, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Any:
-    if isinstance(value, nn.Module) and is_torchscript(value):  # its state is not in its attributes
-        script = copy.deepcopy(value)
-        for weight in script.parameters():
-            weight.detach_()
-        return script.to(device, dtype)
-    if not isinstance(value, torch.Tensor):
-        return value
-    tensor = value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)
-    return nn.Parameter(tensor, False) if isinstance(value, nn.Parameter) else tensor
+def _trains(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # frozen TorchScript has no mode
 
 
 def _bypass_wrapper(layer: nn.Module) -> None:
     """Makes `DataParallel` and `torch.compile` call straight through."""
+    if is_torchscript(layer):
+        return
     vars(layer)["_compiled_call_impl"] = None
     if isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel):
         vars(layer)["forward"] = layer.module.__call__
     elif "_orig_mod" in layer._modules:
         vars(layer)["forward"] = layer._orig_mod.__call__
+
+
+def _copies(leaves: list[Any], device: Any = None, dtype: Any = None) -> dict[int, Any]:
+    """By the `id` of each leaf. Tensors that share their memory still do, unless they move or widen."""
+    shared: dict[int, Any] = {}
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()
+        if generators.is_generator(leaf):
+            return generators.copy_of(leaf)
+        if isinstance(leaf, nn.Module):  # TorchScript, whose state is not in its attributes
+            script = copy.deepcopy(leaf)
+            for weight in script.parameters():
+                weight.detach_()
+            return script.to(device, dtype)
+        tensor = copy.deepcopy(leaf.detach(), shared).to(device, dtype if leaf.is_floating_point() else None)
+        if isinstance(leaf, nn.Parameter):
+            return nn.Parameter(tensor, leaf.requires_grad)
+        return tensor.requires_grad_(leaf.requires_grad and leaf.is_leaf)
+
+    with torch.inference_mode(False):
+        copies = {id(leaf): copied(leaf) for leaf in leaves}
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):  # binary networks keep their real weights in an attribute
+            vars(copies[id(leaf)]).update(replaced_in(vars(leaf), copies))
+    return copies

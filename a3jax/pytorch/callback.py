@@ -1,7 +1,7 @@
 """A module that runs in PyTorch, as a JAX function with PyTorch's own gradient."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from a3jax.core.classifier import Classifier
-from a3jax.pytorch.borrowing import with_autograd
-from a3jax.pytorch.generators import LOCK
 from a3jax.pytorch.host_calls import host_call
 from a3jax.pytorch.inputs import Inputs
 from a3jax.pytorch.runner import Runner
@@ -19,8 +16,8 @@ from a3jax.pytorch.runner import Runner
 _TICKET = jax.ShapeDtypeStruct((), np.uint32)
 
 
-def calling(runner: Runner, inputs: Inputs, reason: str) -> Classifier:
-    """`reason` says why the module was not converted."""
+def calling(runner: Runner, inputs: Inputs) -> Callable[..., jax.Array]:
+    """`apply(params, images, key)`, which ignores `params`. `runner` may be a weak proxy."""
     passes = _Passes(runner)
 
     def logits_type(images: jax.Array) -> jax.ShapeDtypeStruct:
@@ -46,26 +43,7 @@ def calling(runner: Runner, inputs: Inputs, reason: str) -> Classifier:
         logits = module(inputs.read(images).plain, seed)
         return logits[:, 0] if runner.returns_vector else logits
 
-    # A saved run knows its model by the parameters, so they hold a hash of the weights that stay in PyTorch.
-    params = {"fingerprint": np.frombuffer(runner.fingerprint, np.uint8)}
-    return Classifier(jax.jit(apply), params, runner.is_random, tuple(_notes(runner, reason)))
-
-
-def _notes(runner: Runner, reason: str) -> Iterator[str]:
-    yield (
-        f"The model runs in PyTorch, on {runner.device}, because {reason}. Each batch is copied to PyTorch "
-        "and back, one batch runs at a time, and the search can't smooth the model's ReLUs or see behind a "
-        "final softmax."
-    )
-    if runner.one_at_a_time:
-        yield (
-            "The module's logits depend on its batch, so it is called on one image at a time. That is "
-            "slower, and the figure holds for a batch size of 1."
-        )
-    if runner.resets_state:
-        yield "The module changes its own state, so every call starts from the state that it was given in."
-    if not runner.differentiable:
-        yield "PyTorch has no gradient for the module, so only black-box search can break an image."
+    return jax.jit(apply)
 
 
 class _Passes:
@@ -81,23 +59,22 @@ class _Passes:
         self._most_waiting = jax.local_device_count()
 
     def logits(self, images: Any, seed: Any) -> np.ndarray:
-        with LOCK, with_autograd():
-            return self._runner.logits(torch.from_numpy(images), int(seed)).detach().numpy()
+        return self._runner.logits(images, int(seed))
 
     def forward(self, images: Any, seed: Any) -> tuple[np.ndarray, np.uint32]:
-        with LOCK, with_autograd():
+        with self._runner.running(int(seed)):
             if len(self._waiting) >= self._most_waiting:
                 del self._waiting[next(iter(self._waiting))]
             ticket = next(self._tickets) % 2**32
-            _, logits = self._waiting[ticket] = self._recorded(images, seed)
-            return logits.detach().numpy(), np.uint32(ticket)
+            _, logits = self._waiting[ticket] = self._recorded(images)
+            return logits.numpy(force=True), np.uint32(ticket)
 
     def backward(self, images: Any, seed: Any, ticket: Any, slopes: Any) -> np.ndarray:
-        with LOCK, with_autograd():
+        with self._runner.running(int(seed)):  # the backward pass may call the layers again
             waiting = self._waiting.pop(int(ticket), None)
-            points, logits = waiting or self._recorded(images, seed)
-            return self._runner.gradient(points, logits, torch.from_numpy(slopes), int(seed)).detach().numpy()
+            points, logits = waiting or self._recorded(images)
+            return self._runner.gradient(points, logits, torch.from_numpy(slopes)).numpy(force=True)
 
-    def _recorded(self, images: Any, seed: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        points = torch.from_numpy(images).requires_grad_(self._runner.differentiable)
-        return points, self._runner.logits(points, int(seed))
+    def _recorded(self, images: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        points = torch.from_numpy(images).requires_grad_(not self._runner.why_no_gradient)
+        return points, self._runner(points)

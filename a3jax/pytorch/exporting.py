@@ -1,23 +1,31 @@
 """Exports a network as a graph with no mutation, in the operators that have rules where PyTorch can."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import logging
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from a3jax.pytorch import digests
+from a3jax.pytorch.failures import Unconvertible, described
 from a3jax.pytorch.rules import find_rule
 
 _aten = torch.ops.aten
+_UNINITIALISED = ("aten.empty", "aten.new_empty")
+_MOST_KEPT = 8
+# The latest architectures, each with its export or with why it has none.
+_recent: dict[Any, "Export | str"] = {}
 
 
 @torch.library.custom_op("a3jax::stop_gradient", mutates_args=())
@@ -26,12 +34,73 @@ def _stop_gradient(x: torch.Tensor) -> torch.Tensor:
 
 
 _stop_gradient.register_fake(torch.empty_like)
+_stop_gradient.register_autograd(lambda _, slope: torch.zeros_like(slope))
 
 
-def export(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops: bool) -> Any:
-    """It changes the network's attributes, so the network must be on loan."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Export:
+    """An exported graph without the network's weights, so that it serves for any values of them."""
+
+    module: torch.fx.GraphModule
+    images: Node
+    logits: Node
+    stored: dict[Node, str]  # the name of each other input
+    constants: dict[str, Any]  # those inputs that are not registered weights or buffers
+
+    def run(self, nodes: Iterable[Node], network: torch.nn.Module, images: Any = None) -> dict[Node, Any]:
+        """The values of these nodes, from PyTorch, with the weights that the network has now."""
+        tensors = self.constants | _registered(network)
+        values: dict[Node, Any] = {}
+        for node in nodes:
+            if node.op == "placeholder":
+                values[node] = images if node is self.images else tensors[self.stored[node]]
+            elif node.op == "get_attr":
+                values[node] = operator.attrgetter(str(node.target))(self.module)
+            elif callable(node.target):
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+                if str(node.target).startswith(_UNINITIALISED):  # or the weights would differ from run to run
+                    values[node].zero_()
+        return values
+
+
+def exported(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops: bool) -> Export:
+    """It changes the network's attributes, so the network must be on loan.
+
+    An architecture that was exported lately is not exported again.
+    """
     for layer in network.modules():
         _fix_quantiser(layer)
+    key = images.shape, keep_gradient_stops, digests.architecture(network)
+    result = _recent.pop(key, None)
+    if result is None:
+        try:
+            result = _without_weights(_export(network, images, keep_gradient_stops), network)
+        except Exception as error:  # the user's code can raise anything
+            result = f"torch.export can't trace it ({described(error)})"
+    _recent[key] = result
+    if len(_recent) > _MOST_KEPT:
+        del _recent[next(iter(_recent))]
+    if isinstance(result, str):
+        raise Unconvertible(result)
+    return result
+
+
+def _registered(network: torch.nn.Module) -> dict[str, Any]:
+    weights = network.named_parameters(remove_duplicate=False)
+    return dict([*weights, *network.named_buffers(remove_duplicate=False)])
+
+
+def _without_weights(program: Any, network: torch.nn.Module) -> Export:
+    nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
+    (images,), (logits,) = signature.user_inputs, signature.user_outputs
+    stored = {nodes[spec.arg.name]: spec.target for spec in signature.input_specs if spec.target}
+    tensors = {**program.state_dict, **program.constants}
+    constants = {name: tensors[name] for name in tensors.keys() - _registered(network).keys()}
+    return Export(program.graph_module, nodes[images], nodes[logits], stored, constants)
+
+
+def _export(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops: bool) -> Any:
     with _silenced():
         program = torch.export.export(network, (images,), strict=False)
         if keep_gradient_stops:

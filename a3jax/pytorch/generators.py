@@ -5,7 +5,7 @@ import copy
 import pickle
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ LOCK = threading.RLock()
 
 
 class Generators:
-    """The global generators of PyTorch, Python and NumPy, and those that the module holds as attributes."""
+    """The global generators of PyTorch, Python and NumPy, and those that the module can reach."""
 
-    def __init__(self, held: Sequence[Any], device: torch.device) -> None:
+    def __init__(self, held: Iterable[Any], device: torch.device) -> None:
         self._pytorchs = [torch.default_generator]
         if device.type == "cuda":
             self._pytorchs += torch.cuda.default_generators

@@ -5,7 +5,10 @@ by PyTorch. So only the operators that the images pass through need rules.
 """
 
 import dataclasses
+import itertools
+import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
+from a3jax.pytorch.digests import digest
+from a3jax.pytorch.exporting import Export
 from a3jax.pytorch.failures import Unconvertible
 from a3jax.pytorch.layout import Tensor
 from a3jax.pytorch.rules import Rule, find_rule, layers, reductions
@@ -23,9 +28,10 @@ from a3jax.pytorch.rules.draws import Draw
 
 # Where and how PyTorch stores a result. Its type is taken from the graph.
 _STORAGE_OPTIONS = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
-_UNINITIALISED = ("aten.empty", "aten.new_empty")
 _RESHAPES = ("aten.view.", "aten.squeeze.", "aten.unsqueeze.", "aten.alias.", "aten.clone.", "aten.select.")
+_PRODUCT = re.compile("linear|mm|matmul|conv")
 _PLACES_SHOWN = 3
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +58,9 @@ class Graph:
     weight_orders: dict[str, tuple[int, ...]]
     logits: str
     ending: Callable[[jax.Array], jax.Array]  # a final softmax or sigmoid, which is not among the steps
-    sources: set[str]  # the parameters and buffers that the logits depend on
+    matrices: list[str]  # the results after the last product that could be the logits behind a head
+    built_in: bytes  # a hash of the indices and masks that the steps hold
+    subnormals: list[float]  # the constants that were raised, since XLA would take them for 0
 
     @property
     def is_random(self) -> bool:
@@ -65,6 +73,16 @@ class Graph:
             for step in self.steps
         ]
         return dataclasses.replace(self, steps=steps)
+
+    def stages(self) -> list["Graph"]:
+        """The graph, cut after each of `matrices`."""
+        names = [step.name for step in self.steps]
+        ends = sorted({len(names), *(names.index(name) + 1 for name in self.matrices)})
+        stages = [dataclasses.replace(self, steps=self.steps[: ends[0]])]
+        for start, end in itertools.pairwise(ends):
+            stages[-1] = dataclasses.replace(stages[-1], logits=names[start - 1])
+            stages.append(dataclasses.replace(self, images=names[start - 1], steps=self.steps[start:end]))
+        return stages
 
     def __call__(self, weights: dict[str, Any], images: Tensor, key: Any, place: Any) -> jax.Array:
         """A random graph needs the batch's key, and the place of these images in the batch."""
@@ -97,14 +115,11 @@ def _fitted(value: Any, result: jax.ShapeDtypeStruct | None) -> Any:
     return value if value.array.dtype == result.dtype else value.holding(value.array.astype(result.dtype))
 
 
-def lower(program: Any) -> tuple[Graph, dict[str, jax.Array]]:
-    """The graph of a `torch.export` program, and its weights by their names in the module."""
-    nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
-    (images,), (logits,) = (
-        [nodes[n] for n in names] for names in (signature.user_inputs, signature.user_outputs)
-    )
+def lower(export: Export, network: torch.nn.Module) -> tuple[Graph, dict[str, jax.Array]]:
+    """The graph of an export, and the network's weights as they are now, by their names in the module."""
+    images, logits = export.images, export.logits
     varying = {images}
-    for node in (needed := _ancestors(logits, list(nodes.values()))):
+    for node in (needed := _ancestors(logits, list(export.module.graph.nodes))):
         if _is_random(node) or varying.intersection(node.all_input_nodes):
             varying.add(node)
     if logits not in varying:
@@ -112,20 +127,30 @@ def lower(program: Any) -> tuple[Graph, dict[str, jax.Array]]:
     computed = [node for node in needed if node in varying and node is not images]
     _check_supported(computed)
 
-    stored = _stored_names(program)
-    constants = _fold([node for node in needed if node not in varying], program)
-    weights, orders = {}, {}
+    constants = export.run([node for node in needed if node not in varying], network)
+    weights, orders, built_in, subnormals = {}, {}, [], []
 
-    def argument(node: Node) -> Any:
+    def normal(value: Any) -> Any:
+        is_scalar = isinstance(value, torch.Tensor) and value.is_floating_point() and not value.ndim
+        if (is_scalar or isinstance(value, float)) and 0 < abs(float(value)) < _SMALLEST_NORMAL:
+            subnormals.append(float(value))
+            return 0 * value + math.copysign(_SMALLEST_NORMAL, float(value))
+        return value
+
+    def argument(node: Any) -> Any:
+        if not isinstance(node, Node):
+            return normal(node)
         if node in varying:
             return _Name(_key(node))
-        if not isinstance(value := constants[node], torch.Tensor):
+        if not isinstance(value := normal(constants[node]), torch.Tensor):
+            built_in.append(value)
             return value
         tensor = Tensor.of(value.to(torch.float32 if value.is_floating_point() else None).numpy(force=True))
         # Indices and masks stay out of the weights, where `grad` would reject them.
         if not (value.is_floating_point() or value.is_complex()):
+            built_in.append(value)
             return tensor.holding(tensor.array.astype(_dtype(value)))
-        name = (stored.get(node.name) or f"folded.{node.name}").removeprefix("module.")
+        name = export.stored.get(node, f"folded.{node.name}").removeprefix("module.")
         user = next(iter(node.users))
         orders[name] = layers.weight_order(
             find_rule(user.target) if node in user.args[1:2] else None, value.ndim
@@ -135,16 +160,25 @@ def lower(program: Any) -> tuple[Graph, dict[str, jax.Array]]:
 
     logits, ending = _without_ending(logits)
     computed = [node for node in _ancestors(logits, computed) if node in varying]
-    steps = [_step(node, map_arg((node.args, node.kwargs), argument)) for node in computed]
-    sources = {stored[node.name] for node in constants if node.op == "placeholder"}
-    return Graph(_key(images), steps, orders, _key(logits), ending, sources), weights
+    steps = [_step(node, map_aggregate((node.args, node.kwargs), argument)) for node in computed]
+    return Graph(
+        _key(images),
+        steps,
+        orders,
+        _key(logits),
+        ending,
+        _matrices(computed, varying),
+        digest(built_in),
+        subnormals,
+    ), weights
 
 
-def recorded_draws(program: Any, images: torch.Tensor) -> dict[str, np.ndarray]:
-    """Runs the program in PyTorch, and returns what each of its draws gave."""
-    values = _fold([node for node in program.graph.nodes if node.op != "output"], program, images)
+def recorded_draws(values: dict[Node, Any]) -> dict[str, np.ndarray]:
+    """What each draw gave, in a run of an export."""
     return {
-        _key(node): value.numpy().astype(_dtype(value)) for node, value in values.items() if _is_random(node)
+        _key(node): value.numpy(force=True).astype(_dtype(value))
+        for node, value in values.items()
+        if _is_random(node)
     }
 
 
@@ -162,6 +196,19 @@ def _without_ending(logits: Node) -> tuple[Node, Callable[[jax.Array], jax.Array
     return logits, lambda outputs: outputs
 
 
+def _matrices(computed: Sequence[Node], varying: set[Node]) -> list[str]:
+    """The last results that have a row for each image, and through which every path to the logits goes."""
+    found, needed = [], set(computed[-1:])
+    for node in reversed(computed):
+        example, rows = node.meta["val"], len(computed[-1].meta["val"])
+        if needed == {node} and getattr(example, "ndim", 0) == 2 and len(example) == rows:
+            found.append(_key(node))
+        if _is_random(node) or _PRODUCT.search(str(node.target)):
+            break
+        needed = (needed - {node}) | varying.intersection(node.all_input_nodes)
+    return found
+
+
 def _key(node: Node) -> str:
     """A name for a result that no weight can have."""
     return f"%{node.name}"
@@ -173,26 +220,6 @@ def _ancestors(last: Node, nodes: Sequence[Node]) -> list[Node]:
         if node in needed:
             needed.update(node.all_input_nodes)
     return [node for node in nodes if node in needed]
-
-
-def _stored_names(program: Any) -> dict[str, str]:
-    return {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
-
-
-def _fold(nodes: Sequence[Node], program: Any, images: torch.Tensor | None = None) -> dict[Node, Any]:
-    tensors, stored = {**program.state_dict, **program.constants}, _stored_names(program)
-    values: dict[Node, Any] = {}
-    for node in nodes:
-        if node.op == "placeholder":
-            values[node] = tensors[stored[node.name]] if stored[node.name] else images
-        elif node.op == "get_attr":
-            values[node] = operator.attrgetter(node.target)(program.graph_module)
-        else:
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = node.target(*args, **kwargs)
-            if str(node.target).startswith(_UNINITIALISED):  # or the weights would differ from run to run
-                values[node].zero_()
-    return values
 
 
 def _step(node: Node, arguments: Any) -> _Step:

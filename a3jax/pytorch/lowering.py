@@ -1,7 +1,13 @@
-"""Converts a module to JAX's own operators: export it, lower the graph and check the result."""
+"""Translates a module into JAX's own operators: export it, check the export and lower its graph.
 
+The export is checked in PyTorch, which compiles nothing. An evaluation compares the translation itself with
+the module, on the user's images.
+"""
+
+import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,58 +16,90 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from a3jax.core.classifier import Classifier
-from a3jax.pytorch.borrowing import Loan, is_torchscript
-from a3jax.pytorch.exporting import export
-from a3jax.pytorch.failures import Unconvertible, described
+from a3jax.pytorch.exporting import Export, exported
+from a3jax.pytorch.failures import Unconvertible
 from a3jax.pytorch.graph import Graph, lower, recorded_draws
 from a3jax.pytorch.inputs import Inputs
-from a3jax.pytorch.probe import Probe, gap
+from a3jax.pytorch.layout import Tensor
+from a3jax.pytorch.probe import Watcher, custom_functions, gap, noise_images, pulled_back
+from a3jax.pytorch.reach import is_torchscript
+from a3jax.pytorch.runner import ON_CPU, Runner
 
 _LOGIT_TOLERANCE = 1e-3  # of a logit's size; rounding gives about 1e-6
 _GRADIENT_TOLERANCE = 0.02  # in norm, since a ReLU near zero can flip
 _DERIVATIVE_TOLERANCE = 1e-3  # for the image that agrees best, in which few ReLUs have flipped
+# Each export's latest function, whose traces and compiled code JAX then finds again.
+_functions: weakref.WeakKeyDictionary[Export, tuple[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def lowered(module: torch.nn.Module, inputs: Inputs) -> Classifier:
-    """Raises `Unconvertible` unless the result does what the module does."""
-    if any(map(is_torchscript, module.modules())):
-        raise Unconvertible("it holds TorchScript, which torch.export can't read")
-    loan = Loan(module, on_cpu=True)
-    probe = Probe(torch.no_grad()(loan.__call__), loan, inputs.module_shape)
-    if probe.is_random and not probe.export_records_draws:
-        raise Unconvertible("its random numbers don't all come from PyTorch's global generator")
-    if not probe.repeats():
-        raise Unconvertible("it keeps state between calls")
-    if probe.batch_effect() > _LOGIT_TOLERANCE:
-        raise Unconvertible("an image's logits change with the other images in its batch")
-    group = 1 if probe.takes_one_image() else 2
-    edits = probe.gradient_edits()
+@dataclasses.dataclass(frozen=True, eq=False)
+class Translation:
+    """`function(weights, images, key)`, and some images with the logits that the module gives them."""
 
-    with loan.duplicate().lent() as network, loan.generators.seeded(0):
-        try:
-            program = export(network, torch.tensor(probe.images[:group]), bool(edits))
-        except Exception as error:  # the user's code can raise anything
-            raise Unconvertible(f"torch.export can't trace it ({described(error)})") from error
-    graph, weights = lower(program)
-    if graph.is_random and not probe.export_records_draws:
+    function: Callable[..., jax.Array]
+    weights: dict[str, jax.Array]
+    graph: Graph
+    images: np.ndarray
+    logits: np.ndarray
+
+    def check(self) -> None:
+        """Raises `Unconvertible` unless it gives those logits. This compiles a program."""
+        with jax.core.eval_context(), jax.default_matmul_precision("highest"):
+            found = np.asarray(self.function(self.weights, self.images)).reshape(self.logits.shape)
+        _check_logits(found, self.logits, "in JAX")
+
+
+def translated(model: Any, runner: Runner, inputs: Inputs) -> Translation:
+    """Raises `Unconvertible` unless an export does what the module does."""
+    _refuse_untranslatable(runner)
+    twin, group = runner.on(model, ON_CPU), 1 + runner.pads
+    images = noise_images(inputs.module_shape)[: group if runner.is_random else None]
+    logits = twin.logits(images)
+    for leaf in twin.loan.leaves:
+        if isinstance(leaf, torch.Tensor):
+            leaf.requires_grad_(False)
+    edits, gradient = _edited_gradient(twin, images)
+
+    with twin.running(0) as network:
+        export = exported(network, torch.from_numpy(images[:group]), bool(edits))
+    found, found_gradient, draws = _run(export, twin, images, group, bool(edits))
+    # An export that was kept is checked too, in case the module has changed where a3jax can't see.
+    _check_logits(found, logits, "once exported,")
+    _check_gradient(found_gradient, gradient, edits)
+    with twin.running(0) as network:
+        graph, weights = lower(export, network)
+    if graph.is_random and not runner.export_records_draws:
         raise Unconvertible("it seeds PyTorch's generator by itself")
-    _check_stateless(loan, probe, graph.sources)
 
     def bound(graph: Graph) -> Callable[..., jax.Array]:
-        return jax.jit(functools.partial(_apply, graph, inputs, group, loan.returns_vector))
+        return jax.jit(functools.partial(_apply, graph, inputs, group, runner.returns_vector))
 
-    classifier = Classifier(bound(graph), weights, graph.is_random)
+    if _functions.get(export, (None,))[0] != (graph.built_in, inputs):
+        _functions[export] = (graph.built_in, inputs), bound(graph)
+    translation = Translation(_functions[export][1], weights, graph, inputs.from_module(images), logits)
+    # Tracing shows whether the rules cover the options that the graph uses.
+    jax.eval_shape(translation.function, weights, translation.images, *[jax.random.key(0)] * graph.is_random)
     if graph.is_random:
-        # JAX's draws differ from PyTorch's, so the comparison is made on PyTorch's.
-        images = probe.images[:group]
-        with loan.generators.seeded(0):
-            replay = graph.replaying(recorded_draws(program, torch.tensor(images)))
-        jax.eval_shape(classifier, inputs.from_module(images), jax.random.key(0))
-        _check_agreement(Classifier(bound(replay), weights), inputs, images, probe, edits)
-    else:
-        _check_agreement(classifier, inputs, probe.images, probe, edits)
-    return classifier
+        # JAX's draws differ from PyTorch's, so no evaluation could compare the two. This uses PyTorch's.
+        dataclasses.replace(translation, function=bound(graph.replaying(draws))).check()
+    return translation
+
+
+def _refuse_untranslatable(runner: Runner) -> None:
+    with runner.loan.lent() as network:
+        kinds = {type(layer).__module__ for layer in network.modules()}
+    obstacles = {
+        "it holds TorchScript, which torch.export can't read": any(map(is_torchscript, runner.loan.leaves)),
+        "it is dynamically quantised, which only PyTorch's own kernels compute": any(
+            "quantized.dynamic" in kind for kind in kinds
+        ),
+        "it uses torch.autocast, whose rounding only PyTorch reproduces": runner.seen.autocasts,
+        "its random numbers don't all come from PyTorch's global generator": runner.is_random
+        and not runner.export_records_draws,
+        "an image's logits change with the other images in its batch": runner.mixes_images,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise Unconvertible(obstacle)
 
 
 def _apply(
@@ -80,39 +118,58 @@ def _apply(
         images = jnp.concatenate([images, images[:1]])
     groups = images.reshape(len(images) // group, group, *inputs.shape)
     places = None if key is None else jnp.arange(len(groups))
-    logits = jax.vmap(lambda some, place: graph(weights, batch.holding(some), key, place))(groups, places)
+    body, *heads = graph.stages()
+    logits = jax.vmap(lambda some, place: body(weights, batch.holding(some), key, place))(groups, places)
+    for head in heads:  # `evaluate` can search behind a head only from a matrix with a row for each image
+        rows = logits.reshape(len(images), logits.shape[2]).reshape(logits.shape)
+        logits = jax.vmap(lambda some, head=head: head(weights, Tensor.of(some), None, None))(rows)
     logits = logits.reshape(len(images), math.prod(logits.shape[1:]) // group)[:count]
     # The ending comes last of all, where `evaluate` looks for a softmax or a sigmoid to search behind.
     return graph.ending(logits[:, 0] if returns_vector else logits)
 
 
-def _check_stateless(loan: Loan, probe: Probe, sources: set[str]) -> None:
-    """The graph is one call, so it would hide a buffer that drifts too slowly to show in the logits."""
-    with loan.lent() as network:
-        buffers = {name: each.clone() for name, each in network.named_buffers() if name in sources}
-        probe.run(probe.images)
-        for name, before in buffers.items():
-            if not np.array_equal(before, network.get_buffer(name), equal_nan=True):
-                raise Unconvertible(f"it updates and reads {name.removeprefix('module.')} at every call")
+def _edited_gradient(runner: Runner, images: np.ndarray) -> tuple[set[str], Any]:
+    """How the module edits its gradient, which then doesn't follow from its values, and that gradient."""
+    points = torch.from_numpy(images).requires_grad_()
+    try:
+        with runner.running(0):
+            with Watcher() as watcher:
+                logits = runner(points)
+            edits = custom_functions(logits) or watcher.edits
+            gradient = pulled_back(logits, points, _slopes(logits)) if edits else None
+    except Exception:
+        gradient = None
+    # There may be none to be faithful to, as when the whole backbone is under no_grad.
+    return (set(), None) if gradient is None else (edits, gradient.numpy())
 
 
-def _check_agreement(
-    classifier: Classifier, inputs: Inputs, images: np.ndarray, probe: Probe, edits: set[str]
-) -> None:
-    def logits(images: Any) -> jax.Array:
-        return classifier(inputs.from_module(images)).reshape(len(images), -1)
+def _run(
+    export: Export, runner: Runner, images: np.ndarray, group: int, with_gradient: bool
+) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+    """The export's logits, their gradient if it is wanted, and its last draws."""
+    points = torch.from_numpy(images).requires_grad_(with_gradient)
+    with runner.running(0) as network:
+        parts = []
+        for some in torch.cat([points, points[: -len(points) % group]]).split(group):
+            values = export.run(export.module.graph.nodes, network, some)
+            parts.append(values[export.logits])
+        logits = torch.cat(parts)[: len(points)]
+        return logits.numpy(force=True), pulled_back(logits, points, _slopes(logits)), recorded_draws(values)
 
-    with jax.default_matmul_precision("highest"):
-        difference = gap(np.asarray(logits(images)), probe.run(images))
-        if difference > _LOGIT_TOLERANCE:
-            raise Unconvertible(
-                f"in JAX its logits differed from PyTorch's by {difference:.2g} of their size"
-            )
-        if not edits:
-            return
-        (found,) = jax.vjp(logits, images)[1](probe.slopes[: len(images)])
-    expected = probe.edited_gradient(images)
-    errors, lengths = _lengths(found - expected), _lengths(expected)
+
+def _slopes(logits: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(logits.shape, np.float32))
+
+
+def _check_logits(found: np.ndarray, expected: np.ndarray, where: str) -> None:
+    if (difference := gap(found, expected)) > _LOGIT_TOLERANCE:
+        raise Unconvertible(f"{where} its logits differed from PyTorch's by {difference:.2g} of their size")
+
+
+def _check_gradient(found: torch.Tensor | None, expected: Any, edits: set[str]) -> None:
+    if not edits:
+        return
+    errors, lengths = _lengths(expected if found is None else found.numpy() - expected), _lengths(expected)
     is_close = np.linalg.norm(errors) <= _GRADIENT_TOLERANCE * np.linalg.norm(lengths)
     if any("Function" in edit for edit in edits):
         is_close &= np.any(errors <= _DERIVATIVE_TOLERANCE * lengths)

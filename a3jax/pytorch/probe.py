@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from a3jax.pytorch.borrowing import Loan
-
-Call = Callable[[torch.Tensor], torch.Tensor]
+from a3jax.pytorch.generators import Generators
 
 # Logits that should be equal may differ by this share of their size.
 ROUNDING = 1e-5
@@ -22,31 +20,36 @@ _GRADIENT_EDITS = {
     "register_hook": "a gradient hook",
     "gumbel_softmax": "gumbel_softmax",
 }
-_CLAMPS = {"clamp", "clamp_max", "clamp_min", "clip"}
+
+
+def noise_images(shape: tuple[int, ...]) -> np.ndarray:
+    """Three, of which one has many pixels at 0 and 1."""
+    noise, ranges = np.random.default_rng(0), [(0, 1), (-0.5, 1.5), (0.1, 0.5)]
+    return np.array([noise.uniform(*limits, shape).clip(0, 1) for limits in ranges], np.float32)
 
 
 class Probe:
-    """Three noise images, one with many pixels at 0 and 1, and the module's answers to them."""
+    """Noise images, and the module's answers to them. `call` leaves the seeding to this class."""
 
-    def __init__(self, call: Call, loan: Loan, shape: tuple[int, ...]) -> None:
-        self._call, self._loan, self._generators = call, loan, loan.generators
-        noise = np.random.default_rng(0)
-        ranges = [(0, 1), (-0.5, 1.5), (0.1, 0.5)]
-        self.images = np.array([noise.uniform(*limits, shape).clip(0, 1) for limits in ranges], np.float32)
-        self.logits, before, after = self._watching_generators(0)
-        self.slopes = noise.standard_normal(self.logits.shape, np.float32)
+    def __init__(
+        self, call: Callable[[torch.Tensor], torch.Tensor], generators: Generators, shape: tuple[int, ...]
+    ) -> None:
+        self._call, self._generators, self.images = call, generators, noise_images(shape)
+        self.logits, before, after = self._watching_generators(self.images, 0)
         self.draws = before != after
         self.is_random = self.draws and any(
             gap(self.run(self.images, seed), self.logits) for seed in range(1, _SEEDS_TRIED)
         )
         # A module that seeds the generator by itself leaves it in the same state, whatever it found.
         self.export_records_draws = (
-            self.draws and before[1] == after[1] and self._watching_generators(1)[2][0] != after[0]
+            self.draws
+            and before[1] == after[1]
+            and self._watching_generators(self.images, 1)[2][0] != after[0]
         )
 
     def run(self, images: np.ndarray, seed: int = 0) -> np.ndarray:
         with self._generators.seeded(seed):
-            return self._call(torch.tensor(images)).detach().numpy()
+            return self._call(torch.from_numpy(images)).numpy(force=True)
 
     def repeats(self) -> bool:
         """Whether the same images and seed give the same logits."""
@@ -68,43 +71,19 @@ class Probe:
             gaps.append(gap(self.run(self.images[::-1].copy())[-1:], logits))
         return max(gaps)
 
-    def gradient(self, call: Call, images: np.ndarray) -> np.ndarray:
-        """The gradient of a random mixture of the logits. It raises if PyTorch has none."""
-        points = torch.tensor(images, requires_grad=True)
-        with self._generators.seeded(0), self._loan.lent():
-            return pulled_back(call(points), points, torch.from_numpy(self.slopes[: len(images)])).numpy()
-
-    def gradient_edits(self) -> set[str]:
-        """How the module edits its gradient, which then doesn't follow from its values."""
-        try:
-            with self._generators.seeded(0), _GradientWatcher() as watcher:
-                logits = self._loan(torch.tensor(self.images, requires_grad=True))
-            if edits := _custom_functions(logits) or watcher.edits:
-                self.edited_gradient(self.images)
-        except Exception:  # there is none to be faithful to, as when the whole backbone is under no_grad
-            return set()
-        return edits
-
-    def edited_gradient(self, images: np.ndarray) -> np.ndarray:
-        """The gradient that a converted module should have."""
-
-        def call(points: torch.Tensor) -> torch.Tensor:
-            with _GradientWatcher():
-                return self._loan(points)
-
-        return self.gradient(call, images)
-
-    def _watching_generators(self, seed: int) -> tuple[np.ndarray, tuple[bytes, bytes], tuple[bytes, bytes]]:
+    def _watching_generators(self, images: np.ndarray, seed: int) -> tuple[np.ndarray, Any, Any]:
         with self._generators.seeded(seed):
             before = self._generators.states()
-            return self._call(torch.tensor(self.images)).detach().numpy(), before, self._generators.states()
+            return self._call(torch.from_numpy(images)).numpy(force=True), before, self._generators.states()
 
 
-def pulled_back(logits: torch.Tensor, images: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
-    # Naming the inputs leaves every other tensor's `grad` alone, but a reentrant checkpoint forbids it.
-    is_checkpointed = any(name.endswith("CheckpointFunction") for name in _custom_functions(logits))
-    logits.backward(slopes, inputs=None if is_checkpointed else [images])
-    return torch.zeros_like(images) if images.grad is None else images.grad
+def pulled_back(logits: torch.Tensor, images: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor | None:
+    """The gradient of the logits, weighted by `slopes`, or None if no path leads back to the images."""
+    if logits.requires_grad:
+        # Naming the inputs spares the weights' gradients, but a reentrant checkpoint forbids it.
+        is_checkpointed = any(name.endswith("CheckpointFunction") for name in custom_functions(logits))
+        logits.backward(slopes.to(logits.device), inputs=None if is_checkpointed else [images])
+    return images.grad
 
 
 def gap(found: np.ndarray, expected: np.ndarray) -> float:
@@ -121,29 +100,41 @@ def gap(found: np.ndarray, expected: np.ndarray) -> float:
     )
 
 
-class _GradientWatcher(TorchFunctionMode):
-    """Notes what is done to a gradient's path, other than computing along it."""
+class Watcher(TorchFunctionMode):
+    """Notes what a module does on the way to its logits.
+
+    Attributes:
+        edits: What it does to a gradient's path, other than computing along it.
+        resolution: The relative spacing of the coarsest floating-point numbers that it computes.
+        reads_values: Whether it reads a tensor's value in Python.
+        normalises: Whether it uses batch statistics.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.edits: set[str] = set()
+        self.resolution = 0.0
+        self.autocasts = self.reads_values = self.normalises = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, options = getattr(function, "__name__", ""), kwargs or {}
+        self.reads_values |= name in ("__bool__", "__float__", "__int__", "item")
+        self.normalises |= name == "batch_norm" and bool(options.get("training"))
         if any(isinstance(x, torch.Tensor) and x.requires_grad for x in args):
             if function == torch.Tensor.data.__get__:
                 self.edits.add(".data")
-            elif edit := _GRADIENT_EDITS.get(getattr(function, "__name__", "")):
+            elif edit := _GRADIENT_EDITS.get(name):
                 self.edits.add(edit)
             elif not torch.is_grad_enabled():
                 self.edits.add("no_grad()")
-        result = function(*args, **kwargs or {})
-        # From PyTorch 2.14 a clamp has no gradient at its bounds. Ours has, and that is no edit.
-        if getattr(function, "__name__", "") in _CLAMPS:
-            return torch.where(result == args[0], args[0], result)
+        result = function(*args, **options)
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
+            self.resolution = max(self.resolution, torch.finfo(result.dtype).eps)
+            self.autocasts |= torch.is_autocast_enabled("cuda" if result.is_cuda else "cpu")
         return result
 
 
-def _custom_functions(logits: torch.Tensor) -> set[str]:
+def custom_functions(logits: torch.Tensor) -> set[str]:
     seen, waiting = set(), [logits.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

@@ -1,24 +1,31 @@
-"""Runs a module in PyTorch so that its logits depend on the images and a seed, and on nothing else."""
+"""Runs a model in PyTorch so that its logits depend on the images and a seed, and on nothing else."""
 
 import contextlib
+import copy
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from a3jax.core.errors import InputError
+from a3jax.pytorch import digests
 from a3jax.pytorch.borrowing import Loan
-from a3jax.pytorch.digests import digest
 from a3jax.pytorch.failures import described
-from a3jax.pytorch.probe import ROUNDING, Probe, pulled_back
+from a3jax.pytorch.network import Network
+from a3jax.pytorch.probe import ROUNDING, Probe, Watcher, gap, noise_images, pulled_back
 
+ON_CPU = {"on_cpu": True, "in_float32": True}
 # In order of preference. The last is for code that was written for a GPU, on a machine without one.
-_PLACEMENTS = [{"on_cpu": False}, {"on_cpu": False, "in_float32": False}, {"on_cpu": True}]
+_PLACEMENTS: list[dict[str, bool]] = [{}, {"in_float32": True}, ON_CPU]
 # A quantiser that takes its range from the batch moves the logits by less than this share of their size.
 _SLIGHT_BATCH_EFFECT = 0.05
+# How PyTorch says that an operation has no derivative, as opposed to failing while it takes one.
+_NO_DERIVATIVE = re.compile(r"(?i)requires?[ _]grad|not ?implemented|must implement|differentia|derivative")
 
 
 class ModuleFails(Exception):
@@ -26,132 +33,222 @@ class ModuleFails(Exception):
 
 
 class Runner:
-    """Learns from a few calls how the module has to be run, and then runs it so.
+    """Learns from a few calls how the model has to be run, and then runs it so.
 
     Attributes:
         one_at_a_time: Whether each image gets a call of its own.
-        resets_state: Whether each call starts from a new copy of the module's state.
+        pads: Whether it needs at least two images.
+        mixes_images: Whether an image's logits still depend on its batch.
+        seen: What was noticed during one call.
     """
 
+    loan: Loan
     one_at_a_time: bool
-    resets_state: bool
-    _loan: Loan
 
-    def __init__(self, module: torch.nn.Module, shape: tuple[int, ...]) -> None:
-        probe = self._first_working_way(module, shape)
+    def __init__(self, model: Any, shape: tuple[int, ...]) -> None:
+        self.shape, self.pads = shape, False
+        self._aid: Callable[[], Any] = contextlib.nullcontext
+        probe = self._first_working_way(model)
         if not probe.repeats():
             raise InputError(
                 "The module gives different logits for the same images and seed, so no witness could be "
-                "checked. It keeps state outside its attributes, or has a random generator that a3jax can't "
-                "seed. Keep that state or generator as an attribute of the module."
+                "checked. It keeps state, or has a random generator, inside an object that a3jax can't open, "
+                "such as an iterator. Keep that state in a number or a tensor."
             )
-        if not self.one_at_a_time and self._should_run_alone(module, probe):
+        effect = probe.batch_effect()
+        if not self.one_at_a_time and effect > ROUNDING and self._should_run_alone(probe, effect):
             self.one_at_a_time = True
-            probe = Probe(self._call, self._loan, shape)
-        self._pads = not probe.takes_one_image()
-        self._draws, self.is_random, self.classes = probe.draws, probe.is_random, probe.logits.shape[1]
-        try:
-            gradient, self.differentiable = probe.gradient(self._call, probe.images), True
-        except Exception:  # as for integer arithmetic, or NumPy
-            gradient, self.differentiable = np.zeros(0), False
-        # The answers stand for the module's code, which can't be hashed.
-        self.fingerprint = digest(self._loan, probe.logits, np.sign(gradient.ravel()[:256]))
+            probe = self._probe()
+        self.mixes_images = effect > ROUNDING and not self.one_at_a_time
+        self.pads, self.classes = not probe.takes_one_image(), probe.logits.shape[1]
+        self.is_random, self.export_records_draws = probe.is_random, probe.export_records_draws
 
-    @property
-    def device(self) -> torch.device:
-        return self._loan.device
-
-    @property
-    def returns_vector(self) -> bool:
-        return self._loan.returns_vector
-
-    def logits(self, images: torch.Tensor, seed: int) -> torch.Tensor:
-        with self._running(seed):
-            return self._call(images)
-
-    def gradient(self, images: torch.Tensor, logits: torch.Tensor, slopes: Any, seed: int) -> torch.Tensor:
-        """The gradient of `logits`, which came from these images, weighted by `slopes`."""
-        if not logits.requires_grad:
-            return torch.zeros_like(images)
-        with self._running(seed), self._loan.lent():  # the backward pass may call the layers again
-            return pulled_back(logits, images, slopes)
+    def on(self, model: Any, placement: dict[str, bool] | None = None) -> Self:
+        """The same way of running, for the model as it is now, and perhaps placed otherwise."""
+        other = copy.copy(self)
+        other.loan = Loan(model, **placement or self._placement)
+        other.loan.copies_each_time, other.loan.returns_vector = self.changes_state, self.returns_vector
+        if placement:
+            other._input_type = torch.float32
+        return other
 
     @contextlib.contextmanager
-    def _running(self, seed: int) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if self._draws:
-                stack.enter_context(self._loan.generators.seeded(seed))
-            if self.device.type == "cuda":
-                stack.enter_context(full_precision())
+    def running(self, seed: int, precision: str = "float32") -> Iterator[Network]:
+        """The model may be called within, as often as is needed. It is given back afterwards."""
+        with self.loan.generators.seeded(seed), self._computing_in(precision), self.loan.lent() as network:
+            yield network
+
+    @contextlib.contextmanager
+    def _computing_in(self, precision: str) -> Iterator[None]:
+        """Also undoes the caller's `inference_mode` and `autocast`."""
+        device = self.loan.device.type
+        with (
+            torch.inference_mode(False),
+            torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"),
+            with_tf32(precision != "float32") if device == "cuda" else contextlib.nullcontext(),
+        ):
             yield
 
-    def _call(self, images: torch.Tensor) -> torch.Tensor:
-        if self._pads and len(images) == 1:
-            return self._call(torch.cat([images, images]))[:1]
-        parts = images.split(1) if self.one_at_a_time else [images]
-        return torch.cat([(self._loan.duplicate() if self.resets_state else self._loan)(x) for x in parts])
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        """Float32 logits, on the model's device. They have a gradient if the images ask for one."""
+        with (
+            torch.set_grad_enabled(images.requires_grad or self._needs_autograd),
+            self._aid() if images.requires_grad else contextlib.nullcontext(),
+        ):
+            if self.pads and len(images) == 1:
+                return self(torch.cat([images, images]))[:1]
+            images = images.to(self.loan.device, self._input_type).contiguous()
+            return torch.cat([self.loan(x) for x in images.split(1 if self.one_at_a_time else len(images))])
 
-    def _first_working_way(self, module: torch.nn.Module, shape: tuple[int, ...]) -> Probe:
-        errors, self._pads = [], False
-        for placement, self.one_at_a_time in itertools.product(_PLACEMENTS, (False, True)):
+    def logits(self, images: np.ndarray, seed: int = 0) -> np.ndarray:
+        with self.running(seed):
+            return self(torch.from_numpy(images)).numpy(force=True)
+
+    def gradient(self, images: torch.Tensor, logits: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+        """While running: the gradient of `logits`, which came from these images, weighted by `slopes`."""
+        gradient = pulled_back(logits, images, slopes) if images.requires_grad else None
+        return torch.zeros_like(images) if gradient is None else gradient
+
+    @property
+    def coarse_rounding(self) -> float:
+        return self.seen.resolution if self.seen.resolution > torch.finfo(torch.float32).eps else 0.0
+
+    def saved_bytes(self) -> float:
+        """What the forward pass keeps for the backward pass, for each image."""
+        images = torch.from_numpy(noise_images(self.shape)[:2]).requires_grad_(not self.why_no_gradient)
+        sizes = {images.data_ptr(): images.nbytes}
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            is_weight = (tensor if tensor._base is None else tensor._base).is_leaf
+            if not is_weight and tensor.layout == torch.strided:
+                sizes[tensor.data_ptr()] = tensor.nbytes
+            return tensor.detach()
+
+        # `torch.func` forbids these hooks. The batch is then halved if it turns out not to fit.
+        hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        with contextlib.suppress(RuntimeError), self.running(0), hooks:
+            self(images)
+        return sum(sizes.values()) / len(images)
+
+    @functools.cached_property
+    def why_no_gradient(self) -> str | None:
+        """Why PyTorch has no gradient, if it has none. Any other failure of the backward pass is refused."""
+        reason = "no differentiable path leads from the images to the logits"
+        aids = {"cudnn": _without_cudnn, "inplace operation": _CopyingInPlace}
+        while True:
             try:
-                self._loan = Loan(module, **placement)
-                self._try_out(shape)
-                return Probe(self._call, self._loan, shape)
+                if self._has_gradient():
+                    return None
+                aid: Any = None if self._aid is _IgnoringNoGrad else _IgnoringNoGrad
             except Exception as error:  # the user's code can raise anything
-                errors.append(error)
+                aid = next((aids.pop(sign) for sign in list(aids) if sign in str(error).lower()), None)
+                if self._aid is _IgnoringNoGrad:
+                    aid = None
+                elif _NO_DERIVATIVE.search(f"{type(error).__name__} {error}") and not aid:
+                    reason = described(error)
+                elif not aid:
+                    raise InputError(f"The module's backward pass fails, with {described(error)}") from error
+            self._aid = aid or contextlib.nullcontext
+            if not aid:
+                return reason
+
+    def _has_gradient(self) -> bool:
+        images = torch.from_numpy(noise_images(self.shape)[: 1 + self.mixes_images]).requires_grad_()
+        with self.running(0):
+            logits = self(images)
+            return pulled_back(logits, images, torch.ones_like(logits)) is not None
+
+    def _probe(self) -> Probe:
+        def call(images: torch.Tensor) -> torch.Tensor:
+            with self._computing_in("float32"):
+                return self(images)
+
+        return Probe(call, self.loan.generators, self.shape)
+
+    def _first_working_way(self, model: Any) -> Probe:
+        errors = []
+        for self._placement in _PLACEMENTS:
+            self.loan = Loan(model, **self._placement)
+            types = [torch.float32, *sorted(self.loan.weight_types - {torch.float32}, key=str)]
+            ways = itertools.product((False, True), types[: 1 if self._placement else None], (False, True))
+            for self.one_at_a_time, self._input_type, self._needs_autograd in ways:
+                try:
+                    self._try_out()
+                    return self._probe()
+                except Exception as error:  # the user's code can raise anything
+                    errors.append(error)
         if isinstance(errors[0], InputError):
             raise errors[0]
         raise ModuleFails(described(errors[0])) from errors[0]
 
-    def _try_out(self, shape: tuple[int, ...]) -> None:
-        trial = self._loan.duplicate()
-        with trial.generators.seeded(0):
-            trial(torch.rand(1 if self.one_at_a_time else 2, *shape))
-        self.resets_state = digest(trial) != digest(self._loan)
+    def _try_out(self) -> None:
+        """Two calls in a row, on copies that can be compared with the snapshot afterwards."""
+        loan, copies, self.seen = self.loan, self.loan.copied_leaves(), Watcher()
+        images = torch.from_numpy(noise_images(self.shape)[: 1 if self.one_at_a_time else 2])
 
-    def _should_run_alone(self, module: torch.nn.Module, probe: Probe) -> bool:
+        def call() -> np.ndarray:
+            with loan.generators.seeded(0), torch.set_grad_enabled(self._needs_autograd), self.seen:
+                return loan.carry_on(images.to(loan.device, self._input_type)).numpy(force=True)
+
+        with loan.lent(copies), self._computing_in("float32"):
+            remembers = gap(call(), call()) > ROUNDING
+        before = digests.parts([leaf for leaf in loan.leaves if id(leaf) in copies])
+        writes = not all(map(np.array_equal, before, digests.parts(copies)))
+        loan.copies_each_time = self.changes_state = remembers or writes
+        self.returns_vector = loan.returns_vector
+
+    def _should_run_alone(self, probe: Probe, effect: float) -> bool:
         """Whether the batch matters by accident, as to a quantiser's range, a branch or the order of draws.
 
         A module that is built on its batch's statistics means nothing on one image. It keeps its batch,
         and `evaluate` refuses it.
         """
-        effect = probe.batch_effect()
-        if effect <= ROUNDING or not probe.takes_one_image():
+        if self.seen.normalises or not probe.takes_one_image():
             return False
-        with _BatchWatcher() as watcher:
-            alone = [probe.run(image[None]) for image in probe.images]
-        if watcher.normalises or all(np.array_equal(logits, alone[0]) for logits in alone):
+        alone = [probe.run(image[None]) for image in probe.images]
+        if all(np.array_equal(logits, alone[0]) for logits in alone):
             return False
-        quantises = any(type(layer).__module__.startswith("torch.ao.") for layer in module.modules())
-        return quantises or watcher.reads_values or probe.draws or effect < _SLIGHT_BATCH_EFFECT
+        with self.loan.lent() as network:
+            quantises = any(type(layer).__module__.startswith("torch.ao.") for layer in network.modules())
+        explained = quantises or self.changes_state or self.seen.reads_values or probe.draws
+        return explained or effect < _SLIGHT_BATCH_EFFECT
 
 
-class _BatchWatcher(TorchFunctionMode):
-    """Notes whether a module reads a tensor's value in Python, and whether it uses batch statistics."""
+def _without_cudnn() -> Any:
+    """Its recurrent layers have no gradient in inference mode."""
+    return _setting([torch.backends.cudnn], "enabled", False)
 
-    reads_values = normalises = False
+
+class _CopyingInPlace(torch.autograd.graph.saved_tensors_hooks):
+    """Saves copies for the backward pass, for a module that overwrites what its gradient needs."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda tensor: tensor.detach().clone(), lambda tensor: tensor)
+
+
+class _IgnoringNoGrad(TorchFunctionMode):
+    """For a module that runs under its own `no_grad`, which hides a gradient that it does have."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, options = getattr(function, "__name__", ""), kwargs or {}
-        self.reads_values |= name in ("__bool__", "__float__", "__int__", "item")
-        self.normalises |= name == "batch_norm" and bool(options.get("training"))
-        return function(*args, **options)
+        with torch.enable_grad():
+            return function(*args, **kwargs or {})
+
+
+def with_tf32(allowed: bool) -> Any:
+    """PyTorch's default on a GPU is TF32 for convolutions, and float32 for matrix products."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):  # PyTorch 2.9 replaced the setting, and forbids a mixture of the two
+        return _setting([cudnn.conv, cudnn.rnn, matmul], "fp32_precision", "tf32" if allowed else "ieee")
+    return _setting([cudnn, matmul], "allow_tf32", allowed)
 
 
 @contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Turns TF32 off, which is PyTorch's default for convolutions on a GPU."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    # PyTorch 2.9 replaced the setting, and forbids a mixture of the two.
-    is_new = hasattr(cudnn, "conv")
-    owners = [cudnn.conv, cudnn.rnn, matmul] if is_new else [cudnn, matmul]
-    name, off = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
+def _setting(owners: list[Any], name: str, value: Any) -> Iterator[None]:
     before = [getattr(owner, name) for owner in owners]
     try:
         for owner in owners:
-            setattr(owner, name, off)
+            setattr(owner, name, value)
         yield
     finally:
-        for owner, value in zip(owners, before, strict=True):
-            setattr(owner, name, value)
+        for owner, earlier in zip(owners, before, strict=True):
+            setattr(owner, name, earlier)

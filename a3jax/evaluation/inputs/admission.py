@@ -1,18 +1,24 @@
 """Opens a model on a test set, and refuses the pairs whose figure would mean nothing."""
 
 import dataclasses
+import functools
 import re
 from typing import Any
 
 import jax
 import numpy as np
 
-from a3jax.core.classifier import Classifier, Model, as_classifier, undeclared_randomness
+from a3jax.adapters import classifier_for
+from a3jax.core.bounds import limits
+from a3jax.core.classifier import Classifier, Model, undeclared_randomness
 from a3jax.core.errors import InputError
+from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import Images, check_label_range
 from a3jax.engine.devices import out_of_memory
 from a3jax.engine.model import TracedModel
+from a3jax.evaluation.checks.findings import are_probabilities
 from a3jax.evaluation.inputs import binary
+from a3jax.hub.bare import check_normalisation
 from a3jax.transforms import jaxprs, tracing
 
 NCHW = (
@@ -29,10 +35,18 @@ _MISSING_ARGUMENT = re.compile(
 _LEAVES_JAX = re.compile(r"__array(_interface)?__|__dlpack__|Tracer\b|traced array")
 # Outputs that should be equal may differ by this share of their size.
 _ROUNDING = 1e-5
+_SAMPLE, _NOISE = 64, 8 / 255  # for a stand-in's error. The noise is a share of the pixels' range
 
 
-def admit(model: Model, images: Images, labels: np.ndarray, seed: int) -> TracedModel:
-    traced = _open(as_classifier(model, images.shape[1:]), images.shape, seed)
+def admit(
+    model: Model, images: Images, labels: np.ndarray, seed: int, *, exact: bool = True, is_new: bool = True
+) -> TracedModel:
+    """Without `exact`, a cheaper pass may give verdicts, and the caller must heed `has_unsafe_verdicts`.
+
+    A model that is not new is being held to a report, and only has to give what that report says.
+    """
+    _refuse_other_bounds(model, images)
+    traced = _open(classifier_for(model, images.shape[1:]), images.shape, seed, exact)
     if (labels.min(), labels.max()) == (1, traced.classes):
         raise InputError(
             f"The model has {traced.classes} classes, and the labels run from 1 to that number. {FROM_ONE}"
@@ -40,7 +54,15 @@ def admit(model: Model, images: Images, labels: np.ndarray, seed: int) -> Traced
     check_label_range(labels, traced.classes)
     try:
         _refuse_unstable(traced, images)
-        return binary.with_two_classes(traced, images)
+        if is_new and traced.original:
+            call = functools.partial(traced.original.outputs, seed=0, draws=1)
+            for note in check_normalisation(call, traced.image_shape, images.bounds):
+                traced.add_note(note)
+        traced = binary.with_two_classes(traced, images)
+        if traced.wants_stand_in:
+            outputs = traced.outputs(sample := _sample(images))[0]
+            traced.appoint_stand_in(sample, outputs, are_probabilities(outputs))
+        return traced
     except Exception as error:
         if not out_of_memory(error):
             raise
@@ -69,9 +91,28 @@ def admit_surrogate(surrogate: Model, model: TracedModel, images: Images) -> Tra
     return guide
 
 
-def _open(classifier: Classifier, shape: tuple[int, ...], seed: int) -> TracedModel:
+def _refuse_other_bounds(model: Any, images: Images) -> None:
+    """A Foolbox model states the range of its inputs, and would take any other without complaint."""
+    if "foolbox.models.base.Model" in ancestors_of(model):
+        (low, high), own = limits(images.bounds), tuple(model.bounds)
+        if np.min(low) < own[0] or np.max(high) > own[1] or (images.bounds is None and own != (0, 1)):
+            raise InputError(
+                f"The Foolbox model takes inputs within {own}, and these have other bounds. For images in "
+                f"[0, 1], pass `model.transform_bounds((0, 1))`. Otherwise give bounds={own}."
+            )
+
+
+def _sample(images: Images) -> np.ndarray:
+    """Some of the images. Every other one is moved to a corner of a small box, as an attack would move it."""
+    sample = images[np.linspace(0, len(images) - 1, _SAMPLE).astype(int)]
+    signs = np.random.default_rng(0).choice([-1, 1], sample[1::2].shape)
+    sample[1::2] = np.clip(sample[1::2] + _NOISE * np.ptp(sample) * signs, *limits(images.bounds))
+    return sample
+
+
+def _open(classifier: Classifier, shape: tuple[int, ...], seed: int, exact: bool) -> TracedModel:
     try:
-        return TracedModel(classifier, shape[1:], seed)
+        return TracedModel(classifier, shape[1:], seed, exact=exact)
     except Exception as error:  # the user's code can raise anything
         if accepts(classifier, shape[1:]) and not isinstance(error, InputError):
             raise InputError(
@@ -79,7 +120,7 @@ def _open(classifier: Classifier, shape: tuple[int, ...], seed: int) -> TracedMo
                 "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
             ) from error
         if len(shape) == 3 and accepts(classifier, (*shape[1:], 1)):
-            return TracedModel(_with_channel_axis(classifier), shape[1:], seed)
+            return TracedModel(_with_channel_axis(classifier), shape[1:], seed, exact=exact)
         if len(shape) == 4 and accepts(classifier, (shape[2], shape[3], shape[1])):
             raise InputError(NCHW.format(shape=shape)) from error
         if len(shape) == 4 and accepts(classifier, (shape[3], shape[1], shape[2])):
@@ -138,7 +179,7 @@ def _with_channel_axis(classifier: Classifier) -> Classifier:
 
 def _refuse_unstable(model: TracedModel, images: Images) -> None:
     """An image's logits must depend on that image alone, and on the key if the model takes one."""
-    size = model.verdict_size
+    size = model.authority_size
     batch = images[np.linspace(0, len(images) - 1, size).astype(int)]
     # A second trace, because noise from NumPy or from a stateful generator is frozen into the first.
     first = model.outputs(batch, retrace=True, same_key=True)
@@ -162,6 +203,13 @@ def _refuse_unstable(model: TracedModel, images: Images) -> None:
 
 
 def _why_images_mix(model: TracedModel) -> str:
+    if model.original and (layers := model.original.kept_training):
+        return (
+            f"The module is in eval() mode, but some layers that it calls are not ({', '.join(layers)}). "
+            "Call eval() on those too. A module's own eval() misses any that it keeps in a plain list."
+        )
+    if model.original:
+        return "Batch norm without running statistics does this, and so does any other mean over the batch."
     if not any(equation.primitive.name == "while" for equation in jaxprs.equations(model.program.jaxpr)):
         return "Batch norm in training mode does this: put the model in inference mode."
     return (

@@ -24,16 +24,27 @@ SAY_WHICH = (
 )
 
 
+def say_which(model: TracedModel) -> str:
+    if not model.original:
+        return SAY_WHICH
+    return (
+        "Say which by returning two columns. For a logit, pass "
+        "`lambda x: torch.cat([-(z := model(x).reshape(-1, 1) / 2), z], 1)`. For a probability, pass "
+        "`lambda x: torch.cat([1 - (p := model(x).reshape(-1, 1)), p], 1)`."
+    )
+
+
 def with_two_classes(model: TracedModel, images: Images) -> TracedModel:
     """The model as it should be evaluated. Tracing alone takes any single output for a logit."""
     if not sigmoids.has_one_output(model.program.jaxpr):
         return model
     is_probability, evidence = _read_output(model, images)
     if is_probability:
-        as_logit, model = model, TracedModel(_as_pair(model.classifier), model.image_shape, model.seed)
+        as_logit, pair = model, _as_pair(model.classifier)
+        model = TracedModel(pair, model.image_shape, model.seed, exact=not model.wants_stand_in)
         model.meter = as_logit.meter
     kind, threshold = ("probability", 0.5) if is_probability else ("logit", 0)
-    model.notes.append(
+    model.add_note(
         f"The model returns one number for each image. It was read as the {kind} of class 1, because "
         f"{evidence}. So the model predicts class 1 above {threshold}, and otherwise class 0."
     )
@@ -61,7 +72,7 @@ def _read_output(model: TracedModel, images: Images) -> tuple[bool, str]:
     raise InputError(
         "The model returns one number for each image, and it is unclear whether that is a logit, a "
         f"probability or something else: on test images and noise it ranges from {low:.3g} to {high:.3g}. "
-        + SAY_WHICH
+        + say_which(model)
     )
 
 
@@ -80,4 +91,5 @@ def _as_pair(classifier: Classifier) -> Classifier:
         probability = jnp.asarray(classifier.apply(params, images, *key), jnp.float32).reshape(len(images), 1)
         return jnp.concatenate([1 - probability, probability], axis=1)
 
-    return dataclasses.replace(classifier, apply=apply)
+    original = classifier.original
+    return dataclasses.replace(classifier, apply=original.as_pair(apply) if original else apply)

@@ -1,0 +1,161 @@
+"""Who judges a point: the authority, or a cheaper pass that stands in where its error leaves no doubt.
+
+The authority is the user's PyTorch module, or else the unmodified program in float32.
+"""
+
+import functools
+import threading
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from a3jax.core import losses
+from a3jax.core.goal import HUGE, Goal
+from a3jax.engine.cost import Meter, Passes
+
+# From any number of points to their outputs, at the meter's expense.
+Pass = Callable[[np.ndarray, Meter], np.ndarray]
+
+# The doubt is this many times the largest error on the sample. On a WRN-28-10 and an H100, the largest
+# error in 10,000 images was 13 times the median, and that of a sample is about 6 times.
+_SAFETY = 4
+# Errors are shares of the leading logits' size. Between these they are put down to TF32.
+_LEAST_ERROR, _MOST_ERROR = 1e-5, 0.02
+_LEADING_CLASSES = 5
+_SPOT_CHECK_EVERY = 128
+
+
+class Verdict(NamedTuple):
+    """What the user's own model makes of some images."""
+
+    outputs: np.ndarray  # the mean over draws
+    predictions: np.ndarray  # the commonest over draws; -1 for NaN
+    correct: np.ndarray  # the share of draws in which the goal is not met
+    # How far TF32, which users' own code runs by default on a GPU, may move each margin.
+    doubt: np.ndarray | float = 0.0
+
+    @classmethod
+    def of(cls, draws: np.ndarray, goal: Goal) -> "Verdict":
+        """From outputs shaped (draws, images, classes)."""
+        votes = np.where(np.isnan(draws).any(-1), -1, draws.argmax(-1))
+        commonest = votes[0]
+        if len(votes) > 1:
+            commonest = np.array([np.bincount(column + 1).argmax() - 1 for column in votes.T])
+        with np.errstate(invalid="ignore"):
+            correct = (~goal.is_met(votes)).mean(0)
+            return cls(draws.mean(0), commonest, correct, np.zeros(len(correct), np.float32))
+
+    def logits(self, probabilities: bool) -> np.ndarray:
+        """The outputs as finite logits. `probabilities` says whether that is what the model returns."""
+        return _as_logits(self.outputs, probabilities)
+
+    def margins(self, goal: Goal, probabilities: bool) -> np.ndarray:
+        """How far each image meets its goal. It is infinite where a logit is NaN."""
+        undefined = np.where(goal.is_met(self.predictions), np.inf, -np.inf)
+        return np.where(
+            self.predictions < 0, undefined, goal.batch_gaps(self.logits(probabilities)).max(axis=1)
+        )
+
+
+class StandIn:
+    """A rough pass that answers for the authority, which judges every close call and some other points.
+
+    Until the two disagree, a point's verdict depends on that point alone, whoever asks and whenever.
+
+    Args:
+        sample: Some of the user's images, on which the rough pass's error is measured.
+        expected: The authority's outputs for them.
+
+    Attributes:
+        objection: For the report, once the authority has taken over.
+        was_trusted: Whether it has given any answer that the authority did not see.
+    """
+
+    def __init__(
+        self, rough: Pass, authority: Pass, sample: np.ndarray, expected: np.ndarray, probabilities: bool
+    ) -> None:
+        self._rough, self._authority, self._probabilities = rough, authority, probabilities
+        self._sample, self._expected = sample, expected
+        self._typical_size = float(np.median(self._sizes(expected)))
+        self._lock = threading.Lock()
+        self.objection: str | None = None
+        self.was_trusted = False
+
+    def verdict(self, points: np.ndarray, goal: Goal, meter: Meter) -> Verdict | None:
+        """None once the authority has taken over."""
+        with self._lock:
+            _ = self._doubt_share
+        if self.objection:
+            return None
+        outputs = self._rough(points, meter)
+        doubt = self.doubt(outputs)
+        if (asked := self._is_close(outputs, goal, doubt) | _is_spot_checked(outputs)).any():
+            second_look = Meter()
+            exact = self._authority(points[asked], second_look)
+            meter.charge(second_look.passes, needed=Passes())
+            if wrong := np.sum(~(self._errors(outputs[asked], exact) <= doubt[asked])):
+                self.objection = (
+                    f"On {wrong:,} of {asked.sum():,} points that were judged twice, a TF32 pass was further "
+                    "from the model's own logits than its measured error allows."
+                )
+                return None
+            outputs[asked] = exact
+        self.was_trusted |= not asked.all()
+        return Verdict.of(outputs[None], goal)._replace(doubt=doubt)
+
+    def doubt(self, outputs: np.ndarray) -> np.ndarray:
+        return np.float32(self._doubt_share) * np.maximum(self._sizes(outputs), self._typical_size)
+
+    @functools.cached_property
+    def _doubt_share(self) -> float:
+        """It is measured at the first verdict, so that nothing waits for the rough pass to compile."""
+        errors = self._errors(self._rough(self._sample, Meter()), self._expected)
+        shares = errors / np.maximum(self._sizes(self._expected), self._typical_size).clip(1e-30)
+        if wrong := np.sum(~(shares <= _MOST_ERROR)):
+            self.objection = (
+                f"On {wrong:,} of {len(shares):,} trial images, a TF32 pass was more than {_MOST_ERROR:.0%} "
+                "from the model's own logits."
+            )
+        return _SAFETY * float(np.max(shares, where=shares <= _MOST_ERROR, initial=_LEAST_ERROR))
+
+    def _is_close(self, outputs: np.ndarray, goal: Goal, doubt: np.ndarray) -> np.ndarray:
+        """Whether rounding could change the prediction, or whether the goal is met."""
+        rough = Verdict.of(outputs[None], goal)
+        second, first = np.partition(rough.logits(self._probabilities), -2, axis=1)[:, -2:].T
+        nearest = np.minimum(first - second, np.abs(rough.margins(goal, self._probabilities)))
+        return (nearest <= doubt) | ~np.isfinite(outputs.max(axis=1))
+
+    def _errors(self, rough: np.ndarray, exact: np.ndarray) -> np.ndarray:
+        """The most that a gap between two of the leading classes is off by."""
+        leading = np.concatenate([_leading(each) for each in (rough, exact)], axis=1)
+        found, expected = (
+            np.take_along_axis(_as_logits(each, self._probabilities), leading, 1) for each in (rough, exact)
+        )
+        # A class that is masked with -1e9 is rounded far too coarsely to tell anything.
+        is_masked = np.maximum(found, expected) < -self._sizes(exact)[:, None] / _LEAST_ERROR**0.5
+        errors = np.ptp(np.where(is_masked, 0, found - expected), axis=1)
+        return np.where(np.isnan(rough).any(axis=1) == np.isnan(exact).any(axis=1), errors, np.inf)
+
+    def _sizes(self, outputs: np.ndarray) -> np.ndarray:
+        return logit_sizes(_as_logits(outputs, self._probabilities))
+
+
+def logit_sizes(logits: np.ndarray) -> np.ndarray:
+    """For each image, the larger of its two leading logits in magnitude. Rounding errors scale with it."""
+    return np.abs(np.partition(logits, -2, axis=1)[:, -2:]).max(axis=1)
+
+
+def _as_logits(outputs: np.ndarray, probabilities: bool) -> np.ndarray:
+    return losses.logits_of(np.nan_to_num(outputs, posinf=HUGE, neginf=-HUGE), probabilities)
+
+
+def _leading(outputs: np.ndarray) -> np.ndarray:
+    count = min(_LEADING_CLASSES, outputs.shape[1])
+    return np.argpartition(outputs, -count, axis=1)[:, -count:]
+
+
+def _is_spot_checked(outputs: np.ndarray) -> np.ndarray:
+    """By a hash, so that the choice doesn't depend on the order of the questions."""
+    return np.array([zlib.crc32(row.tobytes()) % _SPOT_CHECK_EVERY == 0 for row in outputs])

@@ -1,0 +1,113 @@
+"""A converted model, which can still be called in PyTorch: for the verdict, and from the host's loop."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from a3jax.core.original import Original
+from a3jax.pytorch.inputs import Inputs
+from a3jax.pytorch.runner import Runner
+
+# A backward pass and cuDNN's workspace take about as much again as the tensors that the forward pass saves.
+_BYTES_PER_SAVED_BYTE = 2.5
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TorchOriginal(Original):
+    function: Callable[..., jax.Array]
+    in_evaluation: Callable[..., jax.Array]
+    weights: list[Any]
+    runner: Runner
+    inputs: Inputs
+    is_translated: bool = False
+    is_probability: bool = False
+
+    def __call__(self, params: Any, images: Any, key: jax.Array | None = None) -> jax.Array:
+        return self.function(params, images, *() if key is None else (key,))
+
+    def has(self, params: Any) -> bool:
+        leaves = jax.tree.leaves(params)
+        return len(leaves) == len(self.weights) and all(map(operator.is_, leaves, self.weights))
+
+    def for_evaluation(self) -> Original:
+        return dataclasses.replace(self, function=self.in_evaluation)
+
+    def as_pair(self, function: Callable[..., jax.Array]) -> Original:
+        return dataclasses.replace(self, function=function, in_evaluation=function, is_probability=True)
+
+    def outputs(self, points: np.ndarray, seed: int, draws: int) -> np.ndarray:
+        with self.runner.running(seed):
+            images = as_tensor(points, self.runner.loan.device)
+            return torch.stack([self._outputs(images) for _ in range(draws)]).numpy(force=True)
+
+    def search_pass(
+        self, points: Any, seed: int, precision: str, slopes_of: Callable[[Any], Any] | None
+    ) -> tuple[Any, Any]:
+        runner, device = self.runner, self.runner.loan.device
+        has_gradient = slopes_of is not None and not runner.why_no_gradient
+        with runner.running(seed, precision):
+            images = as_tensor(points, device).requires_grad_(has_gradient)
+            outputs = self._outputs(images)
+            found = as_array(outputs, points)
+            if slopes_of is None:
+                return found, None
+            slopes = as_tensor(slopes_of(found), device)
+            return found, as_array(runner.gradient(images, outputs, slopes), points)
+
+    def rows_that_fit(self, host_bytes: float) -> float:
+        device, free = self.runner.loan.device, host_bytes
+        if device.type == "cuda":  # JAX has claimed its share, and PyTorch can reuse what it has reserved
+            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = torch.cuda.mem_get_info(device)[0] + idle
+        return free / (_BYTES_PER_SAVED_BYTE * self.runner.saved_bytes())
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.runner.loan.device.type == "cpu"
+
+    @property
+    def precisions(self) -> set[str]:
+        device = self.runner.loan.device
+        # A T4 has neither bfloat16 nor TF32.
+        is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        return {"bfloat16", "tf32", "float32"} if is_recent and not self.coarse_rounding else {"float32"}
+
+    @property
+    def coarse_rounding(self) -> float:
+        return self.runner.coarse_rounding
+
+    @property
+    def kept_training(self) -> list[str]:
+        return self.runner.loan.kept_training
+
+    def _outputs(self, images: torch.Tensor) -> torch.Tensor:
+        images = images.reshape(len(images), *self.inputs.shape)  # greyscale may have no channel axis
+        outputs = self.runner(images if self.inputs.channels_first else images.movedim(-1, 1))
+        if outputs.shape[1] > 1:
+            return outputs
+        return torch.cat([1 - outputs, outputs] if self.is_probability else [-outputs / 2, outputs / 2], 1)
+
+
+def as_tensor(array: Any, device: torch.device) -> torch.Tensor:
+    """On that device, and without a copy if the array is there already."""
+    if isinstance(array, jax.Array) and len(array.devices()) == 1 and _are_alike(array, device):
+        return torch.from_dlpack(array).to(device)
+    return torch.from_numpy(np.array(array)).to(device)
+
+
+def as_array(tensor: torch.Tensor, like: Any) -> Any:
+    """Placed as `like` is. Between two GPU libraries nothing passes through the host."""
+    tensor = tensor.detach().contiguous()
+    if tensor.is_cuda and isinstance(like, jax.Array) and _are_alike(like, tensor.device):
+        return jax.device_put(jnp.from_dlpack(tensor), like.sharding)
+    return tensor.numpy(force=True)
+
+
+def _are_alike(array: jax.Array, device: torch.device) -> bool:
+    return bool(next(iter(array.devices())).platform == {"cuda": "gpu"}.get(device.type, device.type))
