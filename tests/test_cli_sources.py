@@ -109,19 +109,20 @@ def test_refusals(chosen, flags, message):
     assert message in chosen(*f"--model={flags}".split())
 
 
-def test_a_pytorch_module_is_converted_for_the_images_shape(chosen, monkeypatch):
+@pytest.mark.parametrize("returned", ["module", "lambda x: module(x.flatten(1))"])
+def test_a_pytorch_model_is_converted_for_the_images_shape(chosen, monkeypatch, returned):
     pytest.importorskip("torch")
-    monkeypatch.setattr(
-        a3jax, "from_torch", lambda module, shape, **layout: (module.in_features, shape, *layout)
+    monkeypatch.setattr(a3jax, "from_torch", lambda module, shape, channels_first: (shape, channels_first))
+    Path("my_torch_net.py").write_text(
+        f"import torch\nmodule = torch.nn.Linear(36, 3)\nload = lambda: {returned}"
     )
-    Path("my_torch_net.py").write_text("import torch\nload = lambda: torch.nn.Linear(36, 3)")
-    flags = ["--model=my_torch_net:load", "--data=test.npz", "--eps=0.1"]
+    flags = ["--model=my_torch_net.py:load", "--data=test.npz", "--eps=0.1"]
 
     np.savez("test.npz", images=noise(2, 6, 6), labels=[0, 1])
-    assert chosen(*flags).model == (36, (6, 6, 1))
+    assert chosen(*flags).model == ((6, 6, 1), False)
 
     np.savez("test.npz", images=noise(2, 1, 6, 6), labels=[0, 1])
-    assert chosen(*flags).model == (36, (1, 6, 6), "channels_first")
+    assert chosen(*flags).model == ((1, 6, 6), True)
 
 
 def test_flag_files_from_a_spreadsheet(chosen):

@@ -262,6 +262,15 @@ def test_the_remedies_for_a_bare_network_work(declaring):
         np.testing.assert_allclose(module(images).detach(), network(inputs).detach(), atol=1e-5)
 
 
+def test_evaluate_refuses_a_bare_network_however_it_is_passed(declaring):
+    network, images = declaring["network"]().eval(), declaring["torch"].rand(2, 3, 16, 16)
+    for model in (network, lambda x: network(x)):
+        with pytest.raises(a3jax.InputError, match="given the pixels as they are"):
+            a3jax.evaluate(model, images, [0, 0], eps=0)
+    labels = network((images - 0.45) / 0.25).argmax(1)
+    assert a3jax.evaluate(hub.normalised(network), images, labels, eps=0).clean_accuracy == 1
+
+
 def test_the_manuals_examples_run(repository, monkeypatch, capsys):
     network, _ = save_timm(repository)
     network.pretrained_cfg |= {"mean": (0.4, 0.5, 0.6), "std": (0.1, 0.2, 0.3)}

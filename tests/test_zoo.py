@@ -403,6 +403,13 @@ def test_your_own_checkpoint_brings_its_classes_and_constants(name, constants, e
     assert ("loaded as wrn-10-1+none" in "".join(model.a3jax_notes)) == notice
 
 
+def test_a_guessed_normalisation_is_in_the_report():
+    put(Path("own.pt"), GOOD)
+    model = models.load_checkpoint("wrn-10-1", "own.pt", key="state_dict")
+    report = a3jax.evaluate(model, zoo_weights.images(1, 32), [0], eps=0, attack="square", progress=False)
+    assert "loaded as wrn-10-1+none" in str(report)
+
+
 def test_a_familys_network_is_found_beside_its_moving_average():
     sets = {"net.1.": wrn_10_1(classes=7), "model_ema.module.1.": wrn_10_1(classes=7, seed="ema")}
     saved = {prefix + name: tensor for prefix in sets for name, tensor in sets[prefix].items()}

@@ -12,7 +12,8 @@ from typing import Any
 
 import a3jax
 from a3jax import data, demo, hub, zoo
-from a3jax.core.classifier import Model
+from a3jax.adapters import is_pytorch
+from a3jax.core.classifier import Model, is_torch_module
 from a3jax.core.errors import InputError
 from a3jax.transforms.tracing import first_line
 
@@ -223,13 +224,14 @@ def _import_file(file: str) -> ModuleType:
 
 
 def _in_jax(model: Any, shape: tuple[int, ...] | None) -> Model:
-    torch = sys.modules.get("torch")  # a function that made a PyTorch model has imported it
-    if not (torch and isinstance(model, torch.nn.Module)):
-        return model
     if shape is None:
-        raise InputError("A PyTorch model is converted for one image size. Give --data or --dataset.")
+        if is_torch_module(model):
+            raise InputError("A PyTorch model is converted for one image size. Give --data or --dataset.")
+        return model
     if len(shape) == 2:  # greyscale, to which `evaluate` adds the channel axis
         shape = (*shape, 1)
+    if not is_pytorch(model, shape):
+        return model
     return a3jax.from_torch(model, shape, channels_first=_has_channels_first(shape))
 
 

@@ -124,7 +124,7 @@ def check_labels(
     model: TracedModel, clean: Verdict, labels: np.ndarray, trust_labels: bool = False
 ) -> list[Finding]:
     """From the clean pass alone."""
-    findings = _check_threshold(clean, labels) if sigmoids.has_one_output(model.program.jaxpr) else []
+    findings = _check_threshold(model, clean, labels) if sigmoids.has_one_output(model.program.jaxpr) else []
     if trust_labels:
         return findings
     return findings + check_order(labels, clean.predictions, model.classes)
@@ -162,14 +162,14 @@ def _held_out(labels: np.ndarray, predictions: np.ndarray, classes: int) -> _Com
     return _Comparison((labels == predictions)[tested], order[labels[tested]], predictions[tested])
 
 
-def _check_threshold(clean: Verdict, labels: np.ndarray) -> list[Finding]:
+def _check_threshold(model: TracedModel, clean: Verdict, labels: np.ndarray) -> list[Finding]:
     """One output that was fitted to 0 and 1 can pass for a logit, but its classes part at 0.5."""
     scores = 2 * clean.outputs[:, 1]
     if np.mean(np.abs(scores - 0.5) < 1) < _SHARE_NEAR_UNIT:
         return []
     tried = _Comparison(clean.predictions == labels, labels, (scores > 0.5).astype(int))
-    message = f"If its output is read as a probability and not as a logit, {tried}. {binary.SAY_WHICH}"
-    return _conclude(tried.evidence(), message)
+    message = f"If its output is read as a probability and not as a logit, {tried}."
+    return _conclude(tried.evidence(), f"{message} {binary.say_which(model)}")
 
 
 def _advice(order: np.ndarray, labels: np.ndarray) -> str:
