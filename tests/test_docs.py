@@ -19,6 +19,7 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, *sorted(ROOT.glob("docs/api/*.md")), *sorted(ROOT.glob("third_party/*.md"))]
 # The pages whose Python examples need other fixtures, and the tests that run them.
 RUN_ELSEWHERE = {
+    "hub.md": "test_hub.py",
     "analyses.md": "test_robustbench.py",
     "data.md": "test_data_files.py",
     "extending.md": "test_extending.py",

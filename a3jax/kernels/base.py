@@ -15,6 +15,7 @@ from a3jax.core import losses
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
 from a3jax.core.losses import Loss, Objective
+from a3jax.core.sparse import Sparse
 from a3jax.core.threat import Threat
 
 T = TypeVar("T")
@@ -109,13 +110,13 @@ class Kernel(abc.ABC):
     so new settings compile nothing and each row of a batch can have its own.
 
     Attributes:
-        norms: The names of the norms that it is defined for, or None for any threat.
+        norms: The names of the norms that it is defined for, or None for any but L0 and patches.
         projects: Whether it keeps its queries within the threat. If not, each one is projected for it.
         black_box: Whether it uses no gradients, so that its successes suggest that they are masked.
         smooths: Whether it asks for surrogate gradients, through `Query.smoothing` and `Query.widening`.
     """
 
-    # The norms that it is defined for, or None for any threat.
+    # The norms that it is defined for, or None for any but L0 and patches.
     norms: ClassVar[tuple[str, ...] | None] = None
     # Whether it keeps its queries within the threat by itself. If not, each one is projected for it.
     projects: ClassVar[bool] = False
@@ -136,7 +137,8 @@ class Kernel(abc.ABC):
 
     @classmethod
     def suits(cls, threat: Threat) -> bool:
-        return cls.norms is None or threat.name in cls.norms
+        """A step and a projection are far too weak under a sparse threat, so a kernel must name that."""
+        return not isinstance(threat, Sparse) if cls.norms is None else threat.name in cls.norms
 
     def phases(self, threat: Threat) -> tuple["Kernel", ...]:
         """The kernels that carry out this one under the given norm."""

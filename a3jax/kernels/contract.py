@@ -43,7 +43,7 @@ def check_kernel(kernel: object, threat: Threat, classes: int, attack: str) -> N
     if not kernel.suits(threat):
         raise InputError(
             f"The attack {attack!r} is not defined for {threat.name}, because {name} is not. "
-            "Use 'a3-plus', 'pgd' or 'apgd-ce', which take any norm."
+            "Use 'a3-plus' or 'pgd', which take any norm."
         )
 
 

@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from a3jax.core.errors import InputError
 from a3jax.core.losses import Loss, LossChoice
 from a3jax.core.pytrees import optional, traced_fields
+from a3jax.core.sparse import Sparse
 from a3jax.core.threat import Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, checked_size
+from a3jax.kernels.sparse_pgd import SparsePgd
 
 
 @traced_fields
@@ -31,6 +34,13 @@ class Pgd(Kernel):
     relative_step: float | None = optional(None)
 
     projects = True
+
+    def phases(self, threat: Threat) -> tuple[Kernel, ...]:
+        if not isinstance(threat, Sparse) or type(self) is not Pgd:
+            return (self,)
+        if self.step_size is not None:
+            raise InputError(f"Under {threat.name}, PGD chooses its own steps. Leave step_size out.")
+        return (SparsePgd(self.steps, self.target_rank, loss=self.loss),)
 
     def passes(self, classes: int) -> Sequence[bool]:
         checked_size(self.step_size, "step_size")

@@ -63,7 +63,7 @@ def perturb(
             If those rows are neither classes nor scores, `broken` says that the prediction has changed.
         key: A JAX random key.
         eps: The radius, or one for each image. It may be traced, to ramp it up during training.
-        norm: "Linf", "L2", "L1", or your own subclass of `Threat`.
+        norm: "Linf", "L2", "L1", "L0", "L0-entries", "patch", or your own subclass of `Threat`.
         attack: A name, an object or a list of them. Any but "a3-plus" will do, such as "a3" or "apgd-ce".
             The first restart attacks every image, and later ones only those that are still unbroken.
         bounds: The range of the inputs, as two numbers or two arrays that broadcast to one image.

@@ -71,7 +71,7 @@ def pgd(
         first = None if start is None else batch.for_each_image(projected, inputs.start, batch.given.task)
         noise = Choice.of(UniformNoise() if random_start and start is None else None).plan(batch.classes)
         # Only the last iterate is wanted, so the pass that would look at it is left out.
-        climb: Any = Choice.of(kernel).plan(batch.classes)
+        climb: Any = Choice.of(*kernel.phases(inputs.threat)).plan(batch.classes)
         kernels, keys = [noise, climb._replace(has_trailing=False)], streams("pgd", range(1), 2)[0]
         last = batch.run(batch.given, jnp.arange(batch.size), kernels, keys, first).rows.query.point
         return setting.rounded_inwards(batch, last)
