@@ -1,6 +1,6 @@
 """How robust is your image classifier? Start with `evaluate`."""
 
-from a3jax import attacks, kernels
+from a3jax import attacks, hub, kernels
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
 from a3jax.core.threat import Threat
@@ -8,9 +8,11 @@ from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.evaluate import evaluate
 from a3jax.evaluation.minimal import minimal_distances
 from a3jax.evaluation.preflight import check
+from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report
 from a3jax.evaluation.reports.storage import load_report
+from a3jax.evaluation.running.progress import Update
 from a3jax.evaluation.verify import verify
 from a3jax.pure import Perturbation, perturb, pgd
 from a3jax.pytorch import from_torch
@@ -20,18 +22,21 @@ from a3jax.zoo import load_model
 
 __all__ = [
     "Classifier",
+    "Description",
     "Distances",
     "Finding",
     "InputError",
     "Perturbation",
     "Report",
     "Threat",
+    "Update",
     "__version__",
     "attacks",
     "benchmark",
     "check",
     "evaluate",
     "from_torch",
+    "hub",
     "kernels",
     "load_model",
     "load_report",

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 
@@ -17,6 +19,7 @@ class Subject:
         load: Returns the model, the images and the labels.
         radii: Each gets an evaluation of its own.
         source: Where the model and the data come from, as `evaluate` keeps it in a report.
+        other_norms: Further norms for a sweep, each with its radii, as in `{"L2": (0.5,)}`.
         published_as: The data set and the name under which figures for these weights are published.
     """
 
@@ -26,15 +29,43 @@ class Subject:
     radii: tuple[float, ...] = ()
     source: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     published_as: tuple[str, str] | None = None
+    other_norms: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, name: str, model: Model, images: Any, labels: Any, *radii: float, norm: str = "Linf") -> Self:
-        """For a model and data that are already in memory."""
-        return cls(name, lambda: (model, images, labels), norm, radii)
+    def of(
+        cls,
+        name: str,
+        model: Model,
+        images: Any,
+        labels: Any,
+        *radii: float,
+        norm: str = "Linf",
+        eps: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """For a model and data that are already in memory.
+
+        Args:
+            eps: In place of `radii` and `norm`, a radius or a list of them for each of several norms, as in
+                `{"Linf": 8 / 255, "L2": [0.5, 1]}`.
+        """
+        if eps is None:
+            return cls(name, lambda: (model, images, labels), norm, radii)
+        if radii or not isinstance(eps, Mapping) or not eps:
+            raise InputError("Give either radii and a norm, or eps such as {'Linf': 8 / 255, 'L2': 0.5}.")
+        (norm, first), *others = eps.items()
+        radii = tuple(np.ravel(first).tolist())
+        return cls(name, lambda: (model, images, labels), norm, radii, other_norms=dict(others))
+
+    @property
+    def threats(self) -> list[tuple[str, Any]]:
+        """Each norm with its radii."""
+        return [(self.norm, self.radii), *self.other_norms.items()]
 
     @property
     def eps(self) -> float:
         """The radius, for an experiment that takes just one."""
+        if self.other_norms:
+            raise InputError(f"{self.name} has several norms. Give it one radius, as in --eps=8/255.")
         if len(self.radii) != 1:
             raise InputError(f"{self.name} has {len(self.radii)} radii. Give it one, as in --eps=8/255.")
         return self.radii[0]

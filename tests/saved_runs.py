@@ -10,6 +10,8 @@ from a3jax import Distances
 from a3jax.attacks.minimal import Minimal
 from a3jax.attacks.registry import resolve
 from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.description import AttackDescription
+from a3jax.evaluation.reports.model_identity import ModelIdentity
 from a3jax.publish import data_sets
 from tests.linear import QUICK, Linear
 
@@ -22,14 +24,35 @@ def linear_run():
     return Linear.make().evaluate(attack=QUICK, batch_size=BATCH_SIZE)
 
 
+def changed(report, **fields):
+    """A report with other fields. They may be those of its description, or the report's names for them."""
+
+    def taken(*names):
+        return {name: fields.pop(name) for name in names if name in fields}
+
+    run = report.description
+    if "eps" in fields:
+        fields.setdefault("radii", [fields.pop("eps")])
+    if "radii" in fields:
+        fields["radii"] = tuple(fields["radii"])
+    if "attack" in fields:
+        fields["attacks"] = (dataclasses.replace(run.attacks[0], name=fields.pop("attack")),)
+    if "model_fingerprint" in fields:
+        fields["model"] = ModelIdentity(fields.pop("model_fingerprint"), has_callbacks=False)
+    if "data_fingerprint" in fields:
+        fields["data"] = fields.pop("data_fingerprint")
+    threat = dataclasses.replace(run.threat, **taken("norm", "radii", "code"))
+    run = dataclasses.replace(run, threat=threat, **taken("attacks", "model", "data", "seed"))
+    return dataclasses.replace(report, description=run, **fields)
+
+
 def varied(**fields):
-    return dataclasses.replace(linear_run(), **fields)
+    return changed(linear_run(), **fields)
 
 
 def attacked_by(*attacks):
     """The fields of a run by these attacks, which are names or objects."""
-    attacks = [resolve(attack)[0] for attack in attacks]
-    return {"attack": ",".join(a.name for a in attacks), "attack_settings": ", ".join(map(repr, attacks))}
+    return {"attacks": tuple(AttackDescription.of(resolve(attack)[0]) for attack in attacks)}
 
 
 def with_outcomes(robust, **fields):
@@ -55,8 +78,11 @@ def with_distances(distances, **fields):
 def under(report, surrogate=None, **conditions):
     """As if it had been run with these bounds, mask or targets, or with the surrogate of this hash."""
     report = dataclasses.replace(report, **conditions)
-    digests = report.restrictions.digests() | ({"surrogate": surrogate} if surrogate else {})
-    return dataclasses.replace(report, conditions=digests)
+    digests, run = report.restrictions.digests(), report.description
+    goal = {"targets": digests.pop("targets")} if "targets" in digests else {}
+    threat, surrogate = dataclasses.replace(run.threat, **digests), surrogate and ModelIdentity(surrogate)
+    run = dataclasses.replace(run, threat=threat, goal=goal, surrogate=surrogate)
+    return dataclasses.replace(report, description=run)
 
 
 def cifar10_run(robust, attack="autoattack", model="a", n=10_000, eps=8 / 255, **fields):

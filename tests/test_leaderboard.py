@@ -161,7 +161,7 @@ def test_a_run_with_conditions_is_neither_ranked_nor_joined(conditions, reason, 
 
 
 def test_custom_norms_and_minimal_distances_are_not_ranked(own_rows):
-    ((_, row),) = own_rows(cifar10_run(100, norm="L0"))
+    ((_, row),) = own_rows(cifar10_run(100, "a3-plus", norm="L0"))
     assert (row.rank, row.departures) == (None, ("its norm is not a standard one",))
     fingerprint = data_sets.fingerprints()["cifar10", 10_000]
     ((_, row),) = own_rows(with_distances([0.2, 0.4, 0.6, 0.8] * 2500, data_fingerprint=fingerprint))

@@ -99,8 +99,7 @@ def test_the_conditions_are_stated_and_the_pictures_follow_the_bounds(linear, tm
 
 
 def test_a_custom_norm_is_named_and_leaves_the_attack_unmodified():
-    fields = attacked_by("a3")
-    fields["attack_settings"] += ", code=0123abcd"
+    fields = attacked_by("a3") | {"code": "0123abcd"}
     assert (
         r"& my\_norm, $\epsilon = 0.5$ & A3 &"
         in publish.paper_text(varied(norm="my_norm", eps=0.5, radii=[0.5], **fields)).latex_row
@@ -229,7 +228,7 @@ def test_the_latex_compiles_with_every_citation_and_any_name(tmp_path):
     for command in (latex, ["bibtex", "paper"], latex):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
         assert done.returncode == 0, done.stdout
-    assert (tmp_path / "paper.bbl").read_text(encoding="utf-8").count(r"\bibitem") == 10
+    assert (tmp_path / "paper.bbl").read_text(encoding="utf-8").count(r"\bibitem") == 11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -375,14 +374,34 @@ def test_the_paired_statistics_of_a_textbook_case():
         ({"model_fingerprint": "b", "findings": [Finding("loop", "")]}, "Mind the findings"),
         ({"model_fingerprint": "b", **attacked_by("pgd")}, "drawn: both the models and the attacks differ"),
         ({"norm": "L2"}, "drawn: the threat models differ"),
-        (
-            {"conditions": {"mask": "a", "surrogate": "b"}},
-            "drawn: the runs differ in the mask and the surrogate",
-        ),
     ],
 )
 def test_a_comparison_concludes_only_what_it_can(fields, conclusion):
     assert conclusion in str(publish.compare(*pair(10, 0, 10, 10, **fields)))
+
+
+def test_a_comparison_names_the_conditions_that_differ():
+    first, second = pair(10, 0, 10, 10)
+    comparison = publish.compare(first, under(second, "b", mask=np.ones((1, 1), bool)))
+    assert "drawn: the runs differ in the mask and the surrogate" in str(comparison)
+
+
+def test_a_run_that_its_budget_cut_short_says_so_everywhere(tmp_path):
+    run = cifar10_run(600, attacks.A3Plus(budget=20), cut_short=True)
+    text, table = publish.paper_text(run), publish.table([run], spread="none")
+    publish.write_leaderboard([run], tmp_path / "board.csv")
+    board = (tmp_path / "board.csv").read_text(encoding="utf-8")
+    for words in (
+        *text[:4],
+        table.markdown,
+        table.latex,
+        str(table.records),
+        board,
+        publish.compare(run, run),
+    ):
+        assert "cut short" in str(words)
+    assert "6.00§" in table.markdown
+    assert "cut short" not in str(publish.table([cifar10_run(600, attacks.A3Plus(budget=20))]))
 
 
 def test_runs_on_other_images_are_not_compared():

@@ -87,19 +87,12 @@ def test_unlike_runs_are_never_pooled_and_can_be_told_apart(other):
 def test_things_of_one_name_are_numbered():
     masked = [under(run("1100"), mask=np.array([[True], [True], [a], [not a]])) for a in (True, False)]
     assert [block.conditions[-2:] for block in publish.table(masked).blocks] == ["#1", "#2"]
-    own = [run("1100", norm="mine", attack_settings=f"{attacks.pgd()!r}, code={code}") for code in "ab"]
+    own = [run("1100", norm="mine", code=code) for code in "ab"]
     table = publish.table(own)
     assert (table.attacks, [b.norms[0][0] for b in table.blocks]) == (["PGD"], ["mine #1", "mine #2"])
     changed = [run("1100", attacks.pgd(step_size=size)) for size in (0.1, 0.2)]
     assert publish.table(changed).attacks == ["PGD, modified #1", "PGD, modified #2"]
     assert publish.table([with_outcomes([1], attack="Clean")]).attacks == ["Clean #1"]
-
-
-def test_the_same_weights_on_another_device_share_a_row():
-    here = run("1100")
-    probe = here.model_probe | {"environment": ["another device"]}
-    there = run("0110", "odi", model_fingerprint="other", model_probe=probe)
-    assert figures(here, there) == [("a", {"PGD": 0.5, "ODI-PGD": 0.5}, 0.25)]
 
 
 def test_the_worst_case_over_norms():

@@ -66,7 +66,7 @@ def test_a_saved_report_loads_whole(saved):
     for field in dataclasses.fields(report):
         np.testing.assert_equal(getattr(loaded, field.name), getattr(report, field.name), field.name)
     summary = json.loads((folder / "report.json").read_text())
-    assert summary["format_version"] == 2
+    assert summary["format_version"] == 3
     for name in ("clean_accuracy", "robust_accuracy", "forward_passes", "backward_passes", "eps", "seed"):
         assert summary[name] == getattr(report, name)
 

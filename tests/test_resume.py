@@ -16,12 +16,13 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import a3jax
 from a3jax import attacks
-from a3jax.engine import driver
+from a3jax.engine import archive, driver
 from a3jax.engine.journal import Journal
 from a3jax.engine.search import Search
 from a3jax.evaluation.reports import storage
 from a3jax.output import folders
 from tests.linear import QUICK, Linear, apply
+from tests.saved_runs import changed
 from tests.slow import slow
 
 
@@ -60,6 +61,26 @@ def assert_same_run(resumed, unbroken):
     assert not resumed.partial
     for name in ("robust", "adversarial", "broken_by", "best_margin", "robust_accuracy", "backward_passes"):
         np.testing.assert_array_equal(getattr(resumed, name), getattr(unbroken, name), name)
+
+
+def saved_witnesses(folder):
+    """By image, from the files themselves."""
+    found = {}
+    for path in sorted(folder.glob("progress/*.npz")):
+        arrays = archive.unpack(path.read_bytes())
+        for part in archive.unnest(arrays) or [arrays]:
+            if "witnesses" in part:
+                ids = part["worse"] if "worse" in part else part["ids"][part["has_witness"]]
+                found |= zip(ids.tolist(), part["witnesses"], strict=True)
+    return found
+
+
+def assert_keeps(report, witnesses):
+    assert witnesses
+    assert not report.partial
+    assert (report.status[list(witnesses)] == "broken").all()
+    kept = [np.array_equal(report.adversarial[image], point) for image, point in witnesses.items()]
+    assert all(kept)
 
 
 def contents(folder):
@@ -154,19 +175,50 @@ def test_another_evaluation_never_touches_saved_progress(linear, crashed, change
     assert contents(crashed) == before
 
 
-@pytest.mark.parametrize("step", [0, 3])
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-100], lambda data: data[:900] + b"????" + data[904:]]
+    ("step", "damage"),
+    [
+        (0, lambda data: b""),
+        (1, lambda data: data[:-100]),
+        (2, lambda data: data[:900] + b"????" + data[904:]),
+    ],
 )
-def test_a_damaged_step_is_named_and_the_rest_is_intact(linear, unbroken, crashed, step, damage):
-    path = crashed / f"progress/step-{step:06d}.npz"
+def test_a_damaged_step_is_named_and_the_later_ones_keep_their_witnesses(linear, tmp_path, step, damage):
+    attack = [attacks.pgd(1, 1), QUICK]
+    crash_at_step(linear, tmp_path, 5, attack=attack)
+    path = tmp_path / f"progress/step-{step:06d}.npz"
     path.write_bytes(damage(path.read_bytes()))
-    before = contents(crashed)
+    before = contents(tmp_path)
     with pytest.raises(a3jax.InputError, match=f"{path.name} is damaged"):
-        linear.evaluate(attack=QUICK, out_dir=crashed)
-    assert contents(crashed) == before
+        linear.evaluate(attack=attack, out_dir=tmp_path)
+    assert contents(tmp_path) == before
     path.unlink()
-    assert_same_run(linear.evaluate(attack=QUICK, out_dir=crashed), unbroken)
+    witnesses = saved_witnesses(tmp_path)
+    crash_at_step(linear, tmp_path, 0, attack=attack)
+    report = linear.evaluate(attack=attack, out_dir=tmp_path)
+    assert_keeps(report, witnesses)
+    assert f"{len(witnesses)} witnesses were saved under another plan" in str(report)
+    linear.assert_exact(report)
+
+
+@pytest.mark.parametrize("radii", [1, 2])
+def test_witnesses_outlive_a_plan_that_could_not_find_them_again(linear, tmp_path, monkeypatch, radii):
+    eps = [linear.half_eps("Linf") * factor for factor in (1, 1.5)[:radii]]
+    crash_at_step(linear, tmp_path, 9 * radii + 1, attack=QUICK, eps=eps)
+    witnesses, rounds = saved_witnesses(tmp_path), attacks.Restarts.rounds
+
+    def feeble(attack, ledger):
+        (first, *_) = rounds(attack, ledger)
+        yield dataclasses.replace(
+            first, tries=(attacks.Tries(first.ids[:1], (a3jax.kernels.RandomCorner(),)),)
+        )
+
+    monkeypatch.setattr(attacks.Restarts, "rounds", feeble)
+    report = linear.evaluate(attack=QUICK, eps=eps, out_dir=tmp_path)
+    assert_keeps(report, witnesses)
+    assert [point.robust_count for point in report.curve] == [linear.exact("Linf", r).sum() for r in eps]
+    assert sum(share.broken for share in report.shares) == len(witnesses)
+    assert a3jax.verify(report, linear.model)
 
 
 def test_a_full_disk_keeps_the_last_good_state(linear, unbroken, crashed):
@@ -182,9 +234,7 @@ def test_a_full_disk_keeps_the_last_good_state(linear, unbroken, crashed):
 def test_a_kill_while_a_report_is_replaced_leaves_one_whole_report(unbroken, tmp_path, renames):
     with storage.claim(tmp_path) as folder:
         storage.save_report(unbroken, folder)
-        other = dataclasses.replace(
-            unbroken, seed=1, adversarial=unbroken.adversarial * 0, labels=unbroken.labels * 0
-        )
+        other = changed(unbroken, seed=1, adversarial=unbroken.adversarial * 0, labels=unbroken.labels * 0)
         with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
             on_call(patch, type(folder), "replace", renames, throw(Crash()))
             storage.save_report(other, folder)
@@ -281,7 +331,7 @@ def test_minimal_distances_resume_keep_to_their_budget_and_give_the_curve(linear
         on_call(patch, Journal, "_write_step", 5, throw(Crash()))
         search(out_dir=tmp_path)
     assert_same_run(found := search(out_dir=tmp_path), search())
-    assert found.backward_passes <= 300 * found.n
+    assert found.backward_passes - found.padding_gradients <= 300 * found.n
     assert a3jax.load_report(tmp_path).curve == found.curve
     assert [point.robust_count for point in found.curve] == list(range(found.clean_count, -1, -1))
     assert found.accuracy_at(eps := linear.half_eps("L2")) == linear.exact("L2", eps).mean()

@@ -16,11 +16,12 @@ from a3jax import InputError, robustbench
 from a3jax.cli import sources
 from a3jax.cli.main import main
 from a3jax.data import CORRUPTIONS, SEVERITIES
-from a3jax.evaluation.reports.outside import OUTCOMES
+from a3jax.evaluation.outside import OUTCOMES
 from a3jax.robustbench import entries
 from a3jax.robustbench.merging import read_adversarial
 from tests.data_files import WNIDS, save_flat
 from tests.linear import QUICK, Linear, assert_witnesses
+from tests.saved_runs import attacked_by, changed
 
 LINEAR = Linear.make()
 EPS = LINEAR.half_eps("Linf")
@@ -112,15 +113,15 @@ def test_the_standard_run_fills_autoattack_acc(weak_run):
 @pytest.mark.parametrize(
     ("change", "unreliable"),
     [
-        ({"attack_settings": repr(a3jax.attacks.AutoAttack("plus"))}, False),
-        ({"attack_settings": f"{a3jax.attacks.AutoAttack()!r}, {QUICK!r}"}, False),
+        (attacked_by("autoattack-plus"), False),
+        (attacked_by("autoattack", QUICK), False),
         ({"partial": True}, False),
         ({"stochastic": True, "findings": [a3jax.Finding("randomised", "")]}, True),
         ({"findings": [a3jax.Finding("no-gradients", "")]}, True),
     ],
 )
 def test_no_other_run_fills_it(weak_run, change, unreliable):
-    entry = entries.attack_entry(dataclasses.replace(weak_run[1], **change), "mine", None)
+    entry = entries.attack_entry(changed(weak_run[1], **change), "mine", None)
     assert "autoattack_acc" not in entry
     assert (entry["external"], entry["unreliable"]) == (percent(weak_run[1].robust_count), unreliable)
 

@@ -20,6 +20,7 @@ from a3jax.engine.hosts import Hosts
 from a3jax.subjects import Subject
 from a3jax.sweep import cells, sharing
 from tests.linear import QUICK, Linear
+from tests.test_descriptions import elsewhere
 
 RADII = (0.01, 0.03)
 PATIENCE = 120  # seconds, after which a wait counts as a hang
@@ -76,22 +77,59 @@ def test_an_interrupted_sweep_fills_every_good_cell_once(linear, tmp_path):
     assert a3jax.load_report(tmp_path / table[3]["folder"]).robust_count == int(table[3]["robust_count"])
 
 
-def test_a_changed_cell_gets_another_folder_and_a_refused_one_leaves_the_rest(linear, tmp_path, monkeypatch):
-    folders = []
-
-    def refuse(*_, out_dir, **settings):
-        folders.append(out_dir)
-        raise a3jax.InputError("Refused.")
-
-    monkeypatch.setattr(cells, "evaluate", refuse)
+def test_later_sweeps_keep_the_rows_of_earlier_ones_and_only_new_weights_replace_one(linear, tmp_path):
     retrained = dataclasses.replace(linear, params=linear.params | {"b": linear.params["b"] + 1})
-    relabelled = dataclasses.replace(linear, labels=np.roll(linear.labels, 1))
-    for version in (retrained, relabelled):
-        run([subject("same", version, 0.03)], tmp_path)
+    relabelled = dataclasses.replace(
+        linear, labels=np.where(np.arange(60), linear.labels, 0 if linear.labels[0] else 1)
+    )
+    run([subject("same", linear, 0.03)], tmp_path)
+    run([subject("same", relabelled, 0.03)], tmp_path)
     run([subject("same", linear, 0.03)], tmp_path, dataclasses.replace(QUICK, restarts=1))
-    rows = run([subject("same", linear)], tmp_path, seeds=[0, 1])
-    assert [(row["status"], row["error"]) for row in rows] == [("failed", "Refused.")] * 4
-    assert len(set(folders)) == 7
+    run([subject("same", linear, 0.01), Subject("bad", lambda: 1 / 0, radii=RADII[:1])], tmp_path)
+    run([subject("same", retrained, 0.03), subject("bad", Linear.make(1), 0.01)], tmp_path)
+    table = read_table(tmp_path)
+    assert [row["status"] for row in table] == ["replaced", *["done"] * 5]
+    assert len({row["folder"] for row in table}) == len(saved_at(tmp_path)) == 6
+    assert int(table[3]["robust_count"]) == linear.exact("Linf", 0.01).sum()
+
+    (tmp_path / "sweep.csv").write_text("mine;also mine")
+    with pytest.raises(a3jax.InputError, match="not a sweep's table"):
+        run([subject("same", linear, 0.03)], tmp_path)
+    assert (tmp_path / "sweep.csv").read_text() == "mine;also mine"
+
+
+def test_a_sweep_with_a_loss_function_is_not_run_again_on_other_hardware(linear, tmp_path):
+    def attack(sign):
+        return a3jax.attacks.pgd(2, 1, loss=lambda logits, label: sign * logits[label])
+
+    (first,) = run([subject("m", linear, 0.03)], tmp_path, attack(-1))
+    before = saved_at(tmp_path)
+    with elsewhere():
+        assert run([subject("m", linear, 0.03)], tmp_path, attack(-1)) == [first]
+    assert saved_at(tmp_path) == before
+    assert run([subject("m", linear, 0.03)], tmp_path, attack(1))[0]["folder"] != first["folder"]
+
+
+def test_one_sweep_takes_several_norms_with_bounds_and_a_mask_and_tells_of_a_spent_budget(
+    linear, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    np.savez("test.npz", images=linear.images, labels=linear.labels)
+    np.save("mask.npy", mask := np.arange(3) < 2)
+    Path("seed.pt").write_text("0")
+    flags = f"--model={__name__}:load_seeded --checkpoint=seed.pt --data=test.npz --out=out --noprogress"
+    given = f"{flags} --eps=Linf:0.01,0.03,L2:0.1 --bounds=-1,2 --mask=mask.npy"
+    assert main(["sweep", *given.split()]) == 0
+    threats = [("Linf", 0.01), ("Linf", 0.03), ("L2", 0.1)]
+    exact = [(norm, eps, (linear.worst_margins(norm, eps, (-1, 2), mask) < 0).sum()) for norm, eps in threats]
+    table = read_table(tmp_path / "out")
+    assert [(row["norm"], float(row["eps"]), int(row["robust_count"])) for row in table] == exact
+    assert table[0]["conditions"] == "inputs in [-1, 2]; a mask that lets 66.7% of the input change"
+
+    assert main(["sweep", *given.replace("0.01,0.03,L2:0.1", "0.03").split(), "--budget=1"]) == 0
+    assert [row["cut_short"] for row in read_table(tmp_path / "out")] == ["False"] * 3 + ["True"]
+    assert "(cut short)" in capsys.readouterr().out
 
 
 def test_each_host_gets_an_equal_share_of_each_attack():
@@ -251,6 +289,8 @@ def test_published_figures_belong_to_an_entry_under_its_own_norm_and_data():
     [
         ([], "--model is missing"),
         (["--model=demo --attack=pgd"], "A model's own flags are"),
+        (["--model=demo", "--eps=0.1,L2:1"], "name a norm before its radii"),
+        (["--model=demo --norm=L1", "--eps=Linf:0.1,L2:1"], "no radius for --norm=L1"),
         (["--model=demo", "--model=demo"], "its own --name"),
         (["--model=demo", "--model=Carmon2019Unlabelled"], "Did you mean 'Carmon2019Unlabeled'"),
     ],

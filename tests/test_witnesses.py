@@ -13,9 +13,9 @@ from a3jax.cli import sources
 from a3jax.cli.main import main
 from a3jax.core.images import Images
 from a3jax.evaluation.inputs.admission import admit
-from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.reports.model_identity import ModelIdentity
 from tests.linear import ORDERS, apply
-from tests.saved_runs import linear_run, saved, under, varied
+from tests.saved_runs import changed, linear_run, saved, under, varied
 
 
 def files(folder):
@@ -76,12 +76,12 @@ def test_other_bounds_give_the_same_files(linear, tmp_path):
     w, b = linear.params["w"], linear.params["b"]
     model = a3jax.Classifier(apply, {"w": w / 2, "b": b + w.sum(0) / 2})
     images = Images(linear.images)
-    scaled = dataclasses.replace(
+    scaled = changed(
         report,
         **{name: 2 * getattr(report, name) - 1 for name in ("adversarial", "originals")},
         eps=16 / 255,
         radii=[16 / 255],
-        model_fingerprint=Fingerprint.of(admit(model, images, linear.labels, 0), images).digest,
+        model=ModelIdentity.of(admit(model, images, linear.labels, 0), images),
     )
     publish.write_witnesses(under(scaled, bounds=(-1, 1)), model, tmp_path / "wide")
     (ids, levels), (wide_ids, wide_levels) = files(tmp_path / "unit"), files(tmp_path / "wide")

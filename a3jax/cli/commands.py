@@ -136,7 +136,7 @@ def _data_source(report: a3jax.Report, given: sources.Source, folder: str) -> so
     saved, model = _saved_flags(report), _model_source(report, given, folder)
     named, run = (sources.pick(of, ("data",)) or sources.pick(of, ("dataset",)) for of in (given, saved))
     settings = sources.pick(saved, options.DATA) if named in ({}, run) else {}
-    entry = model if sources.find_entry(model) else {}
+    entry = model if sources.reads_data_its_own_way(model) else {}
     return entry | settings | sources.pick(given, options.DATA) | {"n": given.get("n", report.n)}
 
 
@@ -144,7 +144,11 @@ _INPUTS = options.shared(*options.MODEL, *options.DATA)
 _INTEGERS = [name for name, (definer, _, _) in _INPUTS.items() if definer is flags.DEFINE_integer]
 _RUN = options.shared(*options.SEARCH, *options.OUTPUT) | conditions.FLAGS
 _DISTANCES: dict[str, Flag] = options.shared("seed", "batch_size", "trust_labels") | {
-    "norm": (flags.DEFINE_string, None, "Linf, L2 or L1. By default the zoo entry's, or else L2."),
+    "norm": (
+        flags.DEFINE_string,
+        None,
+        "Linf, L2, L1, L0, L0-entries or patch. By default the zoo entry's, or else L2.",
+    ),
     "budget": (flags.DEFINE_float, Minimal.budget, "The most gradients for each image."),
 }
 COMMANDS = {

@@ -14,6 +14,7 @@ from a3jax.cli.command import Flag
 from a3jax.core.errors import InputError
 from a3jax.data.paths import local_path
 from a3jax.data.text import parse_fraction, read_text, shortened
+from a3jax.evaluation.reports.report import is_counted
 
 
 def _text(description: str) -> Flag:
@@ -26,7 +27,8 @@ def _integer(description: str) -> Flag:
 
 _FLAGS: dict[str, Flag] = {
     "model": _text(
-        "A name from `a3jax zoo`, an architecture, FILE.py:function, package.module:function, or demo."
+        "A name from `a3jax zoo`, timm/NAME, hf/OWNER/NAME, an architecture, FILE.py:function, "
+        "package.module:function, or demo."
     ),
     "checkpoint": _text("A PyTorch checkpoint for the architecture, or a path for the function."),
     "checkpoint_key": _text("Which weights to take from a checkpoint that has several sets."),
@@ -49,8 +51,11 @@ _FLAGS: dict[str, Flag] = {
     "image_list": _text("A file that lists the ImageNet images. By default RobustBench's 5,000."),
     "corruption": _text("Take --dataset under this common corruption, such as fog."),
     "severity": _integer("The corruption's severity, from 1 to 5."),
-    "norm": _text("Linf, L2 or L1. By default the zoo entry's, or else Linf."),
-    "eps": _text("The radius, such as 8/255 or 0.3 for pixels in [0, 1], or several with commas between."),
+    "norm": _text("Linf, L2, L1, L0, L0-entries or patch. By default the zoo entry's, or else Linf."),
+    "eps": _text(
+        "The radius, such as 8/255 or 0.3 for pixels in [0, 1], or several with commas between. Under L0 it "
+        "counts pixels, and under patch it is the side. A sweep takes several norms: Linf:8/255,L2:0.5."
+    ),
     "attack": _text(f"One or more, with commas between, of: {', '.join(ATTACKS)}."),
     "budget": _text("The most gradients for each image, or quick. For a3-plus."),
     "seed": (flags.DEFINE_integer, 0, "Picks every random draw."),
@@ -152,8 +157,22 @@ def _unquoted(line: str) -> str:
     return (quoted[1] or "") + quoted[3].replace('""', '"') if quoted else line
 
 
-def parse_radii(text: str | None) -> list[float] | None:
-    if text is not None and re.fullmatch(r"\d{1,20},\d{1,20}", text):
+def parse_norms(text: object) -> dict[str, list[float]]:
+    """The radii of each norm in Linf:4/255,8/255,L2:0.5. It is empty if the text names no norm."""
+    if not isinstance(text, str) or ":" not in text:
+        return {}
+    before, *rest = re.split(r"(?:^|,)\s*([^,:]*?)\s*:", text)
+    if before or not all(rest[::2]):
+        raise InputError(f"--eps={text} must name a norm before its radii, as in Linf:8/255,L2:0.5.")
+    radii: dict[str, list[float]] = {}
+    for norm, own in zip(rest[::2], rest[1::2], strict=True):
+        radii.setdefault(norm, []).extend(parse_radii(own, norm) or ())
+    return radii
+
+
+def parse_radii(text: str | None, norm: str = "") -> list[float] | None:
+    """Where eps is a count, 1,5 can't be a number with a decimal comma."""
+    if text is not None and not is_counted(norm) and re.fullmatch(r"\d{1,20},\d{1,20}", text):
         whole, rest = text.split(",")
         raise InputError(
             f"--eps={text} is ambiguous. Write {whole}.{rest} for one radius, or {whole}.0,{rest} for two."
@@ -188,10 +207,20 @@ def given(values: flags.FlagValues) -> sources.Source:
 def source(values: flags.FlagValues) -> sources.Source:
     """Those flags, and all that it takes to find their zoo entry again."""
     found = given(values)
-    if not (entry := sources.find_entry(found, _value(values, "norm"))):
+    if not (entry := sources.find_entry(found, named_norm(values))):
         return found
     dataset = {} if "data" in found else {"dataset": entry.dataset}
     return dataset | {"model_dir": default_model_dir()} | found | {"threat_model": entry.threat_model}
+
+
+def named_norm(values: flags.FlagValues) -> str | None:
+    """That of --norm, or else the one in --eps."""
+    norm, in_eps = _value(values, "norm"), list(parse_norms(_value(values, "eps")))
+    if norm and in_eps and norm.lower() not in map(str.lower, in_eps):
+        raise InputError(f"--eps={values.eps} has no radius for --norm={norm}. Leave --norm out.")
+    if not norm and len(in_eps) > 1:
+        raise InputError(f"--eps={values.eps} has several norms, and a run has one. Use `a3jax sweep`.")
+    return norm or next(iter(in_eps), None)
 
 
 def default_model_dir() -> str:
@@ -202,8 +231,9 @@ def search(values: flags.FlagValues) -> dict[str, Any]:
     """`evaluate`'s arguments. A zoo entry's radius holds under its own norm only."""
     found = source(values)
     entry, threat_model = sources.find_entry(found), found.get("threat_model", "corruptions")
-    norm = values.norm or ("Linf" if threat_model == "corruptions" else threat_model)
-    eps = parse_radii(values.eps)
+    norm = named_norm(values) or ("Linf" if threat_model == "corruptions" else threat_model)
+    by_norm = {name.lower(): radii for name, radii in parse_norms(values.eps).items()}
+    eps = by_norm[norm.lower()] if by_norm else parse_radii(values.eps, norm)
     if eps is None and entry and entry.eps and entry.threat_model.lower() == norm.lower():
         eps = [entry.eps]
     return {name: values[name].value for name in SEARCH} | {

@@ -43,13 +43,11 @@ def table(values: flags.FlagValues, *folders: str) -> None:
 
 def _radii(text: str | None) -> list[float] | dict[str, float] | None:
     """Radii with commas between, or one for each norm, as in Linf:8/255,L2:0.5."""
-    if text is None or ":" not in text:
+    if not (by_norm := options.parse_norms(text)):
         return options.parse_radii(text)
-    items = [item.strip().rpartition(":") for item in text.split(",")]
-    radii = {norm: options.parse_eps(eps) for norm, _, eps in items}
-    if "" in radii or len(radii) < len(items):
+    if any(len(radii) > 1 for radii in by_norm.values()):
         raise InputError(f"--eps={text} must give each norm one radius, as in Linf:8/255,L2:0.5.")
-    return radii
+    return {norm: eps for norm, (eps,) in by_norm.items()}
 
 
 def witnesses(values: flags.FlagValues, folder: str) -> None:

@@ -23,8 +23,8 @@ FLAGS: dict[str, Flag] = _COMMON | {
     "model": (
         flags.DEFINE_multi_string,
         [],
-        "Once for each model: a zoo name, an architecture, package.module:function or demo. Flags for "
-        "that model alone may follow, as in --model='wrn-28-10 --checkpoint=a.pt --eps=4/255 --name=mine'.",
+        "Once for each model, named as for `a3jax evaluate`. Flags for that model alone may follow, as in "
+        "--model='wrn-28-10 --checkpoint=a.pt --eps=4/255 --name=mine'.",
     ),
     "checkpoint": (flags.DEFINE_string, None, "A checkpoint, or a pattern such as 'runs/*.pt' for several."),
 }
@@ -94,17 +94,24 @@ def _name(own: Settings, listed: Sequence[Settings]) -> str:
 
 
 def _subject(name: str, settings: Settings) -> Subject:
+    by_norm = options.parse_norms(settings.get("eps"))
+    if len(by_norm) > 1 and "norm" not in settings:
+        settings = {flag: value for flag, value in settings.items() if flag != "eps"}
+    else:
+        by_norm = {}
     values = options.define(_OWN | options.shared(*options.SEARCH))
     options.parse(values, [f"--{flag}={value}" for flag, value in settings.items()])
     source, search = options.source(values), options.search(values)
     sources.check_model(source)  # a misspelt name should not wait for its turn
+    (norm, radii), *others = by_norm.items() or [(search["norm"], search["eps"] or ())]
     return Subject(
         name=name,
         load=functools.partial(sources.load_inputs, source),
-        norm=search["norm"],
-        radii=tuple(search["eps"] or ()),
+        norm=norm,
+        radii=tuple(radii),
         source=source,
-        published_as=_published_as(source, search["norm"]),
+        published_as=_published_as(source, norm),
+        other_norms=dict(others),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from a3jax import sweep
-from a3jax.cli import options, subjects
+from a3jax.cli import conditions, options, subjects
 from a3jax.cli.command import Command, Flag
 from a3jax.core.errors import InputError
 from a3jax.engine.hosts import Hosts
@@ -14,7 +14,8 @@ from a3jax.output import folders, tables
 
 _FLAGS: dict[str, Flag] = {
     **subjects.FLAGS,
-    **options.shared("budget", "batch_size", "progress"),
+    **options.shared("budget", "batch_size", "progress", "trust_labels"),
+    **{name: conditions.FLAGS[name] for name in ("bounds", "mask", "targets")},
     "attack": (flags.DEFINE_string, None, "Attacks by name, with commas between. Each runs alone."),
     "seeds": (flags.DEFINE_list, ["0"], "One run for each, as in 0,1,2."),
     "out": (flags.DEFINE_string, None, f"A folder or a URL, for {sweep.TABLE} and each cell's report."),
@@ -39,6 +40,8 @@ def run(values: flags.FlagValues) -> None:
         budget=options.parse_budget(values.budget),
         batch_size=values.batch_size,
         progress=values.progress,
+        trust_labels=values.trust_labels,
+        **conditions.read(values),
     )
     if not Hosts().leads:
         return
@@ -53,14 +56,16 @@ def run(values: flags.FlagValues) -> None:
 def _summary(row: sweep.Row) -> sweep.Row:
     return {
         **{name: row[name] for name in ("model", "attack", "norm")},
-        "eps": format_eps(row["eps"]),
+        "eps": format_eps(row["eps"], row["norm"]),
         **{name: row[name] for name in ("seed", "n")},
         "clean": f"{row['clean_accuracy']:.2%}",
-        "robust": f"{row['robust_accuracy']:.2%}",
+        "robust": f"{row['robust_accuracy']:.2%}" + (" (cut short)" if row["cut_short"] else ""),
         "findings": row["findings"],
     }
 
 
 COMMANDS = {
-    "sweep": Command(run, "Evaluate models × attacks × radii into one CSV file.", _FLAGS, distributed=True)
+    "sweep": Command(
+        run, "Evaluate models × attacks × norms × radii into one CSV file.", _FLAGS, distributed=True
+    )
 }

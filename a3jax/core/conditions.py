@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from typing import Any, Self
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from a3jax.core.bounds import Bounds, check_broadcast
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
-from a3jax.core.images import as_array, read_labels
+from a3jax.core.images import as_array, has_channels_first, read_labels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,9 +37,13 @@ class Conditions:
         mask = self.of(ids).mask
         return None if mask is None else np.broadcast_to(mask, (len(ids), *image_shape))
 
-    def digests(self) -> dict[str, str]:
-        """A hash of each condition that is set."""
-        parts = {"bounds": self.bounds and self.bounds[:2], "mask": self.mask, "targets": self.targets}
+    def digests(self, image_shape: tuple[int, ...] = ()) -> dict[str, str]:
+        """A hash of each condition that is set. Given the images' shape, their layout doesn't change it."""
+        bounds, mask = self.bounds and self.bounds[:2], self.mask
+        if has_channels_first(image_shape):
+            bounds = bounds and tuple(_with_channels_last(side, len(image_shape)) for side in bounds)
+            mask = None if mask is None else np.moveaxis(mask, 1, -1)
+        parts = {"bounds": bounds, "mask": mask, "targets": self.targets}
         return {name: _digest(part) for name, part in parts.items() if part is not None}
 
 
@@ -72,6 +77,12 @@ def check_target_range(targets: Any, classes: int) -> None:
             f"The target at index {targets.argmax()} is {targets.max()}, but the model's classes are "
             f"numbered 0 to {classes - 1}."
         )
+
+
+def _with_channels_last(bound: np.ndarray, axes: int) -> np.ndarray:
+    """With as few axes as broadcasting needs, as one would write it for such images."""
+    moved = np.moveaxis(bound.reshape((1,) * (axes - bound.ndim) + bound.shape), 0, -1)
+    return moved.reshape(tuple(itertools.dropwhile(lambda size: size == 1, moved.shape)))
 
 
 def _digest(arrays: Any) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,16 +50,11 @@ class Images:
         return as_pixels(stored).clip(*limits(self.bounds)) if self._clips else stored
 
     def chunks(self) -> Iterator[slice]:
-        """Slices that cover the set, each small enough to hold in memory."""
-        # A multiple of every batch size of the verdict, so that only the last chunk is padded.
-        step = 32 * max(_CHUNK_PIXELS // (32 * math.prod(self.shape[1:])), 1)
-        return (slice(start, start + step) for start in range(0, len(self), step))
+        return chunks(self.shape)
 
     def fingerprint(self, labels: np.ndarray) -> str:
-        digest = hashlib.sha256(labels.astype("<i8").tobytes())
-        for chunk in self.chunks():
-            digest.update(self[chunk].astype("<f4", copy=False).tobytes())
-        return digest.hexdigest()
+        """It is the same whether the channels come first or last."""
+        return data_fingerprint(labels, (with_channels_last(self[chunk]) for chunk in self.chunks()))
 
     def _check_range(self) -> None:
         low, high = math.inf, -math.inf
@@ -103,6 +98,37 @@ class Images:
                 f"Image {first + image} holds {pixels[image, *pixel]:.7g} at {tuple(pixel)}, which lies "
                 f"outside the bounds {bounds}. Give the bounds and eps in the units of the images."
             )
+
+
+def chunks(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Slices that cover a set of this shape, each small enough to hold in memory."""
+    # A multiple of every batch size of the verdict, so that only the last chunk is padded.
+    step = 64 * max(_CHUNK_PIXELS // (64 * math.prod(shape[1:])), 1)
+    return (slice(start, start + step) for start in range(0, shape[0], step))
+
+
+def data_fingerprint(labels: np.ndarray, batches: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256(labels.astype("<i8").tobytes())
+    for batch in batches:
+        digest.update(batch.astype("<f4", copy=False).tobytes())
+    return digest.hexdigest()
+
+
+def has_channels_first(image_shape: tuple[int, ...]) -> bool:
+    """The channels are taken to be the shortest axis of a picture or a video."""
+    return len(image_shape) >= 3 and image_shape[0] < min(image_shape[1:])
+
+
+def with_channels_last(images: np.ndarray) -> np.ndarray:
+    return np.moveaxis(images, 1, -1) if has_channels_first(images.shape[1:]) else images
+
+
+def laid_out(images: np.ndarray, image_shape: tuple[int, ...]) -> np.ndarray:
+    """The same images in another layout. Flat ones are taken to have their channels last."""
+    images = with_channels_last(images)
+    if not has_channels_first(image_shape):
+        return images.reshape(len(images), *image_shape)
+    return np.moveaxis(images.reshape(len(images), *image_shape[1:], image_shape[0]), -1, 1)
 
 
 def pixel_divisor(dtype: Any, bounds: Bounds | None) -> int:

@@ -1,7 +1,6 @@
 """Dataclasses whose fields JAX traces."""
 
 import dataclasses
-import re
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -29,13 +28,8 @@ def traced_fields(cls: type[T]) -> type[T]:
 
 
 def optional(default: T) -> T:
-    """A field that the repr leaves out at its default, so that adding it keeps saved runs' identities."""
+    """A field that the repr leaves out at its default."""
     return dataclasses.field(default=default, repr=False)
-
-
-def stable_repr(value: object) -> str:
-    """Without the addresses of functions, which differ from one process to the next."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def _repr(node: Any) -> str:

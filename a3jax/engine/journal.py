@@ -4,11 +4,10 @@ Attacks plan only from the outcomes so far, so entering the same outcomes again 
 where it was. No attack has to save its own state. If the attack asks for another step than the saved
 one, as after an upgrade, the remaining files are set aside, and only their witnesses are kept.
 
-The files lie in `progress/`, which is deleted once the finished report is saved. This is format 2, and
-format 1 is migrated as it is read. Each file is a NumPy `.npz` without pickles, which is written whole and
-then renamed. Its `header` is JSON, stored as bytes, with the `format_version` and the `settings` that must
-match for the run to resume. Those are the report's `norm`, `eps`, `radii`, `conditions`, `attack`,
-`attack_settings`, `seed`, `model_probe` and two fingerprints, and the `precision` that was asked for.
+The files lie in `progress/`, which is deleted once the finished report is saved. This is format 3. Of
+formats 1 and 2, and of a run by an earlier version of its attack, only the witnesses are kept. Each file
+is a NumPy `.npz` without pickles, which is written whole and then renamed. Its `header` is JSON, stored as
+bytes, with the `format_version`, and as `settings` the run's description, which must match for it to resume.
 
 - `step-NNNNNN.npz` is one finished step. It holds the step's `title`, the images `chosen` for it, a hash
   of its `plan`, its `seconds`, and parts named `0/...`, `1/...` and so on. Each part counts its passes in
@@ -16,7 +15,8 @@ match for the run to resume. Those are the report's `norm`, `eps`, `radii`, `con
   rounds, whose parts are `engine.outcome.Outcome` values with the witnesses.
 - `cohort-NNNNNN-HASH.npz` is a group of tries within an unfinished step. It holds their outcome so far
   and, unless they have finished, their `step` and state.
-- `earlier-NNNNNN-....npz` is one of those files that no longer fitted the plan at step NNNNNN.
+- `earlier-NNNNNN-....npz` is one of those files that no longer fitted the plan at step NNNNNN, or
+  that came after a step which was deleted.
 """
 
 import hashlib
@@ -28,8 +28,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.core.pytrees import stable_repr
-from a3jax.engine import archive, migration
+from a3jax.core.settings import as_data, digest_of
+from a3jax.engine import archive
 from a3jax.engine.archive import Arrays
 from a3jax.engine.batches import BatchSizes
 from a3jax.engine.hosts import Hosts
@@ -37,8 +37,10 @@ from a3jax.engine.rounds import Round
 from a3jax.output import folders
 from a3jax.output.folders import Folder
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FOLDER = "progress"
+CLEAN_PASS = "clean pass"  # the title of the first step
+_ALL_FILES = ("step-*.npz", "earlier-*.npz", "cohort-*.npz")
 
 
 class Step(NamedTuple):
@@ -50,15 +52,19 @@ class Step(NamedTuple):
 
     @classmethod
     def of(cls, round_: Round, eps: float) -> "Step":
-        plan = stable_repr([(len(group.ids), group.kernels) for group in round_.tries]).encode()
+        plan = digest_of(as_data([(len(group.ids), group.kernels) for group in round_.tries])).encode()
         digest = hashlib.sha256(plan + round_.targets.astype("<i8").tobytes()).hexdigest()
         return cls(f"{round_.attack} {round_.restart} at {eps!r}", round_.ids, digest)
 
     def matches(self, entry: Arrays) -> bool:
         same_images = np.array_equal(entry["chosen"], self.chosen)
-        return bool(
-            entry["title"] == self.title and same_images and entry.get("plan", self.plan) == self.plan
-        )
+        return bool(entry["title"] == self.title and same_images and entry["plan"] == self.plan)
+
+
+class SavedRun(NamedTuple):
+    format_version: int
+    settings: dict[str, Any]
+    clean_pass: list[Arrays]  # its parts, or none if that step was deleted
 
 
 class Journal:
@@ -71,7 +77,8 @@ class Journal:
         hosts: Hosts | None = None,
     ) -> None:
         self._out_dir = out_dir
-        self._settings, self._hosts = dict(settings or {}), hosts or Hosts(together=False)
+        self._settings = archive.to_json(archive.from_json(settings or {}))  # as it is once it is read back
+        self._hosts = hosts or Hosts(together=False)
         self.keeps = self.replaying = out_dir is not None
         self._position, self._timed_at = 0, time.perf_counter()
         self._upcoming: Arrays | None = None
@@ -116,10 +123,7 @@ class Journal:
                 self._handed_over.add(path.name)
                 entry = _read(path)[1]
                 attack = str(entry.get("title", "")).rsplit(" ", 3)[0]
-                found = [part for part in archive.unnest(entry) or [entry] if len(part.get("witnesses", ()))]
-                results += [
-                    judge(attack, part["ids"][part["has_witness"]], part["witnesses"]) for part in found
-                ]
+                results += [judge(attack, *found) for found in _witnesses_in(entry)]
             return archive.nest(results)
 
         self._set_aside_unless(step)
@@ -161,13 +165,13 @@ class Journal:
     def _read_step(self) -> Arrays:
         if (path := self._step(self._position)).exists():
             return _read(path)[1]
-        # Steps beyond a deleted one may not follow from the one that takes its place.
-        for later in _files(self._folder, "step-*.npz", "cohort-*.npz"):
-            if _position_of(later) > self._position:
-                later.unlink()
-        # A cohort in format 1 can't be continued.
-        cohorts = _files(self._folder, f"cohort-{self._position:06d}-*.npz")
-        _rename_as_earlier([path for path in cohorts if _read(path)[0].get("migrated")], self._position)
+        # Steps beyond a deleted one may not follow from the one that takes its place,
+        saved = list(_files(self._folder, *_ALL_FILES))
+        later = [path for path in saved if _position_of(path) > self._position]
+        # and a cohort can't be continued on other hardware.
+        cohorts = [path for path in saved if path.match(f"cohort-{self._position:06d}-*")]
+        foreign = [path for path in cohorts if _read(path)[0]["settings"] != self._settings]
+        _rename_as_earlier(later + foreign, self._position)
         return {}
 
     def _write_step(self, entry: Arrays) -> None:
@@ -190,16 +194,25 @@ class Journal:
             ) from error
 
 
-def first_step(out_dir: Folder) -> tuple[dict[str, Any], Arrays] | None:
-    """The settings of the run whose progress the folder holds, and its first saved step."""
-    folder = out_dir / FOLDER
-    first = next(_files(folder, "step-*.npz"), None) or next(_files(folder, "earlier-*-step-*.npz"), None)
-    return None if first is None else _read(first)
+def saved_run(out_dir: Folder) -> SavedRun | None:
+    """The run whose progress the folder holds."""
+    paths = [path for pattern in _ALL_FILES for path in _files(out_dir / FOLDER, pattern)]
+    if not paths:
+        return None
+    header, entry = _read(paths[0])
+    if entry.get("title") != CLEAN_PASS:
+        first_steps = [path for path in paths if "step-000000" in path.name]
+        entry = _read(first_steps[0])[1] if first_steps else {}
+    return SavedRun(header["format_version"], header["settings"], archive.unnest(entry))
+
+
+def holds_progress(out_dir: Folder) -> bool:
+    return any(_files(out_dir / FOLDER, *_ALL_FILES))
 
 
 def set_aside(out_dir: Folder, position: int) -> None:
     """Renames the files from this step on, so that they are never replayed and their witnesses are kept."""
-    paths = [p for p in _files(out_dir / FOLDER, "step-*.npz", "cohort-*.npz") if _position_of(p) >= position]
+    paths = [path for path in _files(out_dir / FOLDER, *_ALL_FILES) if _position_of(path) >= position]
     _rename_as_earlier(paths, position)
 
 
@@ -214,11 +227,20 @@ def discard(out_dir: Folder) -> None:
 
 def _rename_as_earlier(paths: list[Folder], position: int) -> None:
     # From the last, so that a kill meanwhile leaves the step that didn't match, to start this again.
-    for path in sorted(
-        paths, key=lambda path: (_position_of(path), path.name.startswith("cohort")), reverse=True
-    ):
+    for path in sorted(paths, key=lambda path: (-_position_of(path), path.name.startswith("step"))):
         folders.confirm_lock(path)
-        path.replace(path.with_name(f"earlier-{position:06d}-{path.stem}-{time.time_ns():x}.npz"))
+        is_renamed = path.name.startswith("earlier")
+        rest = path.stem.split("-", 2)[2] if is_renamed else f"{path.stem}-{time.time_ns():x}"
+        if (name := f"earlier-{position:06d}-{rest}.npz") != path.name:
+            path.replace(path.with_name(name))
+
+
+def _witnesses_in(entry: Arrays) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The images and their witnesses, for each part of a step or for a cohort, in any format."""
+    for part in archive.unnest(entry) or [entry]:
+        if len(part.get("witnesses", ())):
+            has_witness = np.isin(part["ids"], part["worse"]) if "worse" in part else part["has_witness"]
+            yield part["ids"][has_witness], part["witnesses"]
 
 
 def _position_of(path: Folder) -> int:
@@ -233,19 +255,20 @@ def _files(folder: Folder, *patterns: str) -> Iterator[Folder]:
 
 
 def _read(path: Folder) -> tuple[dict[str, Any], Arrays]:
+    """A file's header and its arrays."""
     try:
         arrays = archive.unpack(path.read_bytes())
         header = archive.to_json(arrays.pop("header"))
-        version, settings = header["format_version"], header["settings"]
-        if version == 1:
-            return migration.from_format_1(settings, arrays)
+        version, _ = header["format_version"], header["settings"]
+    except folders.StoreError:
+        raise
     except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
         raise InputError(
-            f"The saved state {path} is damaged ({type(error).__name__}: {error}). The steps before it are "
-            "intact: delete that file, and the same command resumes from them."
+            f"The saved state {path} is damaged ({type(error).__name__}: {error}). Delete that file, and the "
+            "same command resumes the run with the witnesses of all the others."
         ) from error
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format {version!r}, and this a3jax reads up to {FORMAT_VERSION}. Upgrade a3jax."
         )
-    return settings, arrays
+    return header, arrays

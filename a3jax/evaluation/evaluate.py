@@ -1,15 +1,15 @@
 """`evaluate`: a model and a test set in, a report out."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.classifier import Model
 from a3jax.core.threat import NormChoice
-from a3jax.evaluation.inputs.request import Budget, Radii, make_request
+from a3jax.evaluation.inputs.request import Arguments, Budget, Radii
 from a3jax.evaluation.reports.report import Report
 from a3jax.evaluation.running.conduct import conduct
+from a3jax.evaluation.running.progress import ProgressChoice
 from a3jax.output.folders import StrPath
 
 
@@ -23,7 +23,7 @@ def evaluate(
     seed: int = 0,
     batch_size: int | None = None,
     out_dir: StrPath | None = None,
-    progress: bool = True,
+    progress: ProgressChoice = True,
     *,
     budget: Budget = None,
     precision: str = "auto",
@@ -44,9 +44,10 @@ def evaluate(
             A PyTorch module gets them as they are, so for one they have channels first. With no
             `labels`, this is a `Dataset` or an iterable of (images, labels) batches.
         labels: One class number for each image, or one-hot rows.
-        norm: "Linf", "L2", "L1", or your own subclass of `Threat`.
+        norm: "Linf", "L2", "L1", "L0", "L0-entries", "patch", or your own subclass of `Threat`.
         eps: The radius, in the units of the images. It has no default. With a list of radii, the report
-            is for the largest, and `report.curve` has the robust accuracy at each.
+            is for the largest, and `report.curve` has the robust accuracy at each. Under "L0" it is
+            the number of pixels that may change, and under "patch" the side of the square.
         attack: A name in `a3jax.attacks.ATTACKS`, an attack object, or a list of them, each of which
             gets the survivors of those before. The default is "a3-plus".
         seed: Picks every random draw.
@@ -54,7 +55,8 @@ def evaluate(
             from the model and the memory. It is halved if the device runs out of memory.
         out_dir: A folder or an object-store URL for the progress and the report. If it holds this
             same evaluation, that is resumed or returned; if it holds another, the call is refused.
-        progress: Whether to show progress on standard error.
+        progress: Whether to show progress on standard error, or a function to call with each `Update`
+            instead. With several hosts, only the first calls it.
         budget: The most gradients that "a3-plus" may take for each image given, or "quick" for 20 at
             each radius. By default it stops when images stop falling.
         precision: With "auto", an accelerator searches in the fastest precision that the model tolerates.
@@ -74,14 +76,4 @@ def evaluate(
     Raises:
         InputError: An argument can't be used, or the model is one whose figure would mean nothing.
     """
-    arguments = model, images, labels, norm, eps, attack, seed, batch_size, budget, precision
-    request = functools.partial(
-        make_request,
-        *arguments,
-        bounds=bounds,
-        mask=mask,
-        targets=targets,
-        surrogate=surrogate,
-        trust_labels=trust_labels,
-    )
-    return conduct(request, out_dir, progress, source, all_hosts)
+    return conduct(Arguments.among(locals()), out_dir, progress, source, all_hosts)

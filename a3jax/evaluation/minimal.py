@@ -1,14 +1,14 @@
 """`minimal_distances`: each image's smallest perturbation that is found to break it."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, cast
 
 from a3jax.attacks.minimal import Minimal
 from a3jax.core.classifier import Model
-from a3jax.evaluation.inputs.request import make_request
+from a3jax.evaluation.inputs.request import Arguments
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.running.conduct import conduct
+from a3jax.evaluation.running.progress import ProgressChoice
 from a3jax.output.folders import StrPath
 
 
@@ -22,7 +22,7 @@ def minimal_distances(
     seed: int = 0,
     batch_size: int | None = None,
     out_dir: StrPath | None = None,
-    progress: bool = True,
+    progress: ProgressChoice = True,
     bounds: Any = (0, 1),
     mask: Any = None,
     targets: Any = None,
@@ -37,20 +37,11 @@ def minimal_distances(
     that are not listed here mean the same. The search runs in float32.
 
     Args:
-        norm: "Linf", "L2" or "L1".
+        norm: "Linf", "L2", "L1", "L0", "L0-entries" or "patch".
         budget: The most gradients for each image.
 
     Raises:
         InputError: An argument can't be used, or the model is randomised or has no gradient.
     """
-    arguments = model, images, labels, norm, None, Minimal(budget), seed, batch_size, None, "float32"
-    request = functools.partial(
-        make_request,
-        *arguments,
-        bounds=bounds,
-        mask=mask,
-        targets=targets,
-        surrogate=surrogate,
-        trust_labels=trust_labels,
-    )
-    return cast(Distances, conduct(request, out_dir, progress, source, all_hosts))
+    arguments = Arguments.among(locals(), attack=Minimal(budget), budget=None, precision="float32")
+    return cast(Distances, conduct(arguments, out_dir, progress, source, all_hosts))

@@ -17,11 +17,9 @@ from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.ledger import Ledger
 from a3jax.evaluation.checks import fit
 from a3jax.evaluation.checks.findings import Finding
-from a3jax.evaluation.inputs import own_code
-from a3jax.evaluation.inputs.request import Budget, Radii, Request, make_request
-from a3jax.evaluation.reports.report import format_findings
+from a3jax.evaluation.inputs.request import Arguments, Budget, Radii, Request, read
+from a3jax.evaluation.reports.report import duration, format_findings
 from a3jax.evaluation.running import forecast
-from a3jax.evaluation.running.progress import duration
 from a3jax.evaluation.running.run import Run
 
 _SAMPLE = 64
@@ -85,24 +83,7 @@ def check(
     Raises:
         InputError: `evaluate` would refuse these arguments.
     """
-    request = make_request(
-        model,
-        images,
-        labels,
-        norm,
-        eps,
-        attack,
-        seed,
-        batch_size,
-        budget,
-        precision,
-        bounds=bounds,
-        mask=mask,
-        targets=targets,
-        surrogate=surrogate,
-        trust_labels=trust_labels,
-    )
-    own_code.digest(request.kernels, request.problem, request.images.shape[1:])
+    request = read(Arguments.among(locals()))
     count = len(request.images)
     # At random, since a test set may be sorted by class or repeat with a period.
     shuffled = np.random.default_rng(0).permutation(count)
@@ -116,7 +97,7 @@ def check(
     )
     run = Run(sample)
     notes = run.notes  # later ones would be about the trial's own attack
-    queries = Restarts("queries", black_box.kernel(request.problem, _TRIAL_STEPS))
+    queries = Restarts("queries", black_box.kernels(request.problem, _TRIAL_STEPS)[0])
     run.attack([apgd_dlr(_TRIAL_STEPS) if run.ledger.problem.differentiable else queries])
 
     passes, seconds = _forecast(request, run.ledger), math.nan

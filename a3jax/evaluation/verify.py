@@ -11,13 +11,12 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
 from a3jax.core.images import Images, read_labels
-from a3jax.core.threat import make_threat
 from a3jax.engine import batches
 from a3jax.engine.model import TracedModel
 from a3jax.evaluation.checks.findings import are_probabilities
 from a3jax.evaluation.inputs.admission import admit
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.reports.model_identity import ModelIdentity
 from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import StrPath
 
@@ -100,7 +99,7 @@ def verify(report: Report | StrPath, model: Model, images: Any = None, labels: A
         )
     problems = list(_check_data(report, saved, *gathered(images, labels)))
     traced = admit(model, saved, report.labels, report.seed + 1, is_new=False)
-    same = Fingerprint.of(traced, saved).matches(report.model_fingerprint, report.model_probe)
+    same = ModelIdentity.of(traced, saved).matches(report.description.model)
     ties: list[int] = []
     problems += _check_verdicts(report, saved, traced, ties if same and not report.stochastic else None)
     return Verification(report, problems, same, tuple(ties))
@@ -111,7 +110,7 @@ def own_model(report: Report, model: Model, refused: str) -> TracedModel:
     images = Images(report.clean_images(slice(_SAMPLE)), report.restrictions.bounds)
     # A randomised model gets new keys.
     traced = admit(model, images, report.labels, report.seed + 1, is_new=False)
-    if not Fingerprint.of(traced, images).matches(report.model_fingerprint, report.model_probe):
+    if not ModelIdentity.of(traced, images).matches(report.description.model):
         raise InputError(
             f"The model's fingerprint differs from the run's, so {refused}. Use the same weights and code."
         )
@@ -139,7 +138,7 @@ def _check_verdicts(
 ) -> Iterator[str]:
     """If `ties` is a list, a prediction that differs by rounding alone goes there and is no problem."""
     conditions = report.restrictions
-    threat, goal = make_threat(report.norm, report.eps, conditions.bounds), conditions.goal(report.labels)
+    threat, goal = report.threat(), conditions.goal(report.labels)
 
     def score(points: np.ndarray, ids: np.ndarray, goal: Goal, claimed_correct: np.ndarray) -> np.ndarray:
         verdict = model.verdict(points, goal[ids])

@@ -1,7 +1,6 @@
 """Attacks that run another attack's rounds, to watch them, cut them short or leave images out."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
@@ -25,6 +24,10 @@ class Wrapper(Attack):
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.attack.name
+
+    @property
+    def revision(self) -> int:  # type: ignore[override]
+        return self.attack.revision
 
     def parts(self, problem: Problem) -> tuple[Attack, ...]:
         return tuple(dataclasses.replace(self, attack=part) for part in self.attack.parts(problem))
@@ -90,11 +93,6 @@ class Screen:
         robust, set_aside = np.flatnonzero(report.robust), np.zeros(report.n, bool)
         set_aside[robust[np.argsort(-report.best_margin[robust], kind="stable")[nearest:]]] = True
         return cls(set_aside, report.best_margin)
-
-    def __repr__(self) -> str:
-        # A saved run is known by its attack's repr, so this must change whenever the screen does.
-        digest = hashlib.sha256(self.set_aside.tobytes() + self.margins.tobytes()).hexdigest()
-        return f"Screen(set_aside={self.set_aside.sum()}, digest={digest[:16]!r})"
 
 
 @dataclasses.dataclass(frozen=True)

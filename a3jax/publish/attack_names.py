@@ -2,14 +2,18 @@
 
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from a3jax.attacks.minimal import Minimal
 from a3jax.attacks.registry import resolve
-from a3jax.evaluation.reports import outside
-from a3jax.evaluation.reports.report import Report, format_eps
+from a3jax.core.settings import BY_USER, as_data
+from a3jax.core.threat import BUILT_IN_NORMS
+from a3jax.evaluation.reports.description import AttackDescription
+from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
 from a3jax.publish import citations
 from a3jax.publish.citations import Citation
+
+Settings = dict[str, Any]
 
 _AUTOATTACK, _A3 = citations.AUTOATTACK, citations.A3
 # The label in a table, the phrase in a sentence, and the paper.
@@ -27,6 +31,7 @@ _KNOWN: dict[str, tuple[str, str, Citation | None]] = {
     "fab": ("FAB", "FAB", citations.FAB),
     "fab-t": ("FAB-T", "targeted FAB", citations.FAB),
     "square": ("Square", "Square Attack", citations.SQUARE),
+    "sparse-search": ("Sparse search", "a random search after Sparse-RS", citations.SPARSE_RS),
     "fgsm": ("FGSM", "FGSM", citations.FGSM),
     "i-fgsm": ("I-FGSM", "I-FGSM on the margin loss", citations.IFGSM),
     "pgd": ("PGD", "PGD on the margin loss", citations.PGD),
@@ -41,17 +46,9 @@ _PGD_K = re.compile(r"pgd-[1-9][0-9]{0,5}")
 _THOROUGH = ("autoattack", "autoattack-plus", "a3-plus", "a3")
 _ADDITIONS = {"adi": "adaptive direction initialisation", "osd": "online statistics-based discarding"}
 _LENGTHS = (("steps", "step"), ("queries", "query"))
-# The settings that a description spells out. A change to any other makes the attack "modified".
-_SPELLED_OUT = re.compile(
-    r"\b(budget|restarts|targets|base=\w+\((?:steps|queries))=(?:np\.\w+\()?([\w.+]+)\)?"
-)
-# The loss is spelled out for these two attacks only, and the step's size for pgd-K only.
+# The loss is stated for these two attacks only.
 _ANY_LOSS = ("apgd", "fgsm")
-_LOSS = re.compile(r", loss=<(?:Loss\.(MARGIN|CROSS_ENTROPY|DLR|TARGETED_DLR): \d+|function [^,)]*)>")
-_LOSSES = {"MARGIN": "margin", "CROSS_ENTROPY": "cross-entropy", "TARGETED_DLR": "targeted DLR"}
-_STEP = re.compile(r", (step_size|relative_step)=(?:np\.\w+\(([\d.e+-]+)\)|([\d.e+-]+))")
-_KERNEL = re.compile(r"base=.*(?=, start=)")
-_CODE = re.compile(r", code=(\w+)$")
+_LOSSES = {"dlr": "DLR", "targeted-dlr": "targeted DLR"}
 
 
 class Described(NamedTuple):
@@ -64,25 +61,22 @@ class Described(NamedTuple):
 
 def own_attacks(report: Report) -> list[Described]:
     """The attacks that a3jax ran, in turn."""
-    names, settings = report.attack.split(","), _split_settings(_CODE.sub("", report.attack_settings))
-    if len(settings) < len(names):  # a name of the user's has a comma in it
-        return [Described(report.attack, f'the custom attack "{report.attack}"', (), [])]
-    return [_describe(name, given, report) for name, given in zip(names, settings, strict=False)]
-
-
-def code_hash(report: Report) -> str:
-    """Of the user's own norm, losses and kernels, or empty if the run had none."""
-    return "".join(_CODE.findall(report.attack_settings))
+    return [_describe(attack, report) for attack in report.description.attacks]
 
 
 def outside_attacks(report: Report) -> dict[str, int]:
     """How many images each merged outside attack broke."""
-    return {s.name.removeprefix(outside.PREFIX): s.broken for s in outside.outside_shares(report)}
+    return {share.name.removeprefix(OUTSIDE): share.broken for share in report.outside_shares}
 
 
 def attack_label(report: Report) -> str:
     labels = [attack.label for attack in own_attacks(report)]
     return " + ".join(labels + [f"{name} (outside)" for name in outside_attacks(report)])
+
+
+def attack_key(report: Report) -> tuple[str, str, bool]:
+    """The label, which tells of merged outside attacks too, the attacks, and whether the run is a curve."""
+    return attack_label(report), report.description.attack_key, len(report.radii) > 1
 
 
 def is_thorough(report: Report) -> bool:
@@ -94,7 +88,8 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,.10g} {noun if count == 1 else plural}"
 
 
-def _describe(name: str, settings: str, report: Report) -> Described:
+def _describe(attack: AttackDescription, report: Report) -> Described:
+    name, settings = attack.name, attack.settings
     base, *additions = name.split("+")
     known = _KNOWN.get(base)
     if _PGD_K.fullmatch(base):
@@ -103,67 +98,76 @@ def _describe(name: str, settings: str, report: Report) -> Described:
         return Described(name, f'the custom attack "{name}"', (), [])
     label, phrase, paper = known
     papers = [paper] if paper else []
-    papers += [citations.L1_APGD] * (report.norm == "L1" and paper == _AUTOATTACK) + [_A3] * bool(additions)
-    cited = tuple(dict.fromkeys(papers))
-    stock = repr(Minimal() if base == Minimal.name else resolve(base)[0])
-    label = "+".join([label, *map(str.upper, additions)])
+    if report.norm == "L1" and paper == _AUTOATTACK:
+        papers.append(citations.L1_APGD)
+    cited = tuple(dict.fromkeys([*papers, _A3] if additions else papers))
+    stock = as_data(Minimal() if base == Minimal.name else resolve(base)[0])
+    label = "+".join([label, *map(str.upper, additions)]) + attack.earlier_version
     if _unspoken(base, settings, bool(additions)) != _unspoken(base, stock, bool(additions)):
-        return Described(
-            f"{label}, modified", f"a modified {label}", cited, _details(settings, report.classes)
-        )
+        details = _details(settings, report.classes)
+        return Described(f"{label}, modified", f"a modified {label}", cited, details)
     if additions:
         phrase += " with " + " and ".join(_ADDITIONS[addition] for addition in additions)
+    if attack.earlier_version:
+        phrase = f"the earlier{attack.earlier_version} of {phrase}"
     details = _own_details(base, settings, report.classes)
     if details and details != _own_details(base, stock, report.classes):
         label += f" ({', '.join(details)})"
-    return Described(label, phrase, cited, details, name in _THOROUGH and settings == stock)
+    # The published attacks were made for the standard norms.
+    is_suited = name == "a3-plus" or report.norm in BUILT_IN_NORMS
+    return Described(label, phrase, cited, details, name in _THOROUGH and settings == stock and is_suited)
 
 
-def _unspoken(base: str, settings: str, has_additions: bool) -> tuple[str, list[str]]:
-    """The settings that the attack's name stands for. ADI and OSD change all of them but its kernel."""
-    if has_additions:
-        settings = "".join(_KERNEL.findall(settings))
+def _unspoken(base: str, settings: Settings, has_additions: bool) -> tuple[Settings, Settings]:
+    """The attack's and its kernel's settings that no detail states. A change to one makes it "modified"."""
+    is_pgd_k = bool(_PGD_K.fullmatch(base))
+    stated = [] if is_pgd_k or base == "fgsm" else ["steps", "queries"]  # those two names give the steps
+    if is_pgd_k:
+        stated += ["step_size", "relative_step"]
     if base in _ANY_LOSS:
-        settings = _LOSS.sub("", settings)
-    if is_pgd_k := bool(_PGD_K.fullmatch(base)):
-        settings = _STEP.sub(", step", settings)
-    steps = re.findall(r"\(steps=\d+", settings) if is_pgd_k or base == "fgsm" else []
-    return _SPELLED_OUT.sub("", settings), steps
+        stated.append("loss")
+    kernel = {name: value for name, value in _kernel(settings).items() if name not in stated}
+    if is_pgd_k:
+        kernel["has a fixed step"] = _step(_kernel(settings)) is not None
+    if has_additions:  # ADI and OSD change all but the kernel
+        return {}, kernel
+    stated = ["base", "budget", "restarts", "targets"]
+    return {name: value for name, value in settings.items() if name not in stated}, kernel
 
 
-def _own_details(base: str, settings: str, classes: int) -> list[str]:
-    details = _details(settings, classes)
+def _own_details(base: str, settings: Settings, classes: int) -> list[str]:
+    details, kernel = _details(settings, classes), _kernel(settings)
     if _PGD_K.fullmatch(base):
-        ((kind, *value),) = _STEP.findall(settings)
-        size = float("".join(value))
-        details[0] += f" of {format_eps(size)}" if kind == "step_size" else f" of {size:.4g} eps"
+        details[0] += f" of {_step(kernel)}"
     if base in _ANY_LOSS:
-        (loss,) = _LOSS.findall(settings)[:1] or ["MARGIN"]  # PGD's repr leaves out its default
-        details.insert(0, f"{_LOSSES.get(loss, loss) or 'custom'} loss")
+        loss = kernel["loss"] if isinstance(kernel["loss"], str) else "custom"
+        details.insert(0, f"{_LOSSES.get(loss, loss)} loss")
     return details
 
 
-def _details(settings: str, classes: int) -> list[str]:
-    values = {key.rpartition("(")[2]: value for key, value in _SPELLED_OUT.findall(settings)}
-    if values.get("budget", "None") != "None":
-        return [f"a budget of {counted(float(values['budget']), 'gradient')} per image"]
-    details = [counted(int(values[key]), noun) for key, noun in _LENGTHS if key in values]
-    restarts, targets = int(values.get("restarts", 1)), int(values.get("targets", 0))
+def _details(settings: Settings, classes: int) -> list[str]:
+    if BY_USER in settings:  # whose fields may mean anything
+        return []
+    if settings.get("budget") is not None:
+        return [f"a budget of {counted(settings['budget'], 'gradient')} per image"]
+    kernel = _kernel(settings)
+    details = [counted(kernel[key], noun) for key, noun in _LENGTHS if isinstance(kernel.get(key), int)]
+    restarts, targets = settings.get("restarts", 1), settings.get("targets", 0)
     if targets:
         # A model with few classes has fewer targets, and so fewer restarts.
         aimed_at = min(targets, classes - 1, restarts)
         runs = sum(math.ceil((restarts - first) / targets) for first in range(aimed_at))
-        return [*details, f"{counted(runs, 'run')} over {counted(aimed_at, 'target')}"]
-    return details + [counted(restarts, "restart")] * (restarts > 1)
+        details.append(f"{counted(runs, 'run')} over {counted(aimed_at, 'target')}")
+    elif restarts > 1:
+        details.append(counted(restarts, "restart"))
+    return details
 
 
-def _split_settings(settings: str) -> list[str]:
-    """Each attack's repr, cut at the commas outside all brackets."""
-    parts, depth = [""], 0
-    for character in settings:
-        depth += (character in "([{") - (character in ")]}")
-        if character == "," and depth == 0:
-            parts.append("")
-        else:
-            parts[-1] += character
-    return [part.strip() for part in parts]
+def _kernel(settings: Settings) -> Settings:
+    return kernel if isinstance(kernel := settings.get("base"), dict) else {}
+
+
+def _step(kernel: Settings) -> str | None:
+    if kernel.get("step_size") is not None:
+        return format_eps(float(kernel["step_size"]))
+    return None if kernel.get("relative_step") is None else f"{kernel['relative_step']:.4g} eps"

@@ -61,6 +61,12 @@ SQUARE = _paper(
     "Square Attack: A Query-efficient Black-box Adversarial Attack via Random Search",
     "ECCV", 2020, "1912.00049",
 )
+SPARSE_RS = _paper(
+    "croce2022sparse",
+    "Croce, Francesco; Andriushchenko, Maksym; Singh, Naman D.; Flammarion, Nicolas; Hein, Matthias",
+    "Sparse-RS: A Versatile Framework for Query-efficient Sparse Black-box Adversarial Attacks",
+    "AAAI", 2022, "2006.12834",
+)
 PGD = _paper(
     "madry2018towards",
     "Madry, Aleksander; Makelov, Aleksandar; Schmidt, Ludwig; Tsipras, Dimitris; Vladu, Adrian",

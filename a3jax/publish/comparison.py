@@ -11,8 +11,8 @@ from a3jax.core.errors import InputError
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
-from a3jax.publish import likeness, runs
-from a3jax.publish.attack_names import attack_label
+from a3jax.publish import runs
+from a3jax.publish.attack_names import attack_key, attack_label
 from a3jax.publish.styles import PLAIN
 
 _LEVEL = 0.05
@@ -69,19 +69,19 @@ class Comparison:
     def obstacles(self) -> list[str]:
         """Why the difference can't be put down to the models alone, or to the attacks alone."""
         a, b = self.reports
-        found = []
-        if (likeness.norm_of(a), a.eps) != (likeness.norm_of(b), b.eps):
+        found, differences = [], a.description.differences(b.description)
+        if differences.keys() & {"norm", "norm code", "eps"}:
             found.append("the threat models differ")
-        if differing := likeness.differing_conditions(a, b):
+        if differing := [name for name in a.conditions | b.conditions if name in differences]:
             found.append(f"the runs differ in the {' and the '.join(differing)}")
         # Other radii change the search.
-        if not self._same_model and (likeness.attack_of(a), a.radii) != (likeness.attack_of(b), b.radii):
+        if not self._same_model and (attack_key(a), a.radii) != (attack_key(b), b.radii):
             found.append("both the models and the attacks differ")
         return found
 
     @property
     def _same_model(self) -> bool:
-        return likeness.same_model(*self.reports)
+        return self.reports[0].description.has_model_of(self.reports[1].description)
 
     def __repr__(self) -> str:
         settings = tables.markdown(
@@ -103,6 +103,11 @@ class Comparison:
         lines = [f"Paired on the same {n:,} images. The p-values are from McNemar's exact test."]
         if randomised := any(report.stochastic for report in self.reports):
             lines.append("A randomised model's images count by their majority over keys.")
+        lines += [
+            f"The attack of {run} was cut short by its budget."
+            for run, report in zip("AB", self.reports, strict=True)
+            if report.cut_short
+        ]
         if self.obstacles:
             return [*lines, f"No conclusion can be drawn: {', and '.join(self.obstacles)}."]
         higher, lower = "BA" if robust.difference > 0 else "AB"

@@ -106,6 +106,8 @@ def _judged(row: Standing, n: int, eps: float | None) -> Standing:
             )
     if not row.thorough:
         departures.append("its attack is not a full evaluation")
+    if row.cut_short:
+        departures.append("its attack was cut short by its budget")
     if row.eps and row.eps != eps:
         remarks.insert(0, f"At ε = {format_eps(row.eps)}")
     if row.attacks:

@@ -23,4 +23,4 @@ def render(template: str, **values: Any) -> str:
 
 
 def threat_title(norm: str, eps: float | None) -> str:
-    return _NORMS.get(norm, norm) + ("" if eps is None else f", ε = {format_eps(eps)}")
+    return _NORMS.get(norm, norm) + ("" if eps is None else f", ε = {format_eps(eps, norm)}")

@@ -7,8 +7,7 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import CurvePoint, Report, confidence_interval, format_eps
-from a3jax.evaluation.running.progress import duration
+from a3jax.evaluation.reports.report import CurvePoint, Report, confidence_interval, duration, format_eps
 from a3jax.kernels.base import checked_count
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath
@@ -69,7 +68,7 @@ def write_report(
 def _of_attack(report: Report, names: list[str]) -> dict[str, Any]:
     classes = scores.class_scores(report, names)
     return {
-        "radii": _radii(report.curve, report.n),
+        "radii": _radii(report.curve, report),
         "shares": [
             (s.name, f"{s.broken:,}", f"{s.forward_passes:,}", f"{s.backward_passes:,}")
             for s in report.shares
@@ -86,19 +85,19 @@ def _of_distances(report: Distances, names: list[str]) -> dict[str, Any]:
 
     classes = zip(np.unique(report.labels), scores.class_scores(report, names), strict=True)
     return {
-        "radii": _radii(report.typical_points, report.n),
+        "radii": _radii(report.typical_points, report),
         "median": format_distance(report.median),
         "classes": [(s.name, f"{s.images:,}", f"{s.clean:.2%}", median(label)) for label, s in classes],
     }
 
 
-def _radii(points: list[CurvePoint], n: int) -> list[tuple[str, ...]]:
+def _radii(points: list[CurvePoint], report: Report) -> list[tuple[str, ...]]:
     return [
         (
-            format_eps(point.eps),
+            format_eps(point.eps, report.norm),
             f"{point.robust_count:,}",
             f"{point.robust_accuracy:.2%}",
-            "{:.2%} to {:.2%}".format(*confidence_interval(point.robust_accuracy, n)),
+            "{:.2%} to {:.2%}".format(*confidence_interval(point.robust_accuracy, report.n)),
         )
         for point in points
     ]

@@ -2,18 +2,21 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PureWindowsPath
+from typing import TypeVar
 
 import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder, is_local
 from a3jax.robustbench import entries
 
+T = TypeVar("T")
 RunOrFolder = Report | StrPath
 
 
@@ -46,6 +49,22 @@ def open_finished(run: RunOrFolder, name: str | None = None) -> tuple[Report, st
             "figure to quote. Finish it with the command that started it."
         )
     return report, name
+
+
+def by_model(items: Iterable[T], description_of: Callable[[T], Description]) -> list[list[T]]:
+    """Groups that are each of one model. An old report may know too little to tell two others apart."""
+    groups: list[list[T]] = []
+    for item in items:
+        own = description_of(item)
+        for group in groups:
+            others = [description_of(other) for other in group]
+            comparable = [other for other in others if other.data == own.data]
+            if all(map(own.has_model_of, comparable)) and (comparable or any(map(own.has_model_of, others))):
+                group.append(item)
+                break
+        else:
+            groups.append([item])
+    return groups
 
 
 def robust_images(report: Report, eps: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The leaderboard's rows, from the zoo, from runs and from benchmark entries."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from a3jax.core.errors import InputError
 from a3jax.core.threat import BUILT_IN_NORMS
 from a3jax.data.text import parse_fraction
 from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report
 from a3jax.publish import data_sets, runs, styles
@@ -35,12 +37,13 @@ class Standing:
     own: bool = True
     attacks: tuple[str, ...] = ()
     thorough: bool = True  # whether one of the attacks is a full evaluation
+    cut_short: bool = False  # whether the best of them ran out of its budget
     flags: tuple[str, ...] = ()  # reasons to distrust the figure
     departures: tuple[str, ...] = ()  # reasons not to rank it
     remarks: tuple[str, ...] = ()
     rank: int | None = None
-    # Runs of one subject, which is a model on its images, are joined by their masks of robust images.
-    subject: tuple[str, str] | None = None
+    # Runs of one model on the same images are joined by their masks of robust images.
+    run: Description | None = None
     robust: np.ndarray | None = None
 
 
@@ -82,13 +85,17 @@ def of_run(run: runs.RunOrFolder, name: str | None, dataset: str | None) -> list
 
 
 def joined(standings: Iterable[Standing]) -> list[Standing]:
-    """One row for all the runs of a subject at a radius: an image is robust if it withstood every one."""
-    groups: dict[object, list[Standing]] = {}
+    """One row for all the runs of a model at a radius: an image is robust if it withstood every one."""
+    alike: dict[object, list[Standing]] = {}
     for row in standings:
-        groups.setdefault(
-            (row.subject, row.dataset, row.threat_model, row.eps) if row.subject else row, []
-        ).append(row)
-    return [_join(group) if len(group) > 1 else group[0] for group in groups.values()]
+        setting = (row.run.data, row.dataset, row.threat_model, row.eps) if row.run else row
+        alike.setdefault(setting, []).append(row)
+    groups = (
+        group
+        for rows in alike.values()
+        for group in (runs.by_model(rows, operator.attrgetter("run")) if rows[0].run else [rows])
+    )
+    return [_join(group) if len(group) > 1 else group[0] for group in groups]
 
 
 def _join(group: list[Standing]) -> Standing:
@@ -103,6 +110,8 @@ def _join(group: list[Standing]) -> Standing:
         best_known=float(robust.mean()),
         attacks=every("attacks"),
         thorough=any(row.thorough for row in group),
+        cut_short=any(row.cut_short for row in group)
+        and all(row.cut_short or not row.thorough for row in group),
         flags=every("flags"),
         remarks=(*every("remarks"), f"Each image counts by the worst of {len(group)} runs"),
         robust=robust,
@@ -135,9 +144,10 @@ def _of_report(report: Report, name: str, entry: entries.ModelInfo, dataset: str
             best_known=None if report.partial else accuracy,
             attacks=(attack_label(report),),
             thorough=is_thorough(report),
+            cut_short=bool(report.cut_short),
             flags=tuple(finding.code for finding in report.findings),
             departures=departures + _other_images(dataset, report.n, fingerprint),
-            subject=None if departures else (report.model_fingerprint, fingerprint),
+            run=None if departures else report.description,
             robust=runs.robust_images(report, eps),
         )
         for eps, accuracy in accuracies.items()

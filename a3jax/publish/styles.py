@@ -7,7 +7,8 @@ from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.output import tables
 from a3jax.publish.citations import Citation
 
-TEX_NORMS = {"Linf": r"$\ell_\infty$", "L2": r"$\ell_2$", "L1": r"$\ell_1$"}
+TEX_NORMS = {"Linf": r"$\ell_\infty$", "L2": r"$\ell_2$", "L1": r"$\ell_1$", "L0": r"$\ell_0$"}
+TEX_NORMS["L0-entries"] = r"$\ell_0$ over entries"
 
 
 class Style(NamedTuple):
@@ -17,7 +18,10 @@ class Style(NamedTuple):
     cite: Callable[[tuple[Citation, ...]], str]
 
     def threat(self, norm: str, radii: Sequence[float]) -> str:
-        return self.norm(norm) + self.radii.format(", ".join(map(format_eps, radii))) * bool(radii)
+        shown = [format_eps(eps, norm) for eps in radii]
+        if norm == "patch" and radii:
+            return self.text(f"{listed([f'{side} × {side}' for side in shown])} patch")
+        return self.norm(norm) + (self.radii.format(", ".join(shown)) if radii else "")
 
     def conditions(self, report: Report) -> str:
         """What follows the threat: the bounds, mask, targets and surrogate, or nothing in a standard run."""

@@ -1,8 +1,6 @@
 """Opens the runs and sweeps of a table, and finds which are of the same model."""
 
-import csv
 import dataclasses
-import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,14 +8,12 @@ import numpy as np
 
 from a3jax import sweep
 from a3jax.core.errors import InputError
-from a3jax.data.text import read_text
 from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
-from a3jax.output.folders import Folder, is_local
-from a3jax.publish import likeness, runs
-
-_SWEEP_COLUMNS = ("model", "norm", "eps", "attack", "seed", "status", "folder")
+from a3jax.output.folders import Folder
+from a3jax.publish import runs
+from a3jax.sweep import listing as sweep_listing
 
 
 class Opened(NamedTuple):
@@ -37,18 +33,16 @@ def open_models(
     given: Sequence[runs.RunOrFolder], names: Sequence[str] | None
 ) -> tuple[list[Model], list[str]]:
     """The models in the order of their first runs, and a phrase for each run that has no figure."""
-    groups: list[list[Opened]] = []
-    left_out = []
+    finished, left_out = [], []
     for run, name in runs.name_each(given, names):
         for found in _open(run, name):
             if isinstance(found, str):
                 left_out.append(found)
             elif found.report.partial:
                 left_out.append(f"{runs.first_name(*found.names)} under {found.report.attack} (partial)")
-            elif group := next((g for g in groups if likeness.same_model(g[0].report, found.report)), None):
-                group.append(found)
             else:
-                groups.append([found])
+                finished.append(found)
+    groups = runs.by_model(finished, lambda found: found.report.description)
     return [Model(_name(group), [found.report for found in group]) for group in groups], left_out
 
 
@@ -66,7 +60,7 @@ def _open(run: runs.RunOrFolder, name: str | None) -> Iterator[Opened | str]:
     if listing is None:
         yield _opened(run, name, None)
         return
-    rows = _read_sweep(listing)
+    rows = [row for row in sweep_listing.read(listing) if row["status"] != sweep.REPLACED]
     if name and len({row["model"] for row in rows}) > 1:
         raise InputError(
             f"The sweep in {listing.parent} has several models, so {name!r} can't name it. Give it an empty "
@@ -99,27 +93,3 @@ def _sweep_listing(path: Folder) -> Folder | None:
             "or sweeps."
         )
     return path / sweep.TABLE
-
-
-def _read_sweep(path: Folder) -> list[dict[str, str]]:
-    remedy = "Run the sweep's command again, which rewrites that file and repeats no finished cell."
-    try:
-        text = read_text(path) if is_local(path) else path.read_bytes().decode("utf-8-sig")
-        reader = csv.DictReader(io.StringIO(text, newline=""), restval="", strict=True)
-        if lacking := [column for column in _SWEEP_COLUMNS if column not in (reader.fieldnames or ())]:
-            raise ValueError(f"it has no column {lacking[0]!r} among its comma-separated headings")
-        rows = []
-        for line in reader:
-            row = {column: tables.from_spreadsheet(line[column]).strip() for column in _SWEEP_COLUMNS}
-            if not any(row.values()):
-                continue
-            if row["status"] not in (sweep.DONE, sweep.FAILED, sweep.PENDING):
-                raise ValueError(f"the status on line {reader.line_num} is {row['status']!r}")
-            if row["status"] == sweep.DONE and not row["folder"]:
-                raise ValueError(f"line {reader.line_num} names no folder")
-            rows.append(row)
-    except InputError:
-        raise
-    except (OSError, ValueError, csv.Error) as error:
-        raise InputError(f"{path} is not a sweep's table: {error}. {remedy}") from error
-    return rows

@@ -11,7 +11,7 @@ from a3jax.evaluation.reports.report import Report, confidence_interval
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-FLAGGED, INCOMPLETE = "‡", "†"
+FLAGGED, INCOMPLETE, CUT_SHORT = "‡", "†", "§"
 
 
 class Ball(NamedTuple):
@@ -48,7 +48,8 @@ class Figure(NamedTuple):
         interval: The 95% Clopper-Pearson interval for the number of images, however many seeds there are.
         deviation: The sample standard deviation over seeds, or None with one seed.
         seeds: How many there are.
-        mark: "‡" if a run has findings, and "†" for a worst case over fewer runs than another row's.
+        mark: "‡" if a run has findings, "§" if one was cut short by its budget, and "†" for a worst case
+            over fewer runs than another row's.
     """
 
     value: float
@@ -88,7 +89,7 @@ def worst_case(outcomes: Sequence[Outcome], incomplete: bool) -> Figure | None:
     if any(report.stochastic for report in runs_of(outcomes)):
         return None
     figure = _figure([float(_withstood_all(outcomes).mean())], outcomes)
-    return figure._replace(mark=figure.mark + INCOMPLETE * incomplete)
+    return figure._replace(mark=figure.mark + INCOMPLETE) if incomplete else figure
 
 
 def over_norms(outcomes: Sequence[Outcome], setting: Setting) -> Outcome | None:
@@ -112,10 +113,14 @@ def _withstood_all(outcomes: Sequence[Outcome]) -> np.ndarray:
 
 def _figure(accuracies: list[float], outcomes: Sequence[Outcome]) -> Figure:
     mean, reports = float(np.mean(accuracies)), runs_of(outcomes)
+    marks = {
+        FLAGGED: any(report.findings for report in reports),
+        CUT_SHORT: any(report.cut_short for report in reports),
+    }
     return Figure(
         mean,
         confidence_interval(mean, reports[0].n),
         float(np.std(accuracies, ddof=1)) if len(accuracies) > 1 else None,
         len(accuracies),
-        FLAGGED * any(report.findings for report in reports),
+        "".join(filter(marks.get, marks)),
     )

@@ -14,11 +14,12 @@ from a3jax.core.errors import InputError
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.output.folders import StrPath
-from a3jax.publish import data_sets, likeness, styles, table_formats, table_rows
+from a3jax.publish import data_sets, styles, table_formats, table_rows
+from a3jax.publish.attack_names import attack_key
 from a3jax.publish.runs import RunOrFolder, robust_images
 from a3jax.publish.table_formats import Block, Row, Table
 from a3jax.publish.table_inputs import Model, open_models
-from a3jax.publish.table_rows import FLAGGED, INCOMPLETE, Ball, Outcome, Setting, grouped, runs_of
+from a3jax.publish.table_rows import CUT_SHORT, FLAGGED, INCOMPLETE, Ball, Outcome, Setting, grouped, runs_of
 
 K = TypeVar("K", bound=Hashable)
 Radii = float | Sequence[float] | Mapping[str, float] | None
@@ -102,7 +103,9 @@ def _wanted(eps: Radii) -> list[tuple[str | None, float]] | None:
 
 def _setting(report: Report, eps: float) -> Setting:
     conditions = tuple(sorted(report.conditions.items()))
-    return Setting(report.data_fingerprint, conditions, (Ball(*likeness.norm_of(report), eps),))
+    return Setting(
+        report.data_fingerprint, conditions, (Ball(report.norm, report.description.threat.code, eps),)
+    )
 
 
 def _outcomes(models: list[Model], wanted: list[tuple[str | None, float]] | None) -> Iterator[Outcome]:
@@ -128,7 +131,9 @@ def _outcomes(models: list[Model], wanted: list[tuple[str | None, float]] | None
 
     for norm, eps in wanted or ():
         if not any(is_for(norm, report) and eps in radii_of(report) for report in reports):
-            there = dict.fromkeys(f"{r.norm}:{format_eps(radius)}" for r in at_radii for radius in r.radii)
+            there = dict.fromkeys(
+                f"{r.norm}:{format_eps(radius, r.norm)}" for r in at_radii for radius in r.radii
+            )
             raise InputError(
                 f"No finished run is at {norm or 'the radius'} {format_eps(eps)}. They are at "
                 f"{', '.join(there) or 'other norms'}."
@@ -138,12 +143,12 @@ def _outcomes(models: list[Model], wanted: list[tuple[str | None, float]] | None
             for eps in radii_of(report):
                 robust = robust_images(report, eps)
                 accuracy = report.robust_accuracy if report.stochastic else float(robust.mean())
-                attack = columns[likeness.attack_of(report)]
+                attack = columns[attack_key(report)]
                 yield Outcome(_setting(report, eps), number, attack, report.seed, accuracy, robust, (report,))
 
 
 def _columns(reports: list[Report]) -> dict[tuple[str, str, bool], str]:
-    attacks = dict.fromkeys(map(likeness.attack_of, reports))
+    attacks = dict.fromkeys(map(attack_key, reports))
     labels = {
         (label, settings, curve): label + " (curve)" * (curve and (label, settings, False) in attacks)
         for label, settings, curve in attacks
@@ -248,6 +253,8 @@ def _warnings(
     rows = [row for block in blocks for row in block.rows]
     if has_worst_case and any(row.worst_case and INCOMPLETE in row.worst_case.mark for row in rows):
         yield f"{INCOMPLETE} marks a worst case over fewer attacks or seeds than another model had."
+    if any(report.cut_short for report in runs_of(outcomes)):
+        yield f"{CUT_SHORT} marks an attack that was cut short by its budget while images were still falling."
     for model, own in grouped(outcomes, lambda outcome: outcome.model).items():
         if codes := dict.fromkeys(finding.code for report in runs_of(own) for finding in report.findings):
             yield f"{FLAGGED} The evaluation's checks flagged {names[model]}: {', '.join(codes)}."

@@ -8,7 +8,7 @@ import numpy as np
 
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
-from a3jax.core.threat import Threat, make_threat
+from a3jax.core.threat import Threat
 from a3jax.engine.model import TracedModel
 from a3jax.evaluation.reports.report import Report
 from a3jax.evaluation.verify import own_model
@@ -126,7 +126,7 @@ def _save(report: Report, model: TracedModel, ids: np.ndarray, folder: Folder) -
 def _attempts(report: Report) -> Iterator[tuple[Threat, float]]:
     """From the smallest radius, so that a file of a curve holds at as many radii as it can."""
     for eps in report.radii:
-        threat = make_threat(report.norm, eps, report.restrictions.bounds)
+        threat = report.threat(eps)
         yield from ((threat, reach) for reach in _REACHES)
 
 

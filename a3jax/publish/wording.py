@@ -4,13 +4,18 @@ import math
 from typing import NamedTuple
 
 from a3jax.engine.model import VERDICT_DRAWS
-from a3jax.evaluation.reports import outside
 from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report, format_eps
+from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
 from a3jax.output import tables
 from a3jax.publish import data_sets, runs
 from a3jax.publish.attack_names import Described, attack_label, counted, outside_attacks, own_attacks
 from a3jax.publish.styles import LATEX, PLAIN, Style
+
+_SPARSE = {
+    "L0": "The radius is the number of pixels that could change, each by any amount and in all its channels.",
+    "L0-entries": "The radius is the number of entries that could change by any amount, channel by channel.",
+    "patch": "The pixels of one square could change by any amount, and the attack chose its place.",
+}
 
 
 class PaperText(NamedTuple):
@@ -66,7 +71,7 @@ def _rows(report: Report, name: str, style: Style) -> list[list[str]]:
         [
             style.text(name),
             style.threat(report.norm, radii) + style.conditions(report),
-            style.text(attack_label(report)),
+            style.text(attack_label(report) + (", cut short" if report.cut_short else "")),
             f"{report.n:,}",
             f"{100 * report.clean_accuracy:.2f}",
             result,
@@ -98,6 +103,15 @@ def _methods(report: Report, style: Style) -> str:
 
 def _qualifications(report: Report) -> list[str]:
     sentences = []
+    if report.norm in _SPARSE and not report.description.threat.code:
+        sentences.append(_SPARSE[report.norm])
+        if any(attack.name != "sparse-search" for attack in report.description.attacks):
+            sentences.append("The attacks' steps and searches were adapted to this threat model.")
+    if report.cut_short:
+        sentences.append(
+            "The attack was cut short by its budget while it was still breaking images, so a larger budget "
+            "may give a lower accuracy."
+        )
     if len(report.radii) > 1:
         sentences.append(
             "The radii were attacked from the largest down, an adversarial image counted at every radius "
@@ -119,7 +133,7 @@ def _qualifications(report: Report) -> list[str]:
     ]
     if codes := [finding.code for finding in report.findings if finding.code != "randomised"]:
         sentences.append(f"The evaluation's checks flagged: {', '.join(codes)}.")
-    return sentences + [note for note in report.notes if outside.PREFIX not in note]
+    return sentences + [note for note in report.notes if OUTSIDE not in note]
 
 
 def _result(report: Report) -> str:
@@ -134,5 +148,7 @@ def _result(report: Report) -> str:
     low, high = report.robust_interval
     robust = f"{report.robust_accuracy:.2%} (95% Clopper-Pearson interval {low:.2%} to {high:.2%})"
     if len(report.radii) > 1:
-        robust = ", ".join(f"{p.robust_accuracy:.2%} at {format_eps(p.eps)}" for p in report.curve)
+        robust = ", ".join(
+            f"{p.robust_accuracy:.2%} at {format_eps(p.eps, report.norm)}" for p in report.curve
+        )
     return f"{opening} robust accuracy {robust}."

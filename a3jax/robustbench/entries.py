@@ -6,9 +6,9 @@ from typing import Any
 from a3jax.attacks import AutoAttack
 from a3jax.core.errors import InputError
 from a3jax.evaluation.checks.findings import MASKING_CODES
-from a3jax.evaluation.reports import outside
+from a3jax.evaluation.reports.description import AttackDescription
 from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report, format_eps
+from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
 from a3jax.output import tables
 from a3jax.output.folders import StrPath, as_folder
 
@@ -41,7 +41,7 @@ def is_standard_autoattack(report: Report) -> bool:
     # Without gradients, three of its four attacks are passed over.
     whole = not report.partial and all(finding.code != "no-gradients" for finding in report.findings)
     return (
-        report.attack_settings == repr(AutoAttack())
+        report.description.attacks == (AttackDescription.of(AutoAttack()),)
         and whole
         and report.is_standard
         and not report.stochastic
@@ -52,17 +52,20 @@ def attack_entry(report: Report, model_id: str, dataset: str | None) -> ModelInf
     """`autoattack_acc` is the standard cascade's own figure. Any other goes in `external`."""
     if isinstance(report, Distances):
         raise InputError("An entry is for one radius, and minimal distances have none. Run `benchmark`.")
-    merged = [share for share in outside.outside_shares(report) if share.broken]
+    merged = [share for share in report.outside_shares if share.broken]
     own = report.robust_accuracy + sum(share.broken for share in merged) / report.n
     standard = is_standard_autoattack(report)
     figures = {"autoattack_acc": percent(own)} if standard else {}
     if merged or not standard:
         figures["external"] = percent(report.robust_accuracy)
 
-    remarks = [] if standard else [f"Not a standard AutoAttack run: measured by {report.attack}."]
+    attacks = ",".join(attack.name + attack.earlier_version for attack in report.description.attacks)
+    remarks = [] if standard else [f"Not a standard AutoAttack run: measured by {attacks}."]
+    if report.cut_short:
+        remarks.append("The attack was cut short by its budget.")
     remarks += [f"Measured with {phrase}." for phrase in report.condition_phrases]
     if merged:
-        names = ", ".join(share.name.removeprefix(outside.PREFIX) for share in merged)
+        names = ", ".join(share.name.removeprefix(OUTSIDE) for share in merged)
         remarks.append(f"{figures['external']}% includes verified images from: {names}.")
     if (usual := RADII.get((dataset or "", report.norm), report.eps)) != report.eps:
         remarks.append(f"The protocol's radius is {format_eps(usual)}.")

@@ -10,8 +10,8 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.data.arrays import UNREADABLE, map_npy
 from a3jax.data.paths import local_path
+from a3jax.evaluation.outside import Merge, with_outside
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.outside import Merge, with_outside
 from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import StrPath
 from a3jax.robustbench import entries

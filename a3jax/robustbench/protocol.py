@@ -21,7 +21,7 @@ from a3jax.evaluation.evaluate import evaluate
 from a3jax.evaluation.inputs.admission import admit
 from a3jax.evaluation.inputs.request import choose_attacks
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.reports.model_identity import ModelIdentity
 from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder, locked
@@ -209,7 +209,7 @@ def _under_corruptions(
     traced = admit(model, images, labels, seed)
     fit.check_images(traced, images, labels)
     identity = {
-        "model_fingerprint": Fingerprint.of(traced, images).digest,
+        "model_fingerprint": ModelIdentity.of(traced, images).fingerprint,
         "data_fingerprint": images.fingerprint(labels),
     }
     hosts = Hosts()

@@ -1,34 +1,32 @@
 """A cell is one evaluation: its settings, its folder and its row."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from a3jax.attacks import A3Plus, Attack
 from a3jax.attacks.registry import AttackChoice
+from a3jax.core.bounds import Bounds
 from a3jax.core.errors import InputError
-from a3jax.core.images import Images, read_labels
-from a3jax.evaluation.evaluate import evaluate
-from a3jax.evaluation.inputs.admission import admit
-from a3jax.evaluation.inputs.request import Budget, choose_attacks, make_threats
+from a3jax.core.settings import digest_of
+from a3jax.evaluation.inputs.request import Arguments, Budget, choose_attacks, make_threats
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.fingerprint import Fingerprint
-from a3jax.evaluation.reports.report import Report, format_eps
+from a3jax.evaluation.reports.report import format_eps
+from a3jax.evaluation.running.conduct import conduct
+from a3jax.evaluation.running.progress import ProgressChoice
+from a3jax.evaluation.running.resuming import WantedRun
 from a3jax.kernels.base import checked_count
 from a3jax.output import tables
 from a3jax.output.folders import Folder
 from a3jax.subjects import Subject
 from a3jax.transforms.tracing import first_line
-from a3jax.version import __version__
 
 Row = dict[str, Any]
 
-DONE, FAILED, PENDING = "done", "failed", "pending"
+DONE, FAILED, PENDING, REPLACED = "done", "failed", "pending", "replaced"
 KEY = ("model", "norm", "eps", "attack", "seed")
 _FROM_REPORT = (
     "n",
@@ -39,8 +37,11 @@ _FROM_REPORT = (
     "forward_passes",
     "backward_passes",
     "seconds",
+    "cut_short",
 )
-COLUMNS = (*KEY, "status", *_FROM_REPORT, "findings", "checkpoint", "folder", "error")
+_SETTINGS = ("attack_version", "budget", "conditions", "checkpoint")
+COLUMNS = (*KEY, "status", *_FROM_REPORT, "findings", *_SETTINGS, "folder", "error")
+_FOLDER = "cells"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,21 +55,52 @@ class Cell:
 
     def row(self, status: str, **results: Any) -> Row:
         key = (self.subject.name, self.norm, self.eps, self.attack.name, self.seed)
-        known = {"status": status, "checkpoint": self.subject.source.get("checkpoint")}
+        known = {"status": status, "attack_version": self.attack.revision, "budget": self.budget}
+        known["checkpoint"] = self.subject.source.get("checkpoint")
         return storage.as_json(dict.fromkeys(COLUMNS) | dict(zip(KEY, key, strict=True)) | known | results)
 
-    def folder(self, fingerprints: Sequence[str]) -> str:
-        """Named by all that decides the result: a changed cell gets a new folder, and the old one stays."""
-        settings = [self.norm, self.eps, repr(self.attack), self.budget, self.seed, __version__]
-        digest = hashlib.sha256(json.dumps([*fingerprints, *settings]).encode()).hexdigest()[:16]
+    def folder(self, out_dir: Folder, wanted: WantedRun) -> Folder:
+        """The folder that holds this run, whichever hardware or version of a3jax began it, or a new one.
+
+        A new one's name ends in a hash of the settings and then one of the model.
+        """
         # Not by the model's name in the table where there is another, since that changes with its neighbours.
-        source = self.subject.source
+        source, run = self.subject.source, wanted.description
         label = PurePath(source.get("checkpoint") or source.get("model") or self.subject.name).name
-        return "cells/" + re.sub(r"[^A-Za-z0-9_+-]", "_", f"{label[:60]}-{self.attack.name[:30]}-{digest}")
+        label = re.sub(r"[^A-Za-z0-9_+-]", "_", f"{label[:60]}-{self.attack.name[:30]}")
+        attacks = [(attack.settings, attack.code) for attack in run.attacks]
+        settings = digest_of([run.data, dataclasses.asdict(run.threat), run.goal, attacks, run.seed])[:10]
+        model = (run.model.fingerprint, run.attacks[0].version)
+        names = (f"{label}-{settings}-{digest_of([model, number])[:6]}" for number in itertools.count())
+
+        folder = out_dir / _FOLDER
+        # Before a3jax 0.3.0, a name ended in one hash of everything.
+        pattern = re.compile(rf"{re.escape(label)}-({settings}-\w{{6}}|\w{{16}})")
+        taken = [path.name.rstrip("/") for path in folder.iterdir()] if folder.exists() else []
+        own = next(names)
+        for name in sorted(filter(pattern.fullmatch, taken), key=lambda name: (name != own, name)):
+            try:
+                saved = wanted.compare(folder / name)
+            except InputError:
+                if name == own:
+                    raise
+                continue  # it is damaged, or another host is writing it
+            if not saved.differences if saved else name == own:
+                return folder / name
+        return folder / next(name for name in itertools.chain([own], names) if name not in taken)
+
+
+def settings_in(folder: str) -> str:
+    """The part of a folder's name that is the same for other weights and other versions of the attack."""
+    return re.sub(r"-\w{6}$", "", folder)
 
 
 def plan(
-    subjects: Sequence[Subject], attacks: AttackChoice | None, budget: Budget, seeds: Sequence[int]
+    subjects: Sequence[Subject],
+    attacks: AttackChoice | None,
+    budget: Budget,
+    seeds: Sequence[int],
+    bounds: Bounds | None = None,
 ) -> list[Cell]:
     """Every cell. A mistake in the settings is refused here, before any work."""
     seeds = list(dict.fromkeys(checked_count(seed, "A seed", least=0) for seed in seeds))
@@ -77,13 +109,14 @@ def plan(
     cells = []
     for subject in subjects:
         try:
-            threats = make_threats(subject.norm, subject.radii)
+            threats = [t for norm, radii in subject.threats for t in make_threats(norm, radii, bounds)]
         except InputError as error:
             raise InputError(f"For {subject.name}: {error}") from error
+        distinct = {(threat.name, threat.eps): threat for threat in threats}.values()
         chosen = choose_attacks(attacks, None, threats)
         if len({attack.name for attack in chosen}) < len(chosen):
             raise InputError("Two attacks have one name, so their rows would look alike. Name each once.")
-        for threat, attack, seed in itertools.product(threats, chosen, seeds):
+        for threat, attack, seed in itertools.product(distinct, chosen, seeds):
             own_budget = budget if isinstance(attack, A3Plus) else None
             choose_attacks(attack, own_budget, [threat])
             cells.append(Cell(subject, threat.name, threat.eps, attack, own_budget, seed))
@@ -92,58 +125,49 @@ def plan(
     return cells
 
 
-def fill(cells: Sequence[Cell], out_dir: Folder, batch_size: int | None, progress: bool) -> Iterator[Row]:
-    """Runs the cells in turn on this host alone."""
+def fill(
+    cells: Sequence[Cell], out_dir: Folder, progress: ProgressChoice, common: Mapping[str, Any]
+) -> Iterator[Row]:
+    """Runs the cells in turn on this host alone. `common` holds the arguments that all of them share."""
     for subject, own in itertools.groupby(cells, lambda cell: cell.subject):
-        yield from _fill_subject(subject, list(own), out_dir, batch_size, progress)
+        yield from _fill_subject(subject, list(own), out_dir, progress, common)
 
 
 def _fill_subject(
-    subject: Subject, cells: Sequence[Cell], out_dir: Folder, batch_size: int | None, progress: bool
+    subject: Subject,
+    cells: Sequence[Cell],
+    out_dir: Folder,
+    progress: ProgressChoice,
+    common: Mapping[str, Any],
 ) -> Iterator[Row]:
     """Loads a model once for its cells. It is freed before the next is loaded."""
     try:
-        model, images, labels = subject.load()
-        fingerprints = _fingerprints(model, images, labels)
+        inputs = dict(zip(("model", "images", "labels"), subject.load(), strict=True))
     except Exception as error:  # a user's loader can raise anything
         yield from (cell.row(FAILED, error=explain(error)) for cell in cells)
         return
     for cell in cells:
-        folder = cell.folder(fingerprints)
         try:
-            results = _results(
-                evaluate(
-                    model,
-                    images,
-                    labels,
-                    norm=cell.norm,
-                    eps=cell.eps,
-                    attack=cell.attack,
-                    seed=cell.seed,
-                    batch_size=batch_size,
-                    out_dir=out_dir / folder,
-                    progress=progress,
-                    budget=cell.budget,
-                    source=subject.source,
-                    all_hosts=False,
-                )
-            )
+            row = _run(cell, Arguments.among(vars(cell), **inputs, **common), out_dir, progress)
         except Exception as error:  # running out of memory, say, need not stop the smaller models
-            yield cell.row(FAILED, error=explain(error))
-        else:
-            yield cell.row(DONE, folder=folder, **results)
+            row = cell.row(FAILED, error=explain(error))
+        yield row
 
 
-def _fingerprints(model: Any, images: Any, labels: Any) -> tuple[str, str]:
-    images = Images(images)
-    labels = read_labels(labels, len(images))
-    return Fingerprint.of(admit(model, images, labels, 0), images).digest, images.fingerprint(labels)
+def _run(cell: Cell, arguments: Arguments, out_dir: Folder, progress: ProgressChoice) -> Row:
+    chosen = []
 
+    def choose(wanted: WantedRun) -> Folder:
+        chosen.append(cell.folder(out_dir, wanted))
+        return chosen[0]
 
-def _results(report: Report) -> Row:
-    findings = " ".join(finding.code for finding in report.findings)
-    results = {name: getattr(report, name) for name in _FROM_REPORT}
-    return results | {"seconds": round(report.seconds, 1), "findings": findings}
+    report = conduct(arguments, choose, progress, cell.subject.source, all_hosts=False)
+    results = {name: getattr(report, name) for name in _FROM_REPORT} | {
+        "seconds": round(report.seconds, 1),
+        "findings": " ".join(finding.code for finding in report.findings),
+        "conditions": "; ".join(report.condition_phrases),
+    }
+    return cell.row(DONE, folder=f"{_FOLDER}/{chosen[0].name}", **results)
 
 
 def explain(error: Exception) -> str:
@@ -154,5 +178,8 @@ def explain(error: Exception) -> str:
 def describe(row: Row) -> str:
     """One line on a cell that has been tried."""
     outcome = f"robust {row['robust_accuracy']:.2%}" if row["status"] == DONE else row["error"]
-    cell = f"{row['model']}, {row['attack']} at {row['norm']} {format_eps(row['eps'])}, seed {row['seed']}"
+    if row["cut_short"]:
+        outcome += ", cut short by its budget"
+    threat = f"{row['norm']} {format_eps(row['eps'], row['norm'])}"
+    cell = f"{row['model']}, {row['attack']} at {threat}, seed {row['seed']}"
     return tables.one_line(f"{cell}: {outcome}")

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,31 +11,63 @@ from a3jax.attacks import A3Plus, Attack
 from a3jax.attacks.a3_plus import QUICK_BUDGET, QUICK_BUDGET_IF_RANDOMISED
 from a3jax.attacks.base import refuse_unfit
 from a3jax.attacks.registry import AttackChoice, resolve
+from a3jax.core import losses
 from a3jax.core.batches import gathered
 from a3jax.core.bounds import Bounds, read_bounds
 from a3jax.core.classifier import Model
 from a3jax.core.conditions import Conditions, check_target_range, read_mask, read_targets
 from a3jax.core.errors import InputError
+from a3jax.core.foreign import without_torch
 from a3jax.core.goal import Goal
 from a3jax.core.images import Images, read_labels
+from a3jax.core.settings import is_users
 from a3jax.core.threat import NormChoice, Threat, make_threat
 from a3jax.engine.ledger import Problem
 from a3jax.engine.model import TracedModel
+from a3jax.engine.platform import CPU
 from a3jax.evaluation.inputs.admission import admit, admit_surrogate
-from a3jax.evaluation.reports.fingerprint import Fingerprint
+from a3jax.evaluation.inputs.own_threat import check_threat
 from a3jax.kernels import Kernel
 from a3jax.kernels.base import checked_count
 from a3jax.transforms.precision import Precision
 
 Radii = float | Sequence[float] | np.ndarray | None
 Budget = float | str | None
-PRECISIONS = ("auto", Precision.FLOAT32.value)
 _UNBOUNDED = 1e18  # as a radius, whose square still fits in float32
+_LONGEST_USUAL_CURVE = 10
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Arguments:
+    """What a user gave `evaluate`, `check` or `minimal_distances`, or what a sweep gives for one cell."""
+
+    model: Model
+    images: Any
+    labels: Any
+    norm: NormChoice
+    eps: Radii = None
+    attack: AttackChoice | None = None
+    seed: int = 0
+    batch_size: int | None = None
+    budget: Budget = None
+    precision: str = "auto"
+    bounds: Any = None
+    mask: Any = None
+    targets: Any = None
+    surrogate: Model | None = None
+    trust_labels: bool = False
+
+    @classmethod
+    def among(cls, parameters: Mapping[str, Any], **others: Any) -> Self:
+        """Those of a function's `locals()` that are named here."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in parameters.items() if name in names} | others)
 
 
 class Request(NamedTuple):
+    """The arguments once they are read and checked. Nothing later looks at what the user gave."""
+
     model: TracedModel
-    fingerprint: Fingerprint
     images: Images
     labels: np.ndarray
     threats: tuple[Threat, ...]  # from the smallest radius to the largest
@@ -97,83 +129,92 @@ class Request(NamedTuple):
     @property
     def precisions(self) -> list[Precision]:
         """Those that the search may use, from the fastest."""
-        if self.precision != "auto":
-            return [Precision.FLOAT32]
         rough = all(attack.allows_bfloat16 for attack in self.attacks)
-        return [p for p in self.model.devices.platform.precisions if rough or p is not Precision.BFLOAT16]
+        return self.model.devices.platform.allowed(self.precision, rough)
 
 
-def make_request(
-    model: Model,
-    images: Any,
-    labels: Any,
-    norm: NormChoice,
-    eps: Radii,
-    attack: AttackChoice | None,
-    seed: int,
-    batch_size: int | None,
-    budget: Budget,
-    precision: str,
-    *,
-    bounds: Any = None,
-    mask: Any = None,
-    targets: Any = None,
-    surrogate: Model | None = None,
-    trust_labels: bool = False,
-) -> Request:
+def read(given: Arguments) -> Request:
     """An attack that minimises takes no eps, and may go anywhere within the bounds."""
-    bounds, minimises = read_bounds(bounds), isinstance(attack, Attack) and attack.minimises
-    threats = make_threats(norm, 0 if minimises else eps, bounds)
-    choose_attacks(attack, budget, threats)
-    seed = checked_count(seed, "The seed", least=0)
-    if batch_size is not None:
-        batch_size = checked_count(batch_size, "The batch size")
-    if precision not in PRECISIONS:
-        raise InputError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, and is {precision!r}.")
-    notes = tuple(getattr(labels, "notes", ()))
-    images, labels = gathered(images, labels, beside=(mask, targets))
-    images = Images(images, bounds)
-    labels, given = read_labels(labels, len(images)), labels
-    conditions = Conditions(bounds, read_mask(mask, images.shape), read_targets(targets, labels, len(images)))
-    traced = admit(model, images, labels, seed)
-    check_target_range(conditions.targets, traced.classes)
-    guide = None if surrogate is None else admit_surrogate(surrogate, traced, images)
+    bounds, minimises = read_bounds(given.bounds), isinstance(given.attack, Attack) and given.attack.minimises
+    threats = make_threats(given.norm, 0 if minimises else given.eps, bounds)
+    choose_attacks(given.attack, given.budget, threats)
+    seed = checked_count(given.seed, "The seed", least=0)
+    batch_size = None if given.batch_size is None else checked_count(given.batch_size, "The batch size")
+    CPU.allowed(given.precision, allows_bfloat16=False)  # refuses a mistake before the model is traced
+
+    stored, given_labels = gathered(given.images, given.labels, beside=(given.mask, given.targets))
+    images = Images(stored, bounds)
+    if not minimises:
+        _refuse_radius_for_each_image(given.eps, len(images))
+    labels = read_labels(given_labels, len(images))
+    mask, targets = read_mask(given.mask, images.shape), read_targets(given.targets, labels, len(images))
+    if is_users(threats[0]):
+        check_threat(threats[0], images.shape[1:])
+
+    model = admit(given.model, images, labels, seed)
+    check_target_range(targets, model.classes)
+    surrogate = None if given.surrogate is None else admit_surrogate(given.surrogate, model, images)
     if minimises:
         threats = (threats[0].with_eps(min(threats[0].diameter(images.shape[1:]), _UNBOUNDED)),)
-    attacks = choose_attacks(attack, budget, threats, traced.classifier.stochastic)
-    if traced.classifier.stochastic and (len(threats) > 1 or targets is not None or minimises):
+    attacks = choose_attacks(given.attack, given.budget, threats, model.classifier.stochastic)
+    if model.classifier.stochastic and (len(threats) > 1 or targets is not None or minimises):
         raise InputError(
             "A randomised model's accuracy is a mean, which one witness can't settle. Give one eps and no "
             "targets, and use evaluate."
         )
-    fingerprint, published = Fingerprint.of(traced, images), getattr(model, "published_accuracy", None)
     request = Request(
-        traced,
-        fingerprint,
-        images,
-        labels,
-        threats,
-        attacks,
-        seed,
-        batch_size,
-        precision,
-        published,
-        conditions,
-        guide,
-        notes,
-        one_hot=math.prod(np.shape(given)) > len(labels),
-        trust_labels=trust_labels,
+        model=model,
+        images=images,
+        labels=labels,
+        threats=threats,
+        attacks=attacks,
+        seed=seed,
+        batch_size=batch_size,
+        precision=given.precision,
+        published_accuracy=getattr(given.model, "published_accuracy", None),
+        conditions=Conditions(bounds, mask, targets),
+        surrogate=surrogate,
+        notes=tuple(getattr(given.labels, "notes", ())),
+        one_hot=math.prod(np.shape(given_labels)) > len(labels),
+        trust_labels=given.trust_labels,
     )
-    for chosen in attacks:
-        kernels = [
-            kernel for part in chosen.parts(request.problem) for kernel in part.kernels(request.problem)
-        ]
-        refuse_unfit(chosen.name, kernels, request.problem, request.leader.gradient_error)
+    _refuse_unfit_attacks(request)
     return request
 
 
+def _refuse_unfit_attacks(request: Request) -> None:
+    problem = request.problem
+    for attack in request.attacks:
+        kernels = [kernel for part in attack.parts(problem) for kernel in part.kernels(problem)]
+        refuse_unfit(attack.name, kernels, problem, request.leader.gradient_error)
+    for loss in losses.numbered(request.kernels)[1]:
+        problem.traced_loss(loss)
+
+
+def _refuse_radius_for_each_image(eps: Radii, images: int) -> None:
+    """`perturb` reads such an array as each image's own radius. A short list in order is surely a curve."""
+    radii = np.asarray(_listed(eps), float)
+    steps = np.diff(radii)
+    is_curve = len(radii) <= _LONGEST_USUAL_CURVE and ((steps > 0).all() or (steps < 0).all())
+    if len(radii) == images and steps.any() and not is_curve:
+        raise InputError(
+            f"eps holds {images:,} radii, as many as there are images, so it could mean one radius for each "
+            "image, or a curve in which every image is attacked at every radius. For one each, use "
+            "a3jax.perturb, or compare them with the `distances` of a3jax.minimal_distances. For a curve, "
+            "repeat one of the radii, as in `eps=[*eps, eps[0]]`."
+        )
+
+
+def _listed(eps: Radii) -> Any:
+    eps = without_torch(eps)
+    if isinstance(eps, list | tuple):
+        return eps
+    shape = getattr(eps, "shape", ())
+    return np.ravel(eps) if shape and shape[0] == math.prod(shape) else [eps]  # type: ignore[arg-type]
+
+
 def make_threats(norm: NormChoice, eps: Radii, bounds: Bounds | None = None) -> tuple[Threat, ...]:
-    radii: Any = eps if isinstance(eps, list | tuple) or getattr(eps, "shape", ()) != () else [eps]
+    radii = _listed(eps)
     threats = [make_threat(norm, radius, bounds) for radius in (radii if len(radii) else [None])]
     return tuple(threats[0].with_eps(eps) for eps in sorted({threat.eps for threat in threats}))
 

@@ -9,12 +9,15 @@ from scipy import special
 
 from a3jax.core.bounds import UNIT_RANGE, read_bounds
 from a3jax.core.conditions import Conditions
+from a3jax.core.errors import InputError
 from a3jax.core.images import as_pixels
-from a3jax.core.threat import BUILT_IN_NORMS, within
+from a3jax.core.sparse import Sparse
+from a3jax.core.threat import BUILT_IN_NORMS, BUILT_IN_THREATS, Threat, make_threat, norm_named, within
 from a3jax.evaluation.checks.findings import Finding
-from a3jax.evaluation.running.progress import duration
+from a3jax.evaluation.reports.description import Description
 from a3jax.output import tables
 
+OUTSIDE = "outside:"  # before the name of an attack whose images were merged in
 _PARTIAL = "PARTIAL: the run was stopped, so it overstates robustness. Run it again."
 _CUT_SHORT = (
     "a3-plus ran out of gradients before further breaks had become unlikely. A larger budget may find more."
@@ -55,17 +58,12 @@ class Report:
         partial: Whether the run was stopped before its end, in which case it overstates robustness.
         cut_short: True if "a3-plus" ran out of gradients while it was still breaking images, and False if
             it had stopped breaking any. It is None for other attacks.
-        norm: The name of the norm.
-        eps: The largest radius.
-        radii: All the radii, from the smallest.
-        conditions: A hash of each of the bounds, mask, targets and surrogate that was given. It is empty
-            for a standard run.
+        description: What was run, as data: the model, the data, the threat, the goal, the attacks with
+            their versions, and the seed.
         bounds: The range of the inputs.
         mask: The pixels that could change, or None for all.
         targets: Each image's target class, or None.
-        attack: The attack's name.
-        attack_settings: All of its parameters, as text.
-        seed: The seed of the random draws.
+        attack_settings: All of the attack's parameters, as text.
         stochastic: Whether the model is randomised.
         search_draws: The number of keys over which the search averaged a randomised model's gradient.
         classes: The number of classes.
@@ -76,18 +74,14 @@ class Report:
         forward_passes: The images sent through the model, including padding, checks and verification.
         backward_passes: The same for gradients. A gradient also counts as a forward pass.
         padding_passes: The search's forward passes that went to padding or to finished images.
+        padding_gradients: The same for backward passes, which a budget doesn't count. Reports from before
+            a3jax 0.3.0 have None.
         rejected_points: How many points the search took for witnesses that the unmodified model, in
             float32, classified correctly. The search went on for those images.
         passes_by_device: The forward passes of each device, host by host.
         seconds: The time taken, including compilation and the saved part of a resumed run.
         versions: The versions of a3jax and its main dependencies.
         device: The hardware that it ran on.
-        model_fingerprint: A SHA-256 of the model's computation and weights. It changes with the version of
-            JAX and the kind of device.
-        model_probe: What identifies the model when its fingerprint has changed in that way. It holds a hash
-            of the `weights`, some `outputs` on the first four images and, for a model with callbacks or its
-            own derivative rules, part of a `gradient`.
-        data_fingerprint: A SHA-256 of the images and labels.
         source: The command line's model and data flags, with absolute paths, or what you passed as `source`.
         labels: The true classes.
         robust: Whether the image is classified correctly and has no witness.
@@ -106,14 +100,8 @@ class Report:
         originals: The clean images that it replaces. `clean_images` returns any clean image.
     """
 
-    norm: str
-    eps: float
-    radii: list[float]
-    # A hash of each of the bounds, mask, targets and surrogate that was given. Empty in a standard run.
-    conditions: dict[str, str]
-    attack: str
+    description: Description
     attack_settings: str
-    seed: int
     stochastic: bool
     search_draws: int
     classes: int
@@ -128,6 +116,7 @@ class Report:
     forward_passes: int
     backward_passes: int
     padding_passes: int
+    padding_gradients: int | None
     rejected_points: int | None
     passes_by_device: list[int]
     seconds: float
@@ -136,9 +125,6 @@ class Report:
 
     versions: dict[str, str]
     device: str
-    model_fingerprint: str
-    model_probe: dict[str, Any] | None
-    data_fingerprint: str
     source: dict[str, Any]
 
     labels: np.ndarray
@@ -161,6 +147,62 @@ class Report:
     targets: np.ndarray | None = None
 
     @property
+    def norm(self) -> str:
+        """The name of the norm."""
+        return self.description.threat.norm
+
+    @property
+    def eps(self) -> float:
+        """The largest radius."""
+        return self.description.threat.radii[-1]
+
+    @property
+    def radii(self) -> list[float]:
+        """All the radii, from the smallest."""
+        return list(self.description.threat.radii)
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """A hash of each of the bounds, mask, targets and surrogate that was given. It is empty for a
+        standard run."""
+        return self.description.conditions
+
+    @property
+    def attack(self) -> str:
+        """The attack's name."""
+        return self.description.attack_name
+
+    @property
+    def seed(self) -> int:
+        """The seed of the random draws."""
+        return self.description.seed
+
+    @property
+    def model_fingerprint(self) -> str:
+        """A SHA-256 of the model's computation and weights. It changes with the version of JAX and the kind
+        of device."""
+        return self.description.model.fingerprint
+
+    @property
+    def model_probe(self) -> dict[str, Any] | None:
+        """Part of what identifies the model when its fingerprint has changed in that way: a hash of the
+        `weights`, some `outputs` on the first four images and, for a model with callbacks or its own
+        derivative rules, part of a `gradient`."""
+        model = self.description.model
+        probe = {"weights": model.weights, "outputs": model.outputs, "gradient": model.gradient}
+        return probe if model.weights else None
+
+    @property
+    def data_fingerprint(self) -> str:
+        """A SHA-256 of the images and labels, which is the same whether the channels come first or last."""
+        return self.description.data
+
+    @property
+    def outside_shares(self) -> list[AttackShare]:
+        """The `shares` of the attacks whose images were merged in."""
+        return [share for share in self.shares if share.name.startswith(OUTSIDE)]
+
+    @property
     def restrictions(self) -> Conditions:
         return Conditions(read_bounds(self.bounds), self.mask, self.targets)
 
@@ -177,6 +219,17 @@ class Report:
             phrases.append(f"a mask that lets {100 * self.mask.mean():.3g}% of the input change")
         phrases += ["a given target class for each image"] * (self.targets is not None)
         return phrases + ["gradients from a surrogate model"] * ("surrogate" in self.conditions)
+
+    def threat(self, eps: float | None = None) -> Threat:
+        """The run's threat model, at its largest radius or at another."""
+        built_in = BUILT_IN_THREATS.get(self.norm)
+        kind = built_in if built_in and not self.description.threat.code else norm_named(self.norm)
+        if self.description.threat.code and kind is built_in:
+            raise InputError(
+                f"The run was made with a threat of your own called {self.norm}, and not with a3jax's. "
+                "Define that class first."
+            )
+        return make_threat(kind, self.eps if eps is None else eps, self.restrictions.bounds)
 
     def robust_at(self, eps: float) -> np.ndarray:
         """Which images are classified correctly and have no witness within eps."""
@@ -223,8 +276,33 @@ class Report:
         clean[moved] = as_pixels(self.originals[np.cumsum(self.perturbed)[rows[moved]] - 1])
         return clean
 
+    def records(self) -> list[dict[str, Any]]:
+        """A dictionary of each image's results, as `pandas.DataFrame(report.records())` takes them.
+
+        The keys are `image` (its index), `label`, `status`, `robust`, `clean_prediction`,
+        `adversarial_prediction`, `best_margin`, `witness_distance`, `broken_by`, `broken_at_forward`,
+        `broken_at_backward`, and `target` if there are targets.
+        """
+        columns = {
+            "image": np.arange(self.n),
+            "label": self.labels,
+            **({} if self.targets is None else {"target": self.targets}),
+            "status": self.status,
+            "robust": self.robust,
+            "clean_prediction": self.clean_predictions,
+            "adversarial_prediction": self.adversarial_predictions,
+            "best_margin": self.best_margin,
+            "witness_distance": self.witness_distance,
+            "broken_by": self.broken_by,
+            "broken_at_forward": self.broken_at_forward,
+            "broken_at_backward": self.broken_at_backward,
+        }
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
     def _title(self) -> str:
-        return f"{self.attack} at {self.norm} eps={format_eps(self.eps)}"
+        names = ",".join(attack.name + attack.earlier_version for attack in self.description.attacks)
+        return f"{names} at {self.norm} eps={format_eps(self.eps, self.norm)}"
 
     def _result_lines(self) -> list[str]:
         return [
@@ -255,7 +333,9 @@ class Report:
         return "  {:<16} {:>7}  {}, 95% interval {}".format(name, *self._accuracy_cells(share, count))
 
     def _radius_line(self, point: CurvePoint) -> str:
-        return self._accuracy_line(f"  at {format_eps(point.eps)}", point.robust_accuracy, point.robust_count)
+        return self._accuracy_line(
+            f"  at {format_eps(point.eps, self.norm)}", point.robust_accuracy, point.robust_count
+        )
 
     def _cost(self) -> str:
         return (
@@ -285,7 +365,7 @@ class Report:
     def _repr_html_(self) -> str:
         """How a notebook shows it."""
         accuracies = {"Clean": (self.clean_accuracy, self.clean_count)} | {
-            f"Robust at {format_eps(p.eps)}": (p.robust_accuracy, p.robust_count)
+            f"Robust at {format_eps(p.eps, self.norm)}": (p.robust_accuracy, p.robust_count)
             for p in self._shown_points()
         }
         columns = ("", "Accuracy", "Images", "95% interval")
@@ -306,10 +386,25 @@ def confidence_interval(share: float, n: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def format_eps(eps: float) -> str:
+def is_counted(norm: str) -> bool:
+    """Whether its eps is a whole number of pixels."""
+    return norm.lower() in (
+        name.lower() for name, kind in BUILT_IN_THREATS.items() if issubclass(kind, Sparse)
+    )
+
+
+def format_eps(eps: float, norm: str = "") -> str:
     """8/255 where that is exactly what it is, and never rounded: 0.031 is another radius."""
+    if is_counted(norm) and eps == int(eps):
+        return str(int(eps))
     levels = round(eps * 255, 3)
     return f"{levels:g}/255" if len(repr(eps)) > 8 and levels / 255 == eps else repr(eps)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def format_findings(findings: list[Finding]) -> list[str]:

@@ -12,21 +12,15 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.evaluation.checks.findings import Finding
+from a3jax.evaluation.reports import old_formats
+from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.model_identity import Predictions
 from a3jax.evaluation.reports.report import AttackShare, Report
 from a3jax.output import folders
 from a3jax.output.folders import Folder, StrPath, as_folder
 
-FORMAT_VERSION = 2
-# The fields that format 1 lacks. Its forward passes were always in float32.
-_NOT_IN_FORMAT_1: dict[str, Any] = {
-    "precision": "float32",
-    "rejected_points": None,
-    "model_probe": None,
-    "cut_short": None,
-    "conditions": {},
-    "kind": "evaluation",
-}
+FORMAT_VERSION = 3
 _KINDS = {"evaluation": Report, "distances": Distances}
 SUMMARY, ARRAYS, ADVERSARIAL = "report.json", "arrays.npz", "adversarial.npy"
 # Files wait under this suffix until all three are whole. The summary is the last to arrive and to leave.
@@ -36,10 +30,11 @@ _ARRAY_FIELDS = [field.name for field in dataclasses.fields(Report) if field.typ
 _SUMMARY_FIELDS = [
     field.name
     for field in dataclasses.fields(Report)
-    if field.type is not np.ndarray and field.default is dataclasses.MISSING
+    if field.type is not np.ndarray and field.default is dataclasses.MISSING and field.type is not Description
 ]
 # Saved for readers of the JSON, and recomputed on loading.
 _DERIVED = ("n", "clean_count", "robust_count", "clean_interval", "robust_interval", "curve")
+_DESCRIBED = ("norm", "eps", "radii", "conditions", "attack", "seed", "model_fingerprint", "data_fingerprint")
 
 
 @contextlib.contextmanager
@@ -65,12 +60,13 @@ def as_json(value: Any) -> Any:
 
 def save_report(report: Report, folder: Folder) -> None:
     """Whenever this is cut short, the claimed folder holds either the report before or this one."""
-    summary = {name: getattr(report, name) for name in (*_DERIVED, *_SUMMARY_FIELDS)}
+    summary = {name: getattr(report, name) for name in (*_DERIVED, *_DESCRIBED, *_SUMMARY_FIELDS)}
+    summary["description"] = report.description.as_json()
     kind = next(name for name, kind in _KINDS.items() if type(report) is kind)
     text = json.dumps(
         {"format_version": FORMAT_VERSION, "kind": kind, **summary}, indent=2, default=dataclasses.asdict
     )
-    arrays: Any = {name: getattr(report, name) for name in _ARRAY_FIELDS} | _conditions_as_arrays(report)
+    arrays: Any = {name: getattr(report, name) for name in _ARRAY_FIELDS} | _optional_arrays(report)
     folder = as_folder(folder)
     try:
         with folders.replacing(folder / (ADVERSARIAL + _NEW)) as file:
@@ -86,9 +82,11 @@ def save_report(report: Report, folder: Folder) -> None:
     _move_into_place(folder)
 
 
-def _conditions_as_arrays(report: Report) -> dict[str, np.ndarray]:
+def _optional_arrays(report: Report) -> dict[str, np.ndarray]:
     low, high = report.bounds if "bounds" in report.conditions else (None, None)
     arrays = {"low": low, "high": high, "mask": report.mask, "targets": report.targets}
+    if predictions := report.description.model.predictions:
+        arrays["clean_scores"] = predictions.scores
     return {name: array for name, array in arrays.items() if array is not None}
 
 
@@ -111,8 +109,8 @@ def load_report(out_dir: StrPath) -> Report:
     reading = SUMMARY
     try:
         summary = json.loads(_current(folder, SUMMARY).read_bytes())
-        if summary["format_version"] == 1:
-            summary |= _NOT_IN_FORMAT_1 | {"search_draws": 20 if summary["stochastic"] else 1}
+        if is_old := summary["format_version"] in (1, 2):
+            summary |= old_formats.missing_fields(summary)
         elif summary["format_version"] != FORMAT_VERSION:
             raise InputError(
                 f"{folder} has report format {summary['format_version']!r}, and this a3jax reads up to "
@@ -124,15 +122,30 @@ def load_report(out_dir: StrPath) -> Report:
         reading = ADVERSARIAL
         with folders.readable(path := _current(folder, ADVERSARIAL)) as file:
             fields["adversarial"] = np.load(path, mmap_mode="r") if folders.is_local(path) else np.load(file)
+        reading = SUMMARY
+        if is_old:
+            shape = fields["adversarial"].shape[1:]
+            description = old_formats.description(summary, summary["format_version"], shape)
+        else:
+            description = Description.from_json(summary["description"])
         reading = ARRAYS
         with folders.readable(_current(folder, ARRAYS)) as file, np.load(file) as arrays:
             fields |= {name: arrays[name] for name in _ARRAY_FIELDS if name != "adversarial"}
             fields |= {name: arrays[name] for name in ("mask", "targets") if name in summary["conditions"]}
             if "bounds" in summary["conditions"]:
                 fields["bounds"] = arrays["low"], arrays["high"]
-        report = _KINDS[summary["kind"]](**fields)
+            scores = arrays.get("clean_scores")
+        predictions = Predictions(fields["clean_predictions"], scores, fields["clean_accuracy"])
+        description = dataclasses.replace(description, model=description.model.with_predictions(predictions))
+        report = _KINDS[summary["kind"]](description=description, **fields)
         reading = "its files"
         _check_agreement(report, summary)
+        if is_old:
+            description = old_formats.without_layout(
+                description, report.clean_images, report.labels, report.restrictions
+            )
+            report = dataclasses.replace(report, description=description)
+        _check_conditions(report)
     except InputError:
         raise
     except (
@@ -157,6 +170,9 @@ def _check_agreement(report: Report, summary: dict[str, Any]) -> None:
             raise ValueError(
                 f"{name} is {summary[name]} in {SUMMARY} and {getattr(report, name)} in {ARRAYS}"
             )
+    for name in _DESCRIBED:
+        if summary[name] != getattr(report, name):
+            raise ValueError(f"{name} in {SUMMARY} is not that of the run's description")
     if summary["curve"][:-1] != [dataclasses.asdict(point) for point in report.curve[:-1]]:
         raise ValueError(f"the curve in {SUMMARY} is not that of {ARRAYS}")
     for name in _ARRAY_FIELDS:
@@ -164,7 +180,11 @@ def _check_agreement(report: Report, summary: dict[str, Any]) -> None:
             raise ValueError(f"{name} does not have {report.n} rows")
     if report.originals.shape != (report.perturbed.sum(), *report.adversarial.shape[1:]):
         raise ValueError("originals does not match adversarial")
-    if report.restrictions.digests() != {
-        k: v for k, v in dict(report.conditions).items() if k != "surrogate"
-    }:
+
+
+def _check_conditions(report: Report) -> None:
+    named = {
+        name: digest for name, digest in report.conditions.items() if name in ("bounds", "mask", "targets")
+    }
+    if report.restrictions.digests(report.adversarial.shape[1:]) != named:
         raise ValueError(f"the bounds, mask or targets in {ARRAYS} are not those that {SUMMARY} names")

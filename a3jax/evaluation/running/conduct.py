@@ -1,6 +1,7 @@
 """Conducts a run: makes the hosts agree, resumes or returns what a folder holds, attacks, and saves."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,44 +13,51 @@ from a3jax.engine import journal
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
 from a3jax.evaluation.checks import fit
-from a3jax.evaluation.inputs.request import Request
-from a3jax.evaluation.reports import identity, storage
+from a3jax.evaluation.inputs.request import Arguments, read
+from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report
 from a3jax.evaluation.running import results
-from a3jax.evaluation.running.progress import Progress
+from a3jax.evaluation.running.progress import Progress, ProgressChoice
+from a3jax.evaluation.running.resuming import WantedRun
 from a3jax.evaluation.running.run import Run
+from a3jax.hub import HubModel
 from a3jax.output.folders import Folder, StrPath, as_folder
 
 
 def conduct(
-    make_request: Callable[[], Request],
-    out_dir: StrPath | None,
-    progress: bool,
+    arguments: Arguments,
+    out_dir: StrPath | Callable[[WantedRun], StrPath] | None,
+    progress: ProgressChoice,
     source: Mapping[str, Any] | None,
     all_hosts: bool,
 ) -> Report:
+    """`out_dir` may be a function that picks a folder for the run."""
     started, hosts = time.perf_counter(), Hosts(together=all_hosts)
     with contextlib.ExitStack() as stack:
         stack.enter_context(hosts.in_step())
-        display = stack.enter_context(Progress(progress and hosts.leads))
+        display = stack.enter_context(Progress(hosts.leads and progress))
         hosts.gather({})  # the first meeting has a short time limit, so it comes before any compilation
         source = storage.as_json(dict(source or {}))
-        folder = None if out_dir is None else as_folder(out_dir)
-        request = make_request()
-        settings = identity.settings_of(request)
-        identity.agree(hosts, settings, request, saves=folder is not None)
+        if isinstance(arguments.model, HubModel):  # so that `a3jax verify` can load it again
+            source = {"model": arguments.model.name} | source
+        folder = None if out_dir is None or callable(out_dir) else as_folder(out_dir)
+        request = read(arguments)
+        wanted = WantedRun(request, hosts)
+        if callable(out_dir):
+            folder = as_folder(out_dir(wanted))
+        wanted.agree(saves=folder is not None)
 
         keeper = folder if hosts.leads else None
         if keeper is not None:
             stack.enter_context(storage.claim(keeper))
-        if folder is not None and (finished := _finished(hosts, folder, settings, request)):
+        if folder is not None and (finished := _finished(wanted, folder)):
             display.say(f"{folder} already holds this evaluation, so it was not run again.")
             return finished
 
-        saved, interrupts = journal.Journal(folder, settings, hosts), Interrupts()
-        if resumes := bool(saved.upcoming()):
+        if resumes := keeper is not None and journal.holds_progress(keeper):
             display.say(f"Resuming the run that is saved in {folder}.")
+        saved, interrupts = journal.Journal(folder, wanted.description.as_json(), hosts), Interrupts()
         try:
             run = Run(request, display, hosts, saved, interrupts)
         except fit.Misfit:
@@ -58,7 +66,13 @@ def conduct(
             raise
 
         def conclude(partial: bool) -> Report:
-            fields = {**settings, **results.per_image(run), **results.totals(run)}
+            model = wanted.description.model.with_predictions(run.predictions)
+            fields = {
+                "description": dataclasses.replace(wanted.description, model=model),
+                "attack_settings": wanted.description.attack_settings,
+                **results.per_image(run),
+                **results.totals(run),
+            }
             fields["notes"] = [*request.notes, *fields["notes"]]
             seconds = time.perf_counter() - started + saved.replayed_seconds
             kind = Distances if request.problem.minimises else Report
@@ -82,13 +96,14 @@ def conduct(
     return report
 
 
-def _finished(hosts: Hosts, folder: Folder, settings: identity.Settings, request: Request) -> Report | None:
-    report = identity.finished_report(folder, settings, request) if hosts.leads else None
+def _finished(wanted: WantedRun, folder: Folder) -> Report | None:
+    hosts = wanted.hosts
+    report = wanted.resume(folder) if hosts.leads else None
     if not hosts.from_leader(lambda: {"finished": np.asarray(report is not None)})["finished"]:
         return None
     report = report or storage.load_report(folder)
     hosts.gather({})
-    return report
+    return wanted.in_own_layout(report)
 
 
 def _save(report: Report, folder: Folder) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from a3jax.core.images import laid_out
 from a3jax.engine import archive
 from a3jax.engine.archive import Arrays
 from a3jax.engine.cost import Meter
 from a3jax.engine.driver import Driver
 from a3jax.engine.journal import Step
+from a3jax.engine.judge import admit
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.nearest import NearestLedger
 
@@ -26,13 +28,17 @@ def keep_witnesses(
 
     def judge(name: str, ids: np.ndarray, witnesses: np.ndarray) -> Arrays:
         goal, clean = ledger.goal[ids], driver.images[ids]
+        witnesses = laid_out(witnesses, clean.shape[1:])
         masks = ledger.conditions.masks(ids, clean.shape[1:])
-        verdict = model.traced.verdict(witnesses, goal, Meter(("earlier witnesses", int(ids[0]))))
+        meter = Meter(("earlier witnesses", int(ids[0])))
+        witnesses, admissible, verdict = admit(
+            model.traced, ledger.threat, witnesses, clean, goal, masks, meter
+        )
         return {
             "attack": np.asarray(name or attack),
             "ids": ids,
             "witnesses": witnesses,
-            "correct": np.where(ledger.threat.admits(witnesses, clean, masks), verdict.correct, 1),
+            "correct": np.where(admissible, verdict.correct, 1),
             "predictions": verdict.predictions,
             "margins": verdict.margins(goal, model.probabilities),
             "distances": ledger.threat.distances(witnesses, clean),

@@ -3,26 +3,62 @@
 A thread of its own draws it, so it also moves while the model is being traced and compiled.
 """
 
+import dataclasses
 import math
 import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 from tqdm import TqdmWarning, tqdm
 
 from a3jax.engine.cost import Passes
+from a3jax.evaluation.reports.report import duration
 
 # In seconds: before the first line, between two lines of one stage, between any two lines, and for a bar.
 FIRST_LINE, _PLAIN_INTERVAL, _QUIET_INTERVAL, _BAR_INTERVAL = 1.0, 30.0, 3.0, 0.2
+_CALLBACK_INTERVAL = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What a function given as `progress` is told, at the end of each round and about once a second.
+
+    Attributes:
+        stage: The attack and its round, in words.
+        eps: The radius that is being attacked.
+        robust_accuracy: At that radius, so far.
+        forward_passes: Those of the run so far.
+        backward_passes: The same for gradients.
+        seconds: Since the call began.
+        seconds_left: An estimate, or None while there is none.
+    """
+
+    stage: str
+    eps: float
+    robust_accuracy: float
+    forward_passes: int
+    backward_passes: int
+    seconds: float
+    seconds_left: float | None
+
+
+ProgressChoice = bool | Callable[[Update], Any]
 
 
 class Progress:
-    """Work is measured in passes, and a backward one counts as much as a forward one."""
+    """Work is measured in passes, and a backward one counts as much as a forward one.
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled, self._started = enabled, time.monotonic()
+    Attributes:
+        enabled: Whether it shows anything, which it doesn't if it has a callback.
+    """
+
+    def __init__(self, choice: ProgressChoice) -> None:
+        self._callback = choice if callable(choice) else None
+        self.enabled, self._started = bool(choice) and not self._callback, time.monotonic()
+        self._called_at = -math.inf
         self._stage, self._robust = "checking the model", ""
         self._done, self._left = 0, -1  # where -1 is unknown
         self._paced_work, self._paced_seconds, self._updated_at = 0, 0.0, -1.0
@@ -58,6 +94,10 @@ class Progress:
         """Names what is going on outside the search."""
         self._stage, self._left, self._updated_at = stage, -1, -1.0
 
+    @property
+    def wants_updates(self) -> bool:
+        return self.enabled or self._callback is not None
+
     def update(self, stage: str, robust: float, done: Passes, left: Passes | None, steady: bool) -> None:
         """The pace is taken only from `steady` stretches, in which nothing is compiled or replayed."""
         now, is_first = time.monotonic(), not self._robust
@@ -69,11 +109,25 @@ class Progress:
         if self.enabled:
             self._draw(now=is_first)
 
+    def call_back(self, eps: float, robust: float, done: Passes, round_is_over: bool) -> None:
+        now = time.monotonic()
+        if self._callback and (round_is_over or now - self._called_at >= _CALLBACK_INTERVAL):
+            self._called_at = now
+            self._callback(
+                Update(self._stage, eps, float(robust), *done, now - self._started, self._seconds_left)
+            )
+
     def line(self) -> str:
         line = f"{self._stage}{self._robust}, {duration(time.monotonic() - self._started)} so far"
-        if self._left >= 0 and self._paced_work > 0:
-            line += f", about {duration(self._left * self._paced_seconds / self._paced_work)} left"
+        if (left := self._seconds_left) is not None:
+            line += f", about {duration(left)} left"
         return line
+
+    @property
+    def _seconds_left(self) -> float | None:
+        if self._left < 0 or self._paced_work <= 0:
+            return None
+        return self._left * self._paced_seconds / self._paced_work
 
     def _keep_drawing(self) -> None:
         wait = FIRST_LINE
@@ -108,9 +162,3 @@ def bar(**options: Any) -> Any:
 def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")  # a notebook has imported it already
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

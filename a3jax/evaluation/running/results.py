@@ -62,6 +62,7 @@ def totals(run: Run) -> dict[str, Any]:
         "forward_passes": meter.passes.forward,
         "backward_passes": meter.passes.backward,
         "padding_passes": meter.padding.forward,
+        "padding_gradients": meter.padding.backward,
         "passes_by_device": meter.by_device,
         "versions": {"a3jax": __version__, "python": platform.python_version(), **libraries},
         "device": model.devices.members[0].device_kind,

@@ -18,7 +18,7 @@ from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.driver import Driver
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
-from a3jax.engine.journal import Journal, Step
+from a3jax.engine.journal import CLEAN_PASS, Journal, Step
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.model import TracedModel, Verdict
 from a3jax.engine.nearest import NearestLedger
@@ -28,6 +28,7 @@ from a3jax.engine.search_model import SearchModel
 from a3jax.evaluation.checks import findings, fit
 from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.inputs.request import Request
+from a3jax.evaluation.reports.model_identity import Predictions
 from a3jax.evaluation.reports.report import AttackShare, format_eps
 from a3jax.evaluation.running import earlier, forecast
 from a3jax.evaluation.running.progress import Progress
@@ -56,7 +57,7 @@ class Run:
         self.driver = Driver(self._search_model(), self.images, hosts, journal, interrupts or Interrupts())
 
         self._progress.announce("clean pass")
-        self._clean = self._judge_all("clean pass", self.images.__getitem__, owed=request.model.meter)
+        self._clean = self._judge_all(CLEAN_PASS, self.images.__getitem__, owed=request.model.meter)
         self._check_clean_pass()
         self._progress.announce("compiling")
         self._logits = self._clean_logits()
@@ -85,6 +86,11 @@ class Run:
                 "judged again. The passes that found them are not counted."
             )
         return [*model.traced.notes, *notes, *model.notes, *self.driver.hosts.notes]
+
+    @property
+    def predictions(self) -> Predictions:
+        clean, randomised = self._clean, self.request.model.classifier.stochastic
+        return Predictions.of(clean.outputs, clean.predictions, clean.correct, randomised)
 
     @property
     def shares(self) -> list[AttackShare]:
@@ -252,20 +258,27 @@ class Run:
                 passes, seconds = driver.meter.passes, driver.journal.seconds
                 place = forecast.Place(parts, position, round_, part_began, passes)
                 driver.run(round_, ledger, functools.partial(self._show, ledger, place))
+                self._show(ledger, place, driver.meter.passes, 0, over=True)
                 cost += (*driver.meter.passes.minus(passes), driver.journal.seconds - seconds)
                 # An image that withstood a larger radius gets one search here, in case large steps misled.
                 if any(cost_of(group.kernels, ledger.classes).forward > 1 for group in round_.tries):
                     ledger.skipped = withstood_more & ledger.searched
 
-    def _show(self, ledger: Ledger, place: forecast.Place, done: Passes, falling: int) -> None:
+    def _show(
+        self, ledger: Ledger, place: forecast.Place, done: Passes, falling: int, over: bool = False
+    ) -> None:
         """Updates the progress line. `falling` counts the breaks of the round in progress."""
-        if not self._progress.enabled:
+        if not self._progress.wants_updates:
             return
         left = forecast.passes_left(place, ledger.problem, max(len(ledger.survivors) - falling, 0), done)
-        prefix = f"eps {format_eps(ledger.threat.eps)}, " if ledger.problem.radii > 1 else ""
+        prefix = (
+            f"eps {format_eps(ledger.threat.eps, ledger.threat.name)}, " if ledger.problem.radii > 1 else ""
+        )
         stage = f"{prefix}{place.parts[place.position].name} {place.round.stage}"
         steady = not (self.driver.journal.replaying or executable.is_compiling())
-        self._progress.update(stage, max(ledger.correct.sum() - falling, 0) / len(ledger), done, left, steady)
+        robust = max(ledger.correct.sum() - falling, 0) / len(ledger)
+        self._progress.update(stage, robust, done, left, steady)
+        self._progress.call_back(ledger.threat.eps, robust, done, over)
 
     def _keep_earlier_witnesses(self, step: Step, attack: str, current: Ledger) -> None:
         kept = earlier.keep_witnesses(self.driver, step, attack, self.ledger, self.witness_distances)

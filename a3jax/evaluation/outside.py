@@ -7,13 +7,13 @@ import numpy as np
 
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
-from a3jax.core.threat import Threat, make_threat
+from a3jax.core.threat import Threat
+from a3jax.engine.judge import admit
 from a3jax.evaluation.checks.findings import are_probabilities
 from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import AttackShare, Report, format_eps
+from a3jax.evaluation.reports.report import OUTSIDE, AttackShare, Report, format_eps
 from a3jax.evaluation.verify import own_model, verify
 
-PREFIX = "outside:"
 OUTCOMES = {
     "new": "broke an image that was robust",
     "closer": "hold at a smaller radius than the run's own witness",
@@ -52,18 +52,14 @@ class Merge:
         return "\n".join([heading, *lines, f"The best known robust accuracy {change}."])
 
 
-def outside_shares(report: Report) -> list[AttackShare]:
-    return [share for share in report.shares if share.name.startswith(PREFIX)]
-
-
 def with_outside(report: Report, model: Model, adversarial: Any, name: str, indices: Any = None) -> Merge:
     """`report` with every valid witness in `adversarial` added. It changes nothing that it is given."""
     _refuse_unfit(report, name)
     points, indices = _aligned(report, adversarial, indices)
     traced = own_model(report, model, "nothing was merged")
-    threat, goal = make_threat(report.norm, report.eps), report.restrictions.goal(report.labels)
+    threat, goal = report.threat(), report.restrictions.goal(report.labels)
     outcomes = np.full(len(points), "", object)
-    draft = _Draft(report, PREFIX + name)
+    draft = _Draft(report, OUTSIDE + name)
     for start in range(0, len(points), _CHUNK):
         rows = np.arange(start, min(start + _CHUNK, len(points)))
         ids = indices[rows]
@@ -72,10 +68,11 @@ def with_outside(report: Report, model: Model, adversarial: Any, name: str, indi
         if not (inside := outcomes[rows] == "").any():
             continue
         rows, ids, settled, clean = rows[inside], ids[inside], settled[inside], clean[inside]
-        verdict = traced.verdict(settled, goal[ids])
+        settled, admissible, verdict = admit(traced, threat, settled, clean, goal[ids])
         distances = threat.distances(settled, clean)
         margins = verdict.margins(goal[ids], are_probabilities(verdict.outputs))
-        for i, row in enumerate(rows):
+        outcomes[rows[~admissible]] = "outside-ball"
+        for i, row in zip(np.flatnonzero(admissible), rows[admissible], strict=True):
             outcomes[row] = draft.outcome(ids[i], distances[i], bool(verdict.correct[i]))
             if outcomes[row] in ("new", "closer"):
                 draft.add(ids[i], settled[i], distances[i], verdict.predictions[i], margins[i])
@@ -117,7 +114,9 @@ def _aligned(report: Report, adversarial: Any, indices: Any) -> tuple[np.ndarray
     if points.dtype != np.uint8 and points.dtype.kind != "f":
         raise InputError(f"The adversarial images are {points.dtype}. Pass floats in [0, 1], or uint8.")
     shape = report.adversarial.shape[1:]
-    layouts = [points, *([points.transpose(0, 2, 3, 1)] if points.ndim == 4 else [])]
+    layouts = (
+        [points, np.moveaxis(points, 1, -1), np.moveaxis(points, -1, 1)] if points.ndim == 4 else [points]
+    )
     # Greyscale images come with or without a channel axis.
     fitting = [x for x in layouts if _without_ones(x.shape[1:]) == _without_ones(shape)]
     if not fitting or not len(points):
@@ -146,7 +145,7 @@ def _without_ones(shape: tuple[int, ...]) -> list[int]:
 
 
 def _settle(threat: Threat, points: np.ndarray, clean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The points in float32 with rounding undone, and why each is unfit, or ""."""
+    """The points in float32 and why each is plainly unfit, or ""."""
     scale = np.float32(255 if points.dtype == np.uint8 else 1)
     with np.errstate(over="ignore"):
         points = points.astype(np.float32).reshape(clean.shape) / scale
@@ -154,8 +153,7 @@ def _settle(threat: Threat, points: np.ndarray, clean: np.ndarray) -> tuple[np.n
     points[~in_box] = clean[~in_box]
     points = points.clip(0, 1)
     near = threat.distances(points, clean) <= threat.eps * (1 + _RELATIVE_ROUNDING) + _ROUNDING
-    points[near] = threat.pull_inside(points[near], clean[near])
-    return points, np.select([~in_box, ~threat.admits(points, clean)], ["outside-box", "outside-ball"], "")
+    return points, np.select([~in_box, ~near], ["outside-box", "outside-ball"], "")
 
 
 class _Draft:
@@ -167,7 +165,7 @@ class _Draft:
         self._distances = report.witness_distance.copy()
         self._predictions = report.adversarial_predictions.copy()
         self._margins = report.best_margin.copy()
-        self._threats = [make_threat(report.norm, eps) for eps in report.radii]
+        self._threats = [report.threat(eps) for eps in report.radii]
 
     def outcome(self, image: int, distance: float, correct: bool) -> str:
         if correct:

@@ -1,0 +1,182 @@
+"""What a run ran, as data. Two runs are the same one if their descriptions have no differences."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+from a3jax import attacks, kernels
+from a3jax.attacks.minimal import Minimal
+from a3jax.core.settings import BY_USER, CLASS, as_data, as_text, digest_of
+from a3jax.evaluation.reports.model_identity import ModelIdentity
+
+_OWN_CLASSES = {
+    cls.__name__: cls
+    for cls in (Minimal, *vars(attacks).values(), *vars(kernels).values())
+    if isinstance(cls, type) and dataclasses.is_dataclass(cls)
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreatDescription:
+    """Where the attack could go. The last three are hashes, and are empty in a standard run.
+
+    Attributes:
+        radii: From the smallest.
+        code: Of a user's own norm, whose name says nothing of what it computes.
+    """
+
+    norm: str
+    radii: tuple[float, ...]
+    code: str = ""
+    bounds: str = ""
+    mask: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackDescription:
+    """One attack of a run.
+
+    Attributes:
+        version: The attack's `revision`, which rises whenever the same settings come to search differently.
+        settings: The attack's fields, and those of its kernels, with each one's name under "class".
+        code: A hash of the user's own attack classes, kernels and losses in it, or empty if it has none.
+    """
+
+    name: str
+    version: int
+    settings: dict[str, Any]
+    code: str = ""
+
+    @classmethod
+    def of(cls, attack: attacks.Attack, settings: dict[str, Any] | None = None, code: str = "") -> Self:
+        return cls(attack.name, attack.revision, settings or as_data(attack), code)
+
+    @property
+    def earlier_version(self) -> str:
+        """What follows the attack's name wherever it is shown, if a3jax's own has moved on since."""
+        today = None if BY_USER in self.settings else _OWN_CLASSES.get(self.settings.get(CLASS, ""))
+        return "" if getattr(today, "revision", self.version) == self.version else f" version {self.version}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """All that decides a run's result. The hardware, the batch size and the images' layout do not.
+
+    Attributes:
+        model: The hashes and predictions by which the model is known.
+        data: A SHA-256 of the labels, and of the images with their channels last.
+        threat: The `norm` and `radii`, and hashes of any `bounds` and `mask`.
+        goal: What counts as a break. It is empty for any wrong class, or has a hash of the `targets`.
+        attacks: For each in turn, its `name`, `version` and `settings`.
+        surrogate: The model whose gradients led the search, or None.
+        seed: The seed of the random draws.
+        precision: The one that was asked for.
+        image_shape: How each image was laid out. It is not compared.
+    """
+
+    model: ModelIdentity
+    data: str
+    threat: ThreatDescription
+    goal: dict[str, Any]
+    attacks: tuple[AttackDescription, ...]
+    surrogate: ModelIdentity | None
+    seed: int
+    precision: str
+    image_shape: tuple[int, ...]
+
+    @property
+    def attack_name(self) -> str:
+        return ",".join(attack.name for attack in self.attacks)
+
+    @property
+    def attack_settings(self) -> str:
+        return ", ".join(as_text(attack.settings) for attack in self.attacks)
+
+    @property
+    def attack_key(self) -> str:
+        """It is equal for runs whose attacks have the same names, versions, settings and code."""
+        return digest_of([dataclasses.asdict(attack) for attack in self.attacks])
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """How the run departs from a standard one, as text for each way in which it does."""
+        surrogate = self.surrogate.fingerprint if self.surrogate else ""
+        given = {"bounds": self.threat.bounds, "mask": self.threat.mask, **self.goal, "surrogate": surrogate}
+        return {name: str(value) for name, value in given.items() if value != ""}
+
+    def has_model_of(self, other: Self) -> bool:
+        if self.data != other.data:  # so nothing that the models output can be compared
+            return self.model.fingerprint == other.model.fingerprint
+        return self.model.matches(other.model)
+
+    def differences(self, other: Self, where: str = "now") -> dict[str, str]:
+        """A phrase for each aspect in which the runs differ. It calls this one "there", the other `where`."""
+
+        def contrast(aspect: str, ours: Any, theirs: Any) -> Iterator[tuple[str, str]]:
+            if ours != theirs:
+                yield aspect, f"{aspect} ({ours} there, {theirs} {where})"
+
+        ours, theirs = self.threat, other.threat
+        found = dict(contrast("norm", ours.norm, theirs.norm))
+        if not found and ours.code != theirs.code:
+            found["norm code"] = f"the code of the norm {ours.norm}"
+        radii = dict(contrast("eps", ours.radii[-1], theirs.radii[-1]))
+        found |= radii or dict(contrast("radii", list(ours.radii), list(theirs.radii)))
+        for name in self.conditions | other.conditions:
+            if self.conditions.get(name) != other.conditions.get(name):
+                found[name] = f"the {name}"
+        if self.surrogate and other.surrogate and self.surrogate.matches(other.surrogate):
+            found.pop("surrogate", None)
+
+        found |= contrast("attack", self.attack_name, other.attack_name)
+        for a, b in () if "attack" in found else zip(self.attacks, other.attacks, strict=False):
+            if a.version != b.version:
+                found["version"] = f"the version of {a.name} ({a.version} there, {b.version} {where})"
+            if digest_of(a.settings) != digest_of(b.settings):
+                found |= contrast("attack_settings", as_text(a.settings), as_text(b.settings))
+            elif a.code != b.code:
+                found["attack code"] = (
+                    f"attack_settings (your own code in {a.name}, or a value that it reads)"
+                )
+        found |= contrast("seed", self.seed, other.seed)
+        found |= contrast("precision", self.precision, other.precision)
+        if not self.has_model_of(other):
+            found["model"] = "the model or its weights"
+        if self.data != other.data:
+            found["data"] = "the data"
+        return found
+
+    def as_json(self) -> dict[str, Any]:
+        """All but the model's predictions, which are arrays."""
+        data = dataclasses.asdict(dataclasses.replace(self, model=self.model.with_predictions(None)))
+        for model in filter(None, (data["model"], data["surrogate"])):
+            del model["predictions"]
+        return data
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        read = {
+            "model": ModelIdentity(**data["model"]),
+            "threat": ThreatDescription(**data["threat"] | {"radii": tuple(data["threat"]["radii"])}),
+            "attacks": tuple(
+                AttackDescription(**attack | {"settings": with_defaults(attack["settings"])})
+                for attack in data["attacks"]
+            ),
+            "surrogate": data["surrogate"] and ModelIdentity(**data["surrogate"]),
+            "image_shape": tuple(data["image_shape"]),
+        }
+        return cls(**data | read)
+
+
+def with_defaults(settings: Any) -> Any:
+    """Saved settings, with the default of each field that a3jax's own classes have gained since."""
+    if isinstance(settings, list):
+        return list(map(with_defaults, settings))
+    if not isinstance(settings, dict):
+        return settings
+    completed = {name: with_defaults(value) for name, value in settings.items()}
+    if BY_USER not in settings and (cls := _OWN_CLASSES.get(settings.get(CLASS, ""))):
+        for field in dataclasses.fields(cls):
+            if field.default is not dataclasses.MISSING:
+                completed.setdefault(field.name, as_data(field.default))
+    return completed

@@ -1,0 +1,165 @@
+"""Compares a run with those of the other hosts, and with the one that its folder holds."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from a3jax.core.bounds import limits
+from a3jax.core.errors import InputError
+from a3jax.core.images import laid_out
+from a3jax.engine import archive, batches, journal
+from a3jax.engine.cost import Meter
+from a3jax.engine.hosts import Hosts
+from a3jax.evaluation.inputs.request import Request
+from a3jax.evaluation.reports import old_formats, storage
+from a3jax.evaluation.reports.description import Description
+from a3jax.evaluation.reports.model_identity import Predictions
+from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.running.describe import describe
+from a3jax.output.folders import Folder
+from a3jax.version import __version__
+
+_OWN_CODE = ("norm code", "attack code", "attack_settings")
+_MAY_STILL_RESUME = {"model", "version", "precision", *_OWN_CODE}
+
+
+class Saved(NamedTuple):
+    """What a folder holds, and how that differs from the run that is wanted.
+
+    Attributes:
+        report: If the run has finished.
+        replays: Whether a stopped run's steps still stand. If not, only its witnesses do.
+    """
+
+    differences: dict[str, str]
+    report: Report | None = None
+    replays: bool = False
+
+
+class WantedRun:
+    """A request, and its description."""
+
+    def __init__(self, request: Request, hosts: Hosts) -> None:
+        self.request, self.hosts, self.description = request, hosts, describe(request)
+
+    def agree(self, saves: bool) -> None:
+        """Refuses hosts that were given different things."""
+        circumstances = {
+            "batch_size": self.request.batch_size,
+            "the layout of the images": self.description.image_shape,
+            "the number of devices": len(self.request.model.devices),
+            "having an output folder": saves,
+            "the version of a3jax": __version__,
+        }
+        message = archive.from_json([self.description.as_json(), circumstances])
+        (first, usual), *others = (
+            archive.to_json(host["run"]) for host in self.hosts.gather({"run": message})
+        )
+        for host, (other, own) in enumerate(others, 1):
+            found = [
+                *Description.from_json(other).differences(Description.from_json(first), "on host 0").values()
+            ]
+            found += [f"{k} ({own[k]} there, {usual[k]} on host 0)" for k in own if own[k] != usual[k]]
+            if found:
+                raise InputError(
+                    f"Host {host} differs from host 0 in {', '.join(found)}. Every host must make the same "
+                    "call, with all the images. For a separate evaluation on each, pass all_hosts=False."
+                )
+
+    def compare(self, folder: Folder) -> Saved | None:
+        """None if the folder holds no run. It changes nothing."""
+        report = storage.load_report(folder) if storage.holds_report(folder) else None
+        progress = None if report and not report.partial else journal.saved_run(folder)
+        if progress is not None:
+            there, is_old = self._of_progress(progress), progress.format_version < journal.FORMAT_VERSION
+        elif report is not None:
+            there, is_old = report.description, False
+        else:
+            return None
+        differences = self._differences(there)
+        if report is not None and progress is None and self.request.precision in ("auto", report.precision):
+            differences.pop("precision", None)
+        if report is not None and not report.partial:
+            return Saved(differences, report)
+
+        # Witnesses are judged again if the steps are not replayed, so whichever search found them will do.
+        outdated = differences.pop("version", None)
+        if is_old and any([self.description.threat.code, *(a.code for a in self.description.attacks)]):
+            for aspect in _OWN_CODE:  # which was hashed in another way
+                differences.pop(aspect, None)
+        same_layout = there.image_shape == self.description.image_shape
+        return Saved(differences, replays=same_layout and not (is_old or outdated))
+
+    def resume(self, folder: Folder) -> Report | None:
+        """The folder's report if this same evaluation has ended there. Another's work is never replaced."""
+        if (saved := self.compare(folder)) is None:
+            return None
+        if saved.differences:
+            raise InputError(
+                f"{folder} holds the {'report' if storage.holds_report(folder) else 'saved progress'} of "
+                f"another evaluation, which differs in {', '.join(saved.differences.values())}. "
+                "Choose another folder, or delete that one."
+            )
+        if saved.report is None and not saved.replays:
+            journal.set_aside(folder, 0)
+        return saved.report
+
+    def in_own_layout(self, report: Report) -> Report:
+        """A saved report of this run, with its images laid out as the request's are."""
+        shape, conditions = self.description.image_shape, self.request.conditions
+        if report.adversarial.shape[1:] == shape:
+            return report
+        arrays: dict[str, Any] = {
+            n: laid_out(getattr(report, n), shape) for n in ("adversarial", "originals")
+        }
+        return dataclasses.replace(report, **arrays, bounds=limits(conditions.bounds), mask=conditions.mask)
+
+    def _differences(self, there: Description) -> dict[str, str]:
+        """The pass over the whole set is made only where nothing cheaper decides."""
+        here = self.description
+        differences = there.differences(here)
+        settled = here.model.is_surely(there.model) or not differences.keys() <= _MAY_STILL_RESUME
+        if settled or not there.model.predictions:
+            return differences
+        model = here.model.with_predictions(self._predictions)
+        return there.differences(dataclasses.replace(here, model=model))
+
+    @functools.cached_property
+    def _predictions(self) -> Predictions:
+        request, parts = self.request, []
+        for chunk in request.images.chunks():
+            meter = Meter(("identity", chunk.start))
+            parts.append(request.model.verdict(request.images[chunk], request.labels[chunk], meter)._asdict())
+            self.hosts.pulse()
+        return self._as_predictions(batches.join(parts))
+
+    def _as_predictions(self, clean: archive.Arrays) -> Predictions:
+        randomised = self.description.model.randomised
+        return Predictions.of(clean["outputs"], clean["predictions"], clean["correct"], randomised)
+
+    def _of_progress(self, progress: journal.SavedRun) -> Description:
+        request = self.request
+        if progress.format_version < journal.FORMAT_VERSION:
+            settings = (
+                {"stochastic": self.description.model.randomised} if progress.format_version == 1 else {}
+            )
+            saved = old_formats.description(
+                settings | progress.settings, progress.format_version, self.description.image_shape
+            )
+            saved = old_formats.without_layout(
+                saved, request.images.__getitem__, request.labels, request.conditions
+            )
+        else:
+            saved = Description.from_json(progress.settings)
+        if not progress.clean_pass:
+            return saved
+        clean = batches.join(
+            [
+                {n: part[n] for n in ("ids", "outputs", "predictions", "correct")}
+                for part in progress.clean_pass
+            ]
+        )
+        predictions = self._as_predictions(batches.take(clean, np.argsort(clean["ids"])))
+        return dataclasses.replace(saved, model=saved.model.with_predictions(predictions))
