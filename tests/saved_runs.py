@@ -38,7 +38,7 @@ def changed(report, **fields):
     if "attack" in fields:
         fields["attacks"] = (dataclasses.replace(run.attacks[0], name=fields.pop("attack")),)
     if "model_fingerprint" in fields:
-        fields["model"] = ModelIdentity(fields.pop("model_fingerprint"), has_callbacks=False)
+        fields["model"] = ModelIdentity(fields.pop("model_fingerprint"), is_opaque=False)
     if "data_fingerprint" in fields:
         fields["data"] = fields.pop("data_fingerprint")
     threat = dataclasses.replace(run.threat, **taken("norm", "radii", "code"))

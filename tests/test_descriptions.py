@@ -1,6 +1,7 @@
 """What makes two runs the same one. Other hardware is acted out with another batch size."""
 
 import contextlib
+import dataclasses
 import types
 
 import jax
@@ -11,7 +12,10 @@ import pytest
 import a3jax
 from a3jax import InputError, attacks, publish
 from a3jax.core.settings import as_data
+from a3jax.engine import platform
 from a3jax.engine.model import TracedModel
+from a3jax.engine.verdict import Verdict
+from a3jax.evaluation.reports.model_identity import Predictions
 from a3jax.evaluation.running.code_digest import code_digest
 from tests.linear import QUICK, Linear, apply
 from tests.test_resume import assert_keeps, crash_at_step, saved_witnesses
@@ -23,15 +27,9 @@ BLIND = attacks.Restarts("corner", a3jax.kernels.RandomCorner())
 @contextlib.contextmanager
 def elsewhere(jax_version=None):
     """The program has another hash, and its outputs are rounded differently."""
-    outputs, trace = TracedModel.outputs, TracedModel._trace_for_verdict
-
-    def trace_at_another_size(model):
-        model.verdict_size = 12
-        return trace(model)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TracedModel, "_trace_for_verdict", trace_at_another_size)
-        patch.setattr(TracedModel, "outputs", lambda *a, **k: outputs(*a, **k) * np.float32(1 + 2e-6))
+    outputs, other = TracedModel._authority, dataclasses.replace(platform.CPU, verdict_batch=12)
+    with pytest.MonkeyPatch.context() as patch, platform.acting_as(other):
+        patch.setattr(TracedModel, "_authority", lambda *a, **k: outputs(*a, **k) * np.float32(1 + 2e-6))
         patch.setattr(jax, "__version__", jax_version or jax.__version__)
         yield
 
@@ -69,6 +67,19 @@ def test_a_run_resumes_on_other_hardware_and_another_jax_but_not_with_another_mo
     np.testing.assert_array_equal(resumed.adversarial, unbroken.adversarial)
     assert linear.evaluate(attack=QUICK, out_dir=tmp_path).seconds == resumed.seconds
     assert rows(unbroken, a3jax.load_report(tmp_path)) == 1
+
+
+def test_predictions_from_a_rough_pass_agree_within_its_doubt_and_no_further():
+    def predictions(shift, doubt):
+        outputs = np.float32([[3, 1, 0], [2, 2.001, -5]]) + np.float32([shift, 0, 0])
+        return Predictions.of(Verdict(outputs, outputs.argmax(1), np.ones(2), doubt), randomised=False)
+
+    exact = predictions(0, 0)
+    assert [exact.agree(predictions(0.01, doubt), False) for doubt in (0.02, 0.005, 0)] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_threshold_that_no_clean_image_reaches_makes_another_model_on_any_hardware(linear, tmp_path):

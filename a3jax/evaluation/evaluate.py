@@ -60,7 +60,8 @@ def evaluate(
         budget: The most gradients that "a3-plus" may take for each image given, or "quick" for 20 at
             each radius. By default it stops when images stop falling.
         precision: With "auto", an accelerator searches in the fastest precision that the model tolerates.
-            "float32" turns that off. The verdict on every witness is in float32 either way.
+            "float32" turns that off, and the faster pass that gives the verdicts which are not close. The
+            last word is always that of the PyTorch module itself, or else of the model in float32.
         bounds: The range of the inputs, as two numbers or two arrays that broadcast to one image. Either
             may be infinite. With (0, 255), uint8 images are taken as they are.
         mask: Booleans that broadcast to `images`. Only the pixels that are True may change.

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from a3jax.adapters import is_pytorch
 from a3jax.attacks.registry import AttackChoice
-from a3jax.core.classifier import Model, is_torch_module
+from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.images import Images, read_labels
 from a3jax.core.threat import make_threat
@@ -127,9 +128,10 @@ def benchmark(
         data = load_dataset(
             dataset, n_examples, data_dir=data_dir, preprocessing=preprocessing, image_list=image_list
         )
-        if is_torch_module(model):  # the data sets that we load have channels last
+        *sides, channels = data[0].shape[1:]  # the data sets that we load have channels last
+        if is_pytorch(model, (channels, *sides)):
             model = from_torch(model, data[0].shape[1:])
-    elif is_torch_module(model) and threat_model == CORRUPTED:
+    elif threat_model == CORRUPTED and is_pytorch(model, np.shape(data[0][:1])[1:]):
         raise InputError(
             "The corrupted sets have channels last. Leave out data, or pass a3jax.from_torch(module, "
             "(H, W, C)) and NHWC data."

@@ -151,7 +151,7 @@ def read(given: Arguments) -> Request:
     if is_users(threats[0]):
         check_threat(threats[0], images.shape[1:])
 
-    model = admit(given.model, images, labels, seed)
+    model = admit(given.model, images, labels, seed, exact=given.precision == "float32")
     check_target_range(targets, model.classes)
     surrogate = None if given.surrogate is None else admit_surrogate(given.surrogate, model, images)
     if minimises:

@@ -21,6 +21,7 @@ from a3jax.core.images import Images, laid_out
 from a3jax.core.settings import array_bytes
 from a3jax.engine.cost import Passes
 from a3jax.engine.model import FIXED_KEY, VERDICT_DRAWS, TracedModel
+from a3jax.engine.verdict import Verdict
 from a3jax.transforms import jaxprs
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.version import __version__
@@ -38,8 +39,8 @@ class Predictions(NamedTuple):
     """What a model makes of a whole test set.
 
     Attributes:
-        scores: For each image, its two highest outputs, or a randomised model's share of correct draws.
-            Reports in formats 1 and 2 have none.
+        scores: For each image, its two highest outputs and how far a rough pass may have moved them. For a
+            randomised model, its share of correct draws. Reports in formats 1 and 2 have none.
     """
 
     classes: np.ndarray
@@ -47,21 +48,27 @@ class Predictions(NamedTuple):
     accuracy: float
 
     @classmethod
-    def of(cls, outputs: np.ndarray, classes: np.ndarray, correct: np.ndarray, randomised: bool) -> Self:
-        scores = correct[:, None] if randomised else np.partition(np.nan_to_num(outputs), -2)[:, :-3:-1]
-        return cls(classes, scores.astype(np.float32), float(correct.mean()))
+    def of(cls, clean: Verdict, randomised: bool) -> Self:
+        leading = np.partition(np.nan_to_num(clean.outputs), -2)[:, :-3:-1]
+        scores = np.column_stack([leading, np.broadcast_to(clean.doubt, len(leading))])
+        scores = clean.correct[:, None] if randomised else scores
+        return cls(clean.predictions, scores.astype(np.float32), float(clean.correct.mean()))
 
     def agree(self, other: Self, randomised: bool) -> bool:
         tables = [table.astype(float) for table in (self.scores, other.scores) if table is not None]
-        if self.classes.shape != other.classes.shape or len({table.shape for table in tables}) > 1:
+        shape = (len(self.classes), 1 if randomised else 3)
+        if self.classes.shape != other.classes.shape or any(table.shape != shape for table in tables):
             return False
         if randomised:
             alike = len(tables) < 2 or np.abs(tables[0] - tables[1]).max() <= _CHANCE
             return bool(alike and abs(self.accuracy - other.accuracy) <= _CHANCE / len(self.classes) ** 0.5)
         same = self.classes == other.classes
-        for table in tables:  # rounding may settle a tie either way
-            same |= table[:, 0] - table[:, -1] <= _OUTPUT_ROUNDING * _scale(table)[:, 0]
-        return bool(same.all()) and (len(tables) < 2 or _are_close(*tables, _OUTPUT_ROUNDING))
+        if not tables:
+            return bool(same.all())
+        first, second = tables[0][:, :2], tables[-1][:, :2]
+        allowed = _OUTPUT_ROUNDING * _scale(first) + sum(table[:, 2:] for table in tables)
+        is_tie = first[:, 0] - first[:, 1] <= allowed[:, 0]  # which rounding may settle either way
+        return bool((same | is_tie).all() and (np.abs(first - second) <= allowed).all())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +78,7 @@ class ModelIdentity:
     Attributes:
         fingerprint: A SHA-256 of the compiled program and the weights.
         hashes: By scope, those of the weights, of the operations and of the program.
-        has_callbacks: Whether part of the model is beyond the reach of the hashes.
+        is_opaque: Whether part of the model, such as a callback or a PyTorch module, is beyond the hashes.
         outputs: Some outputs on the first images, as they are and then with noise.
         gradient: Part of a gradient there. It is empty if the outputs settle the gradient.
         spread: The standard deviation of a randomised model's outputs there.
@@ -79,7 +86,7 @@ class ModelIdentity:
 
     fingerprint: str
     hashes: dict[str, str] = dataclasses.field(default_factory=dict)
-    has_callbacks: bool = True
+    is_opaque: bool = True
     randomised: bool = False
     outputs: list[list[float]] | None = None
     gradient: list[float] | None = None
@@ -94,7 +101,9 @@ class ModelIdentity:
         noisy = np.clip(clean + laid_out(noise, clean.shape[1:]), *limits(images.bounds)).astype(np.float32)
         draws = model.outputs(np.concatenate([clean, noisy]), same_key=True)
         outputs = _as_list(np.column_stack([draws[0, :, :_CLASSES], draws[0].max(axis=1)]))
-        gradient = _as_list(_gradient_sketch(model, noisy))
+        # A translation would have to be compiled for this alone.
+        is_translated = model.original is not None and model.original.is_translated
+        gradient = None if is_translated else _as_list(_gradient_sketch(model, noisy))
 
         whole, weights, scalars = hashlib.sha256(model.program.signature.encode()), set(), []
         for weight in model.weights:
@@ -113,12 +122,13 @@ class ModelIdentity:
             f"operations: {software}": _digest([*sorted(weights), *scalars, *_operations(model)]),
             f"program: {software}, {devices}, batches of {model.verdict_size}": whole.hexdigest(),
         }
-        if has_callbacks := bool(model.program.callbacks):
+        is_opaque = bool(model.program.callbacks) or model.original is not None
+        if model.program.callbacks:
             whole.update(json.dumps({"outputs": outputs, "gradient": gradient}).encode())
         if model.classifier.stochastic:  # its draws depend on the batch size and on the devices
             spread = float(np.sqrt(np.nan_to_num(draws, posinf=0, neginf=0).var(axis=0, dtype=float).mean()))
-            return cls(whole.hexdigest(), hashes, has_callbacks, randomised=True, spread=spread)
-        return cls(whole.hexdigest(), hashes, has_callbacks, outputs=outputs, gradient=gradient)
+            return cls(whole.hexdigest(), hashes, is_opaque, randomised=True, spread=spread)
+        return cls(whole.hexdigest(), hashes, is_opaque, outputs=outputs, gradient=gradient)
 
     @property
     def weights(self) -> str | None:
@@ -129,7 +139,7 @@ class ModelIdentity:
 
     def is_surely(self, other: Self) -> bool:
         """Whether the hashes alone show that the two are the same."""
-        return self.fingerprint == other.fingerprint and not (self.has_callbacks or other.has_callbacks)
+        return self.fingerprint == other.fingerprint and not (self.is_opaque or other.is_opaque)
 
     def matches(self, other: Self) -> bool:
         """Whether two identities that were taken on the same images are those of one model."""

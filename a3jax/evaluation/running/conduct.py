@@ -13,7 +13,7 @@ from a3jax.engine import journal
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
 from a3jax.evaluation.checks import fit
-from a3jax.evaluation.inputs.request import Arguments, read
+from a3jax.evaluation.inputs.request import Arguments, Request, read
 from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report
@@ -84,9 +84,15 @@ def conduct(
         with contextlib.nullcontext() if folder is None else interrupts.deferred():
             try:
                 run.attack(request.parts)
+                if _voids_verdicts(request, hosts, keeper):
+                    saved = journal.Journal(folder, wanted.description.as_json(), hosts)
+                    run = Run(request, display, hosts, saved, interrupts)
+                    run.attack(request.parts)
             except KeyboardInterrupt as stop:
+                if keeper is not None and request.model.has_unsafe_verdicts:
+                    journal.set_aside(keeper, 0)
                 # Until the replay ends, the folder knows more than the ledger.
-                if keeper is not None and not saved.replaying:
+                elif keeper is not None and not saved.replaying:
                     conclude(partial=True)
                     stop.add_note(f"{keeper} has a partial report, and the same command resumes the run.")
                 raise
@@ -94,6 +100,17 @@ def conduct(
             report = conclude(partial=False)
             hosts.gather({})  # so that no host goes on until the report is saved
     return report
+
+
+def _voids_verdicts(request: Request, hosts: Hosts, keeper: Folder | None) -> bool:
+    """Whether a trusted stand-in was caught out on any host. If so, all is to be judged again without it."""
+    if not any(host["void"] for host in hosts.gather({"void": request.model.has_unsafe_verdicts})):
+        return False
+    request.model.dismiss_stand_in()
+    if keeper is not None:
+        journal.set_aside(keeper, 0)
+    hosts.gather({})
+    return True
 
 
 def _finished(wanted: WantedRun, folder: Folder) -> Report | None:

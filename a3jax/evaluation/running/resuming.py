@@ -12,6 +12,7 @@ from a3jax.core.images import laid_out
 from a3jax.engine import archive, batches, journal
 from a3jax.engine.cost import Meter
 from a3jax.engine.hosts import Hosts
+from a3jax.engine.verdict import Verdict
 from a3jax.evaluation.inputs.request import Request
 from a3jax.evaluation.reports import old_formats, storage
 from a3jax.evaluation.reports.description import Description
@@ -89,6 +90,11 @@ class WantedRun:
         if is_old and any([self.description.threat.code, *(a.code for a in self.description.attacks)]):
             for aspect in _OWN_CODE:  # which was hashed in another way
                 differences.pop(aspect, None)
+        # An old run may share no hash with today's, and a randomised model's outputs can't stand in for one.
+        is_unsettled = is_old and there.model.randomised and differences.keys() == {"model"}
+        saved = there.model.predictions
+        if is_unsettled and saved and saved.agree(self._predictions, randomised=True):
+            del differences["model"]
         same_layout = there.image_shape == self.description.image_shape
         return Saved(differences, replays=same_layout and not (is_old or outdated))
 
@@ -131,13 +137,9 @@ class WantedRun:
         request, parts = self.request, []
         for chunk in request.images.chunks():
             meter = Meter(("identity", chunk.start))
-            parts.append(request.model.verdict(request.images[chunk], request.labels[chunk], meter)._asdict())
+            parts.append(request.model.verdict(request.images[chunk], request.labels[chunk], meter))
             self.hosts.pulse()
-        return self._as_predictions(batches.join(parts))
-
-    def _as_predictions(self, clean: archive.Arrays) -> Predictions:
-        randomised = self.description.model.randomised
-        return Predictions.of(clean["outputs"], clean["predictions"], clean["correct"], randomised)
+        return Predictions.of(batches.join(parts), self.description.model.randomised)
 
     def _of_progress(self, progress: journal.SavedRun) -> Description:
         request = self.request
@@ -155,11 +157,9 @@ class WantedRun:
             saved = Description.from_json(progress.settings)
         if not progress.clean_pass:
             return saved
-        clean = batches.join(
-            [
-                {n: part[n] for n in ("ids", "outputs", "predictions", "correct")}
-                for part in progress.clean_pass
-            ]
-        )
-        predictions = self._as_predictions(batches.take(clean, np.argsort(clean["ids"])))
+        # Formats 1 and 2 have no `doubt`.
+        names = [name for name in ("ids", *Verdict._fields) if name in progress.clean_pass[0]]
+        rows = batches.join([{name: part[name] for name in names} for part in progress.clean_pass])
+        clean = Verdict(**batches.take(rows, np.argsort(rows.pop("ids"))))
+        predictions = Predictions.of(clean, self.description.model.randomised)
         return dataclasses.replace(saved, model=saved.model.with_predictions(predictions))

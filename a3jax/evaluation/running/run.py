@@ -52,9 +52,9 @@ class Run:
         self._earlier_witnesses = 0
         self._costs: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
         self._progress.announce("compiling")
-        self._add(fit.check_images(request.model, self.images, request.labels))
         hosts, journal = hosts or Hosts(together=False), journal or Journal()
         self.driver = Driver(self._search_model(), self.images, hosts, journal, interrupts or Interrupts())
+        self._add(fit.check_images(request.model, self.images, request.labels))
 
         self._progress.announce("clean pass")
         self._clean = self._judge_all(CLEAN_PASS, self.images.__getitem__, owed=request.model.meter)
@@ -72,7 +72,7 @@ class Run:
                 "The model's last operations flatten its margins, so the search used the logits before them."
             )
         if model.precision is not Precision.FLOAT32:
-            notes.append(f"The search ran in {model.precision}, and every witness was judged in float32.")
+            notes.append(f"The search ran in {model.precision}.")
         if model.guide:
             notes.append("The gradients came from a surrogate model. Its own forward passes are not counted.")
         if rejected := self.ledger.rejected_points:
@@ -89,8 +89,7 @@ class Run:
 
     @property
     def predictions(self) -> Predictions:
-        clean, randomised = self._clean, self.request.model.classifier.stochastic
-        return Predictions.of(clean.outputs, clean.predictions, clean.correct, randomised)
+        return Predictions.of(self._clean, self.request.model.classifier.stochastic)
 
     @property
     def shares(self) -> list[AttackShare]:
