@@ -104,7 +104,10 @@ def test_a_classifier_has_its_librarys_logits_and_class_names(repository, name, 
     report = a3jax.load_report("run")
     assert report.clean_accuracy == 1 > report.robust_accuracy
     assert "at revision abc123" in "".join(report.notes)
-    assert main(["verify", "run"]) == 0
+    assert [main(["verify", "run"]), main(["verify", "run", *data])] == [0, 0]
+
+    a3jax.evaluate(model, images, logits.argmax(1), eps=0.3, attack="i-fgsm", out_dir="from-python")
+    assert main(["verify", "from-python"]) == 0
 
 
 def test_weights_may_come_in_shards(repository):
