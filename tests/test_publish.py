@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import io
+import itertools
 import os
 import re
 import shutil
@@ -21,7 +22,7 @@ from a3jax.cli.main import main
 from a3jax.core.images import Images
 from a3jax.data import load_npz
 from a3jax.evaluation.reports.report import AttackShare
-from a3jax.publish import charts, data_sets, scores
+from a3jax.publish import charts, curves, data_sets, scores
 from a3jax.publish.attack_names import attack_label, is_thorough, own_attacks
 from tests.linear import QUICK
 from tests.saved_runs import (
@@ -29,6 +30,7 @@ from tests.saved_runs import (
     MARKUP,
     Page,
     attacked_by,
+    changed,
     cifar10_run,
     linear_run,
     saved,
@@ -139,9 +141,56 @@ def test_accuracy_is_drawn_against_eps():
     assert charts.EPS not in charts.draw(with_outcomes([1]), ["0"])
 
 
-def test_a_page_for_many_classes(tmp_path):
-    page = page_of(varied(classes=60, labels=np.arange(60)), tmp_path, examples=0)
-    assert "from the least robust to the most" in page.text
+@pytest.mark.parametrize("count", [10, 20, 1000])
+def test_the_chart_of_classes_stays_readable(count):
+    labels = np.arange(2 * count) // 2
+    report = with_outcomes((labels % 2 == 0) | (labels >= count // 2), labels=labels, classes=count)
+    with charts._style():
+        figure = charts.draw(report, [f"a long name {c}" for c in range(count)])[charts.CLASSES]
+        figure.draw_without_rendering()
+    (axes,) = figure.axes
+    if count == 1000:
+        heights = axes.collections[1].get_paths()[0].vertices
+        assert len(heights) < 300
+        assert heights[heights[:, 1] > 99, 0].min() == 260  # a quarter have no robust image
+    elif count == 20:
+        boxes = [label.get_window_extent() for label in axes.get_yticklabels()]
+        assert not any(box.overlaps(other) for box, other in itertools.pairwise(boxes))
+        assert [label.get_text()[12:] for label in axes.get_yticklabels()[:5]] == list("13579")
+    else:
+        assert [bar.get_height() for bar in axes.containers[1]] == [100, 0, 100, 0, *[100] * 6]
+
+
+def test_several_runs_share_a_chart_for_each_norm(tmp_path, monkeypatch):
+    distances = np.array([0.05, 0.15, np.inf, np.inf])
+    curve = with_outcomes([0, 0, 1, 1], norm="L2", radii=[0.1, 0.2], witness_distance=distances)
+    given = [curve, with_distances([0.1, 0.3, 0.3, np.inf]), with_outcomes([1, 0], norm="patch", eps=3.0)]
+    drawn = charts.draw_together(curves.of_runs(given, ["_ours", "$base$", ""]))
+    (axes,) = (figure := drawn["accuracy_vs_eps_L2"]).axes
+    assert [line.get_ydata().tolist() for line in axes.lines] == [[100, 75, 50], [100, 75, 25]]
+    assert [text.get_text().split(",")[0] for text in figure.legends[0].texts] == ["_ours", r"\$base\$"]
+    assert "patch" in drawn["accuracy_vs_eps_patch"].axes[0].get_xlabel()
+
+    monkeypatch.chdir(tmp_path)
+    folders = [
+        saved(run, tmp_path / name) for run, name in ((curve, "a"), (changed(curve, partial=True), "b"))
+    ]
+    assert main(["report", *folders]) == 1
+    assert main(["report", folders[0], folders[0], "--name=one", f"--name={MARKUP}"]) == 0
+    page = Page(tmp_path / "report.html")
+    assert (len(page.all("svg")), page.all("script"), "one" in page.text) == (1, [], True)
+
+
+@pytest.mark.parametrize(
+    ("norm", "in_latex", "sentence"),
+    [("L0", r"$\ell_0$, $\epsilon = 3$", "number of pixels"), ("patch", "3 × 3 patch", "one square")],
+)
+def test_sparse_threats_are_put_in_words(norm, in_latex, sentence):
+    run = varied(norm=norm, eps=3.0)
+    text = publish.paper_text(run)
+    assert (in_latex in text.latex_row, sentence in text.methods) == (True, True)
+    assert f"{norm} eps=3," in str(run)
+    assert sentence not in publish.paper_text(changed(run, code="the user's own")).methods
 
 
 def test_the_page_loads_nothing_and_holds_no_path(tmp_path):
@@ -215,7 +264,7 @@ def test_names_stay_text_in_the_page(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and bibtex")
 def test_the_latex_compiles_with_every_citation_and_any_name(tmp_path):
-    name = r"[1]\undefined{x}} $a^b_c$ & 50% #1 ~ ^^5c <|> `Müller"
+    name = r"[1]\undefined{x}} $a^b_c$ & 50% #1 ~ ^^5c <|> `Müller ϵ 𝜖 Łękę 模型 ℓ₂ « 🙂" + ' "a"'
     custom = dataclasses.replace(attacks.pgd(), name=name)
     text = publish.paper_text(varied(norm="L1", **attacked_by(*attacks.ATTACKS, custom)), name)
     table = "\\begin{tabular}{llllll}a \\\\\n" + text.latex_row + "\n\\end{tabular}\n"
@@ -449,7 +498,7 @@ def test_the_manuals_examples_run(linear, tmp_path, monkeypatch, capsys):
     saved(cifar10_run(450, n=1000, model="b"), tmp_path / "runs/ours")
     (commands, *_), blocks = (re.findall(rf"```{kind}\n(.*?)```", manual, re.S) for kind in ("sh", "python"))
     code = "\n".join(blocks)
-    assert [main(line.split()[1:]) for line in commands.splitlines()] == [0, 0, 0, 0]
+    assert [main(line.split()[1:]) for line in commands.splitlines()] == [0] * 5
     printed = capsys.readouterr().out
     assert "B is the more robust" in printed
     assert "the first 1,000 of the 10,000 CIFAR-10 test images" in printed

@@ -106,6 +106,22 @@ def test_the_worst_case_over_norms():
         publish.table([runs[0], under(runs[1], surrogate="abc")], over_norms=True)
 
 
+def test_one_row_for_each_model_with_each_norm_and_their_union():
+    a = [run("1110"), run("0111", "odi"), run("1101", norm="L2", eps=1.0)]
+    b = [run("1110", model="b"), run("0111", model="b", norm="L2", eps=1.0), run("1111", model="c")]
+    table = publish.table([*a, *b], by_norm=True, spread="none")
+    assert table.attacks == ["Linf, eps = 0.1", "L2, eps = 1.0"]
+    assert cells(table) == [
+        ["a", "100.00", "50.00", "75.00", "25.00"],
+        ["b", "100.00", "75.00†", "75.00", "50.00†"],
+        ["c", "100.00", "100.00†", "–", "–"],
+    ]
+    assert table.records[0]["accuracy: Union"] == "25.00"
+    assert r"& $\ell_\infty$, $\epsilon = 0.1$ & $\ell_2$, $\epsilon = 1.0$ & Union \\" in table.latex
+    masked = publish.table([*a, under(a[0], mask=np.ones((1, 1), bool))], by_norm=True, spread="none")
+    assert [line[-3:] for line in cells(masked)] == [["50.00", "75.00", "25.00"], ["75.00", "–", "–"]]
+
+
 def test_curves_and_minimal_distances_count_at_each_radius():
     distances = np.array([0.05, 0.15, np.inf, np.inf])
     curve = run("0011", norm="L2", eps=0.2, radii=[0.1, 0.2], witness_distance=distances)
@@ -156,13 +172,13 @@ def test_names_stay_text(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles_with_booktabs_alone(tmp_path):
-    name = r"[1]\undefined{x}} $a^b_c$ & 50% #1 ~ ^^5c <|> (`Müller, β=6 λ Δ ≤ ∞)"
+    name = r"[1]\undefined{x}} $a^b_c$ & 50% #1 ~ ^^5c <|> (`Müller, β=6 λ Δ ≤ ∞ ϵ ą 模)" + '"'
     own = {"attack": name, "norm": name, "findings": [Finding(name, "")], "source": {"dataset": name}}
     odd = with_outcomes([1, 0], data_fingerprint="other", **own)
     runs = [run("1100"), run("0110", seed=1), run("1110", norm="L2"), run("1111", model="b")]
     runs += [under(odd, bounds=(-np.inf, np.arange(1, 6)))]
     publish.table(runs, tmp_path / "a.tex", names=[name] * 5, over_norms=True)
-    publish.table([odd], tmp_path / "b.tex")
+    publish.table([odd, *runs], tmp_path / "b.tex", by_norm=True)
     paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{a}\input{b}\end{document}"
     tables.write_text(tmp_path / "paper.tex", paper)
     command = ["pdflatex", "-draftmode", "-halt-on-error", "-no-shell-escape", "paper"]

@@ -47,6 +47,23 @@ def test_per_image_results(linear):
     assert (report.broken_at_forward[~broken] == -1).all()
 
 
+def test_records_and_a_callback_give_what_the_report_does(linear, capsys):
+    updates = []
+    report = linear.evaluate(attack=QUICK, progress=updates.append)
+    assert capsys.readouterr().err == ""
+    accuracies = [update.robust_accuracy for update in updates]
+    assert len(updates) >= QUICK.restarts
+    assert accuracies[-1] == min(accuracies) == linear.exact("Linf", report.eps).mean()
+    assert (updates[-1].eps, updates[-1].backward_passes) == (report.eps, report.backward_passes)
+    records = json.loads(json.dumps(report.records()))
+    assert [record["robust"] for record in records] == linear.exact("Linf", report.eps).tolist()
+    assert (records[9]["image"], records[9]["label"], records[9]["status"]) == (
+        9,
+        linear.labels[9],
+        "misclassified",
+    )
+
+
 def test_interval_and_printed_form(saved):
     report, _ = saved
     expected = stats.binomtest(report.robust_count, 60).proportion_ci(method="exact")

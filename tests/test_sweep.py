@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 import a3jax
-from a3jax import sweep
+from a3jax import publish, sweep
 from a3jax.cli import options, subjects
 from a3jax.cli.main import main
 from a3jax.engine.hosts import Hosts
+from a3jax.publish import curves
 from a3jax.subjects import Subject
 from a3jax.sweep import cells, sharing
 from tests.linear import QUICK, Linear
@@ -126,6 +127,13 @@ def test_one_sweep_takes_several_norms_with_bounds_and_a_mask_and_tells_of_a_spe
     table = read_table(tmp_path / "out")
     assert [(row["norm"], float(row["eps"]), int(row["robust_count"])) for row in table] == exact
     assert table[0]["conditions"] == "inputs in [-1, 2]; a mask that lets 66.7% of the input change"
+
+    both = (linear.worst_margins("Linf", 0.03, (-1, 2), mask) < 0) & (
+        linear.worst_margins("L2", 0.1, (-1, 2), mask) < 0
+    )
+    assert publish.table(["out"], by_norm=True).blocks[0].rows[0].worst_case.value == both.mean()
+    (curve,) = curves.of_runs(["out"], None)["Linf"]
+    assert (60 * curve.points[1]).round().tolist() == [54, exact[0][2], exact[1][2]]
 
     assert main(["sweep", *given.replace("0.01,0.03,L2:0.1", "0.03").split(), "--budget=1"]) == 0
     assert [row["cut_short"] for row in read_table(tmp_path / "out")] == ["False"] * 3 + ["True"]

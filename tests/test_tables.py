@@ -34,6 +34,8 @@ def test_markdown_keeps_its_columns():
         ("R&D_1 50% #2 $", r"R\&D\_1 50\% \#2 \$"),
         ("a^^5c~", r"a\textasciicircum{}\textasciicircum{}5c\textasciitilde{}"),
         ("[1]*", "{[}1{]}{*}"),
+        ('ϵ "é"', r"\ensuremath{\epsilon} \texttt{\char34}é\texttt{\char34}"),
+        ("ę模", r"{\ifdefined\Umathchar ę\else e\fi}{\ifdefined\Umathchar 模\else {[}U+6A21{]}\fi}"),
         ("a--b\n\nc", "a-{}-b c"),
     ],
 )

@@ -11,19 +11,23 @@ from a3jax.core.errors import InputError
 from a3jax.data.classes import read_classes
 from a3jax.evaluation.reports.storage import load_report
 from a3jax.output import tables
-from a3jax.publish import leaderboard, runs
+from a3jax.publish import charts, leaderboard, runs
 
 
-def report(values: flags.FlagValues, folder: str) -> None:
-    names = None if values.classes is None else list(read_classes(values.classes))
-    if values.charts:
-        for chart in publish.write_charts(folder, values.charts, class_names=names):
-            print(f"Wrote {chart}", file=sys.stderr)
-    page = publish.write_report(
-        folder, values.out, name=values.name, class_names=names, examples=values.examples
+def report(values: flags.FlagValues, *folders: str) -> None:
+    runs.name_each(folders, values.name)
+    given, is_one = (
+        (folders[0], charts.several(folders[0]) is None) if len(folders) == 1 else (folders, False)
     )
+    classes = None if values.classes is None else list(read_classes(values.classes))
+    name, naming = values.name and values.name[0], {"names": values.name, "class_names": classes}
+    if values.charts:
+        for chart in publish.write_charts(given, values.charts, **naming):
+            print(f"Wrote {chart}", file=sys.stderr)
+    page = publish.write_report(given, values.out, name=name, examples=values.examples, **naming)
     print(f"Wrote {page}", file=sys.stderr)
-    print(publish.paper_text(folder, values.name))
+    if is_one:
+        print(publish.paper_text(folders[0], name))
 
 
 def table(values: flags.FlagValues, *folders: str) -> None:
@@ -33,6 +37,7 @@ def table(values: flags.FlagValues, *folders: str) -> None:
         names=values.name,
         eps=_radii(values.eps),
         over_norms=values.over_norms,
+        by_norm=values.by_norm,
         spread=values.spread,
     )
     if values.out is None:
@@ -84,10 +89,14 @@ _NAMES = (flags.DEFINE_multi_string, None, "What to call the model of each DIR, 
 COMMANDS = {
     "report": Command(
         report,
-        "Write a run's HTML page, and print its table rows and methods.",
+        "Write a run's page, table rows and methods, or several runs' curves.",
         {
-            "out": (flags.DEFINE_string, None, "The .html file to write. By default DIR/report.html."),
-            "name": (flags.DEFINE_string, None, "What to call the model."),
+            "out": (
+                flags.DEFINE_string,
+                None,
+                "The .html file to write. By default report.html, in DIR if there is one.",
+            ),
+            "name": _NAMES,
             "charts": (flags.DEFINE_string, None, "A folder to save each chart in, as PDF and as SVG."),
             "classes": (
                 flags.DEFINE_string,
@@ -100,7 +109,7 @@ COMMANDS = {
                 "How many broken images to show. With 0, no image is in the page.",
             ),
         },
-        ("DIR",),
+        ("DIR...",),
     ),
     "table": Command(
         table,
@@ -114,6 +123,11 @@ COMMANDS = {
                 "Only these radii, as in 4/255,8/255, or one for each norm, as in Linf:8/255,L2:0.5.",
             ),
             "over_norms": (flags.DEFINE_boolean, False, "Add each image's worst case over the norms."),
+            "by_norm": (
+                flags.DEFINE_boolean,
+                False,
+                "One row for each model, with each norm and their union.",
+            ),
             "spread": (
                 flags.DEFINE_string,
                 "auto",

@@ -37,8 +37,15 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
     | {symbol: rf"\ensuremath{{\{name}}}" for symbol, name in _SYMBOLS.items()}
+    | {'"': r"\texttt{\char34}"}  # which LaTeX's usual fonts lack, and babel may make a command of
     # After the \\ that ends a row, these would be read as its options.
     | {"[": "{[}", "]": "{]}", "*": "{*}"}
+)
+# What else pdfLaTeX can set with no package, by trial.
+_IN_PDFLATEX = frozenset(
+    "¡¢£¤¥¦§¨©ª¬®¯°²³µ¶·¹º¼½¾¿ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖ×ØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõö÷øùúûüýÿĀāĂăĆćČčĎďĒēĖėĚěĞğ"
+    "ĪīİıĹĺĽľŁłŃńŇňŌōŐőŒœŔŕŘřŚśŞşŠšŢţŤťŪūŮůŰűŸŹźŻżŽžȘșȚț–—“”•…‰€™←↑→↓"
+    "\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
 )
 
 
@@ -100,7 +107,19 @@ def markdown_text(value: object) -> str:
 
 
 def latex_text(value: object) -> str:
-    return re.sub(r"-(?=-)", "-{}", one_line(value).translate(_LATEX))
+    text = re.sub(r"-(?=-)", "-{}", unicodedata.normalize("NFC", one_line(value)).translate(_LATEX))
+    return "".join(c if c.isascii() or c in _IN_PDFLATEX else _rare_in_latex(c) for c in text)
+
+
+def _rare_in_latex(character: str) -> str:
+    """pdfLaTeX would stop at it, so it gets the nearest that it has. XeLaTeX and LuaLaTeX get it as it is."""
+    if (usual := unicodedata.normalize("NFKC", character)) in _SYMBOLS:  # as for another form of epsilon
+        return usual.translate(_LATEX)
+    parts = [part for part in unicodedata.normalize("NFKD", character) if not unicodedata.combining(part)]
+    nearest = (
+        "".join(parts) if all(p.isascii() or p in _SYMBOLS for p in parts) else f"[U+{ord(character):04X}]"
+    )
+    return rf"{{\ifdefined\Umathchar {character}\else {nearest.translate(_LATEX)}\fi}}"
 
 
 def one_line(value: object) -> str:

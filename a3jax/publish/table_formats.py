@@ -15,6 +15,7 @@ from a3jax.publish.table_rows import Figure
 from a3jax.robustbench.entries import percent
 
 HEADINGS = _DATA, _THREAT, _MODEL, _CLEAN, _WORST = "Data", "Threat model", "Model", "Clean", "Worst case"
+_UNION = "Union"
 _MISSING = "–"
 _HEADING_WIDTH, _TITLE_WIDTH = 16, 64  # in characters, beyond which LaTeX gets a new line
 
@@ -29,7 +30,8 @@ class Row(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The rows for one set of images and one threat model. A worst case over norms has several `norms`."""
+    """The rows for one set of images and one threat model. A worst case over norms has several `norms`,
+    and a table by norm has none."""
 
     data: str
     n: int
@@ -39,10 +41,14 @@ class Block(NamedTuple):
 
     def balls(self, style: Style) -> str:
         each = [style.threat(norm, [eps]) for norm, eps in self.norms]
-        return each[0] if len(each) == 1 else f"Union of ({') and ('.join(each)})"
+        return "".join(each) if len(each) < 2 else f"Union of ({') and ('.join(each)})"
 
     def threat(self, style: Style) -> str:
-        return self.balls(style) + f", with {style.text(self.conditions)}" * bool(self.conditions)
+        return ", ".join(filter(None, [self.balls(style), style.text(self.with_conditions)]))
+
+    @property
+    def with_conditions(self) -> str:
+        return f"with {self.conditions}" if self.conditions else ""
 
     def title(self, style: Style) -> str:
         return f"{self.threat(style)}, on {style.text(self.data)}"
@@ -58,6 +64,7 @@ class Table:
         spread: "interval", "seeds" or "none".
         has_worst_case: Whether that column is shown, which it is if any row has several runs.
         notes: The sentences that explain and qualify the figures.
+        threats: In a table by norm, the norm and the radius of each column. Its worst case is their union.
     """
 
     attacks: list[str]
@@ -65,6 +72,7 @@ class Table:
     spread: str
     has_worst_case: bool
     notes: list[str]
+    threats: dict[str, tuple[str, float]] = dataclasses.field(default_factory=dict)
 
     def write(self, out: StrPath) -> None:
         """Writes LaTeX, Markdown or CSV, by the file's suffix."""
@@ -83,7 +91,7 @@ class Table:
     def latex(self) -> str:
         """A whole `table` environment. It needs booktabs, and with graphicx it shrinks to fit the line."""
         headings = [_MODEL, *self._figures(self.blocks[0].rows[0])]
-        first, last = 3, 2 + len(self.attacks)
+        first, last, title = 3, 2 + len(self.attacks), _THREAT if self.threats else "Attack"
         lines = [
             r"% Needs \usepackage{booktabs}. With \usepackage{graphicx}, a wide table shrinks to fit.",
             r"\begin{table}",
@@ -93,8 +101,8 @@ class Table:
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'c' * (len(headings) - 1)}}}",
             r"\toprule",
-            rf" & & \multicolumn{{{len(self.attacks)}}}{{c}}{{Attack}} \\ \cmidrule(lr){{{first}-{last}}}",
-            _latex_row([_latex_heading(heading) for heading in headings]),
+            rf" & & \multicolumn{{{len(self.attacks)}}}{{c}}{{{title}}} \\ \cmidrule(lr){{{first}-{last}}}",
+            _latex_row([self._latex_heading(heading) for heading in headings]),
             *(line for block in self.blocks for line in self._latex_block(block, len(headings))),
             r"\bottomrule",
             r"\end{tabular}}",
@@ -112,7 +120,7 @@ class Table:
                 for heading, figure in self._figures(row).items()
                 for part, value in self._numbers(figure, heading in self.attacks).items()
             }
-            | {"marks": self._marks(row), "notes": " ".join(self.notes)}
+            | {"marks": self.marks(row), "notes": " ".join(self.notes)}
             for block in self.blocks
             for row in block.rows
         ]
@@ -130,15 +138,15 @@ class Table:
     def _caption(self, style: Style) -> str:
         """It holds what all the rows share."""
         block = self.blocks[0]
-        data = f" on {style.text(block.data)}" * self._one_data
-        threat = f" ({block.threat(style)})" * (len(self.blocks) == 1)
+        data = f" on {style.text(block.data)}" if self._one_data else ""
+        threat = f" ({block.threat(style)})" if len(self.blocks) == 1 and block.threat(style) else ""
         return f"{style.text('Clean and robust accuracy (%)')}{data}{threat}."
 
     def _figures(self, row: Row) -> dict[str, Figure | None]:
-        worst = {_WORST: row.worst_case} if self.has_worst_case else {}
+        worst = {_UNION if self.threats else _WORST: row.worst_case} if self.has_worst_case else {}
         return {_CLEAN: row.clean, **{attack: row.attacks.get(attack) for attack in self.attacks}, **worst}
 
-    def _marks(self, row: Row) -> str:
+    def marks(self, row: Row) -> str:
         return "".join(sorted({mark for f in self._figures(row).values() if f for mark in f.mark}))
 
     def _spread(self, figure: Figure | None) -> str:
@@ -159,7 +167,11 @@ class Table:
     def _text_rows(self) -> Iterator[dict[str, str]]:
         for block in self.blocks:
             setting = {} if self._one_data else {_DATA: block.data}
-            setting |= {_THREAT: block.threat(PLAIN)} if len(self.blocks) > 1 else {}
+            setting |= (
+                {_THREAT: block.threat(PLAIN)}
+                if len(self.blocks) > 1 and any(b.threat(PLAIN) for b in self.blocks)
+                else {}
+            )
             for row in block.rows:
                 yield (
                     setting
@@ -170,13 +182,19 @@ class Table:
                     }
                 )
 
+    def _latex_heading(self, heading: str) -> str:
+        if heading not in self.threats:
+            return _latex_heading(heading)
+        norm, eps = self.threats[heading]
+        return LATEX.threat(norm, [eps])
+
     def _latex_block(self, block: Block, columns: int) -> Iterator[str]:
         yield r"\midrule"
         if len(self.blocks) > 1:
-            rest = f", with {block.conditions}" * bool(block.conditions)
-            rest += f", on {block.data}" * (not self._one_data)
             indent = "x" * len(block.balls(PLAIN))  # which stands in for the formula while lines are broken
-            for number, line in enumerate(_latex_lines(indent + rest, _TITLE_WIDTH)):
+            parts = [indent, block.with_conditions, "" if self._one_data else f"on {block.data}"]
+            title = ", ".join(filter(None, parts)) or "With no conditions"
+            for number, line in enumerate(_latex_lines(title, _TITLE_WIDTH)):
                 line = line if number else block.balls(LATEX) + line.removeprefix(indent)
                 yield rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{line}}}}} \\"
         for row in block.rows:

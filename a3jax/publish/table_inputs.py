@@ -81,6 +81,10 @@ def _opened(run: runs.RunOrFolder, name: str | None, in_sweep: str | None) -> Op
     return Opened(light, (name, in_sweep, *runs.known_names(run, report)))
 
 
+def is_sweep(run: runs.RunOrFolder) -> bool:
+    return not isinstance(run, Report) and _sweep_listing(runs.folder_of(run)) is not None
+
+
 def _sweep_listing(path: Folder) -> Folder | None:
     """A sweep's table says which cells count: its folder also keeps those of earlier weights and settings."""
     if path.suffix.lower() == ".csv" and path.is_file():

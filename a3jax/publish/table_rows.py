@@ -1,7 +1,8 @@
 """A table's rows: which outcomes belong in one cell, and the figures that they give."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -66,6 +67,17 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
+def told_apart(labels: Mapping[K, str], taken: Sequence[str] = ()) -> dict[K, str]:
+    """Different things that would have one label are numbered."""
+    counts, used, unique = collections.Counter([*taken, *labels.values()]), {*taken, *labels.values()}, {}
+    for key, label in labels.items():
+        if counts[label] > 1:
+            label = next(text for number in itertools.count(1) if (text := f"{label} #{number}") not in used)
+        used.add(label)
+        unique[key] = label
+    return unique
+
+
 def runs_of(outcomes: Iterable[Outcome]) -> list[Report]:
     return [report for outcome in outcomes for report in outcome.reports]
 
@@ -88,8 +100,19 @@ def worst_case(outcomes: Sequence[Outcome], incomplete: bool) -> Figure | None:
     """None for a randomised model, whose accuracy is a mean over draws that its report doesn't hold."""
     if any(report.stochastic for report in runs_of(outcomes)):
         return None
-    figure = _figure([float(_withstood_all(outcomes).mean())], outcomes)
-    return figure._replace(mark=figure.mark + INCOMPLETE) if incomplete else figure
+    return _figure([float(_withstood_all(outcomes).mean())], outcomes, incomplete)
+
+
+def lowest(outcomes: Sequence[Outcome], incomplete: bool) -> Figure:
+    """The worst case, or for a randomised model the lowest of its runs' accuracies."""
+    figure = _figure([min(outcome.accuracy for outcome in outcomes)], outcomes, incomplete)
+    return worst_case(outcomes, incomplete) or figure
+
+
+def effort(outcomes: Sequence[Outcome]) -> collections.Counter[tuple[Setting, str]]:
+    """How many seeds each attack had in each setting."""
+    tries = {(outcome.setting, outcome.attack, outcome.seed) for outcome in outcomes}
+    return collections.Counter((setting, attack) for setting, attack, _ in tries)
 
 
 def over_norms(outcomes: Sequence[Outcome], setting: Setting) -> Outcome | None:
@@ -111,11 +134,12 @@ def _withstood_all(outcomes: Sequence[Outcome]) -> np.ndarray:
     return np.logical_and.reduce(np.array([outcome.robust for outcome in outcomes]))
 
 
-def _figure(accuracies: list[float], outcomes: Sequence[Outcome]) -> Figure:
+def _figure(accuracies: list[float], outcomes: Sequence[Outcome], incomplete: bool = False) -> Figure:
     mean, reports = float(np.mean(accuracies)), runs_of(outcomes)
     marks = {
         FLAGGED: any(report.findings for report in reports),
         CUT_SHORT: any(report.cut_short for report in reports),
+        INCOMPLETE: incomplete,
     }
     return Figure(
         mean,

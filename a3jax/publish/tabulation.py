@@ -1,12 +1,11 @@
 """`table`: runs and sweeps as one table of models and attacks."""
 
-import collections
-import itertools
+import functools
 import math
 import numbers
+import operator
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,9 +18,18 @@ from a3jax.publish.attack_names import attack_key
 from a3jax.publish.runs import RunOrFolder, robust_images
 from a3jax.publish.table_formats import Block, Row, Table
 from a3jax.publish.table_inputs import Model, open_models
-from a3jax.publish.table_rows import CUT_SHORT, FLAGGED, INCOMPLETE, Ball, Outcome, Setting, grouped, runs_of
+from a3jax.publish.table_rows import (
+    CUT_SHORT,
+    FLAGGED,
+    INCOMPLETE,
+    Ball,
+    Outcome,
+    Setting,
+    grouped,
+    runs_of,
+    told_apart,
+)
 
-K = TypeVar("K", bound=Hashable)
 Radii = float | Sequence[float] | Mapping[str, float] | None
 
 SPREADS = ("auto", "interval", "seeds", "none")
@@ -35,6 +43,7 @@ def table(
     names: Sequence[str] | None = None,
     eps: Radii = None,
     over_norms: bool = False,
+    by_norm: bool = False,
     spread: str = "auto",
 ) -> Table:
     """Sets out robust accuracies with a row for each model and a column for each attack.
@@ -50,6 +59,8 @@ def table(
         eps: The radii to show, or a mapping from norms to one radius each. By default all are shown, and
             minimal distances are read at the radii of the other runs.
         over_norms: Whether to add rows in which an image must withstand every norm.
+        by_norm: Whether to give each model one row instead, with a column for each norm and radius, and one
+            for their union. Each figure is then a worst case over attacks and seeds.
         spread: "interval" for 95% intervals, "seeds" for the standard deviation over seeds, or "none".
             "auto" means "seeds" if any figure has several, and else "interval".
 
@@ -67,11 +78,24 @@ def table(
         raise InputError(f"There is no finished run to put in a table.{causes}")
 
     outcomes = list(_outcomes(models, wanted))
+    model_names = told_apart({number: model.name for number, model in enumerate(models)})
+    if by_norm:
+        result = _by_norm(outcomes, model_names, spread)
+    else:
+        result = _by_attack(outcomes, model_names, spread, over_norms)
+    result.notes.extend(_warnings(result, outcomes, model_names))
+    if left_out:
+        result.notes.append(f"Left out as unfinished: {_some(left_out)}.")
+    if out is not None:
+        result.write(out)
+    return result
+
+
+def _by_attack(outcomes: list[Outcome], names: dict[int, str], spread: str, over_norms: bool) -> Table:
     settings = grouped(outcomes, lambda outcome: outcome.setting)
     if over_norms:
         settings |= _unions(outcomes)
-    model_names = _told_apart({number: model.name for number, model in enumerate(models)})
-    blocks = _blocks(settings, model_names)
+    blocks = _blocks(settings, lambda setting, own: _rows(setting, own, names))
     attacks = list(dict.fromkeys(outcome.attack for outcome in outcomes))
     seeds = {figure.seeds for block in blocks for row in block.rows for figure in row.attacks.values()}
     if spread == "seeds" and max(seeds) == 1:
@@ -79,15 +103,37 @@ def table(
     if spread == "auto":
         spread = "seeds" if max(seeds) > 1 else "interval"
     has_worst_case = over_norms or max(seeds) > 1 or any(len(r.attacks) > 1 for b in blocks for r in b.rows)
-    notes = [
-        *_legend(spread, seeds, has_worst_case),
-        *_warnings(blocks, outcomes, model_names, has_worst_case),
-    ]
-    notes += [f"Left out as unfinished: {_some(left_out)}."] * bool(left_out)
-    result = Table(attacks, blocks, spread, has_worst_case, notes)
-    if out is not None:
-        result.write(out)
-    return result
+    return Table(attacks, blocks, spread, has_worst_case, list(_legend(spread, seeds, has_worst_case)))
+
+
+def _by_norm(outcomes: list[Outcome], names: dict[int, str], spread: str) -> Table:
+    if spread == "seeds":
+        raise InputError(
+            "In a table by norm, each figure is a worst case over seeds, and has no spread over them."
+        )
+    by_norm = grouped((outcome.setting.balls[0] for outcome in outcomes), lambda ball: ball[:2])
+    norms = told_apart({norm: norm[0] for norm in by_norm})
+    balls = {ball: (norms[norm], ball.eps) for norm, own in by_norm.items() for ball in sorted(own)}
+    columns = {ball: styles.PLAIN.threat(norm, [eps]) for ball, (norm, eps) in balls.items()}
+
+    def rows(_: Setting, alike: list[Outcome]) -> Iterator[Row]:
+        by_model = grouped(alike, lambda outcome: outcome.model)
+        most = functools.reduce(operator.or_, map(table_rows.effort, by_model.values()))
+        for model, own in by_model.items():
+            short = {setting.balls[0] for setting, _ in most - table_rows.effort(own)}
+            by_ball = grouped(own, lambda outcome: outcome.setting.balls[0])
+            cells = {columns[ball]: table_rows.lowest(same, ball in short) for ball, same in by_ball.items()}
+            union = table_rows.worst_case(own, bool(short)) if len(cells) == len(columns) else None
+            yield Row(names[model], table_rows.clean(own), cells, union)
+
+    blocks = _blocks(grouped(outcomes, lambda outcome: outcome.setting._replace(balls=())), rows)
+    attacks = styles.listed(list(dict.fromkeys(outcome.attack for outcome in outcomes)))
+    notes = [f"An image counts as robust only if it withstood every run of {attacks}."]
+    if has_union := len(by_norm) > 1:
+        notes.append("For the union, it must do so under every threat model.")
+    spread = "interval" if spread == "auto" else spread
+    threats = {columns[ball]: threat for ball, threat in balls.items()}
+    return Table(list(threats), blocks, spread, has_union, [*notes, *_legend(spread, {1}, False)], threats)
 
 
 def _wanted(eps: Radii) -> list[tuple[str | None, float]] | None:
@@ -153,7 +199,7 @@ def _columns(reports: list[Report]) -> dict[tuple[str, str, bool], str]:
         (label, settings, curve): label + " (curve)" * (curve and (label, settings, False) in attacks)
         for label, settings, curve in attacks
     }
-    return _told_apart(labels, table_formats.HEADINGS)
+    return told_apart(labels, table_formats.HEADINGS)
 
 
 def _unions(outcomes: list[Outcome]) -> dict[Setting, list[Outcome]]:
@@ -184,18 +230,20 @@ def _unions(outcomes: list[Outcome]) -> dict[Setting, list[Outcome]]:
     return unions
 
 
-def _blocks(settings: dict[Setting, list[Outcome]], names: dict[int, str]) -> list[Block]:
+def _blocks(
+    settings: dict[Setting, list[Outcome]], rows_of: Callable[[Setting, list[Outcome]], Iterable[Row]]
+) -> list[Block]:
     """In the order first given, but with the radii of one norm rising."""
     first = {setting: outcomes[0].reports[0] for setting, outcomes in settings.items()}
-    data = _told_apart({s.data: data_sets.identify(first[s]).phrase for s in first})
-    conditions = _told_apart({s.conditions: styles.listed(r.condition_phrases) for s, r in first.items()})
-    norms = _told_apart({(ball.norm, ball.code): ball.norm for setting in first for ball in setting.balls})
+    data = told_apart({s.data: data_sets.identify(first[s]).phrase for s in first})
+    conditions = told_apart({s.conditions: styles.listed(r.condition_phrases) for s, r in first.items()})
+    norms = told_apart({(ball.norm, ball.code): ball.norm for setting in first for ball in setting.balls})
     blocks = []
     for same_data in grouped(settings, lambda setting: setting.data).values():
         for alike in grouped(same_data, lambda s: (s.conditions, *(ball[:2] for ball in s.balls))).values():
             for setting in sorted(alike):
                 threats = tuple((norms[ball.norm, ball.code], ball.eps) for ball in setting.balls)
-                rows = _rows(setting, settings[setting], names)
+                rows = list(rows_of(setting, settings[setting]))
                 blocks.append(
                     Block(data[setting.data], first[setting].n, threats, conditions[setting.conditions], rows)
                 )
@@ -203,12 +251,8 @@ def _blocks(settings: dict[Setting, list[Outcome]], names: dict[int, str]) -> li
 
 
 def _rows(setting: Setting, outcomes: list[Outcome], names: dict[int, str]) -> list[Row]:
-    def effort(own: list[Outcome]) -> dict[tuple[Setting, str], int]:
-        cells = grouped(own, lambda outcome: (outcome.setting, outcome.attack))
-        return {key: len({outcome.seed for outcome in cell}) for key, cell in cells.items()}
-
     by_model = grouped(outcomes, lambda outcome: outcome.model)
-    efforts = {model: effort(own) for model, own in by_model.items()}
+    most = functools.reduce(operator.or_, map(table_rows.effort, by_model.values()))
     rows = []
     for model, own in by_model.items():
         shown = own
@@ -216,23 +260,10 @@ def _rows(setting: Setting, outcomes: list[Outcome], names: dict[int, str]) -> l
             tries = grouped(own, lambda outcome: (outcome.attack, outcome.seed)).values()
             shown = [union for same in tries if (union := table_rows.over_norms(same, setting))]
         cells = {attack: table_rows.cell(same) for attack, same in grouped(shown, lambda o: o.attack).items()}
-        incomplete = any(
-            efforts[model].get(key, 0) < n for other in efforts.values() for key, n in other.items()
-        )
+        incomplete = bool(most - table_rows.effort(own))
         worst = table_rows.worst_case(own, incomplete) if table_rows.covers(own, setting) else None
         rows.append(Row(names[model], table_rows.clean(own), cells, worst))
     return rows
-
-
-def _told_apart(labels: Mapping[K, str], taken: Sequence[str] = ()) -> dict[K, str]:
-    """Different things that would have one label are numbered."""
-    counts, used, unique = collections.Counter([*taken, *labels.values()]), {*taken, *labels.values()}, {}
-    for key, label in labels.items():
-        if counts[label] > 1:
-            label = next(text for number in itertools.count(1) if (text := f"{label} #{number}") not in used)
-        used.add(label)
-        unique[key] = label
-    return unique
 
 
 def _legend(spread: str, seeds: set[int], has_worst_case: bool) -> Iterator[str]:
@@ -247,11 +278,9 @@ def _legend(spread: str, seeds: set[int], has_worst_case: bool) -> Iterator[str]
         yield f"The worst case counts an image as robust only if it withstood {runs} of its row."
 
 
-def _warnings(
-    blocks: list[Block], outcomes: list[Outcome], names: dict[int, str], has_worst_case: bool
-) -> Iterator[str]:
-    rows = [row for block in blocks for row in block.rows]
-    if has_worst_case and any(row.worst_case and INCOMPLETE in row.worst_case.mark for row in rows):
+def _warnings(result: Table, outcomes: list[Outcome], names: dict[int, str]) -> Iterator[str]:
+    blocks, has_worst_case = result.blocks, result.has_worst_case
+    if any(INCOMPLETE in result.marks(row) for block in blocks for row in block.rows):
         yield f"{INCOMPLETE} marks a worst case over fewer attacks or seeds than another model had."
     if any(report.cut_short for report in runs_of(outcomes)):
         yield f"{CUT_SHORT} marks an attack that was cut short by its budget while images were still falling."
@@ -268,6 +297,7 @@ def _warnings(
         *names.values(),
         *(o.attack for o in outcomes),
         *(block.title(styles.PLAIN) for block in blocks),
+        *result.threats,
     ]
     if any(re.search(r" #\d+\b", label) for label in labels):
         yield "A number after # tells apart weights, images or settings that differ but have the same name."
