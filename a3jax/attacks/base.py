@@ -17,7 +17,7 @@ from a3jax.kernels.contract import check_kernel
 class Attack(abc.ABC):
     """The base class of attacks. An attack decides which searches to run on which images, and when.
 
-    Its `repr` goes into the report as its settings, so make a subclass a frozen dataclass with a `name`.
+    Its fields go into the report as its settings, so make a subclass a frozen dataclass with a `name`.
     Only `rounds` is required. It must plan from the ledger alone, and the same way each time.
     """
 

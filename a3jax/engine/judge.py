@@ -18,8 +18,6 @@ from a3jax.engine.search_model import SearchModel
 from a3jax.kernels.batch import Rows
 from a3jax.kernels.observation import Health, is_clear
 
-# A try that ends within this many of the search's errors of the boundary may really have crossed it.
-_DOUBT = 2
 _TELLING_DRAWS = 10
 
 
@@ -115,8 +113,8 @@ class Judge:
         results, places, ending = self._results, places[live], ending[live]
         was_rejected = results.rejected[places] > 0
         judged = self.needs_verdict(record, was_rejected)
-        # The search chose its best point by rough margins, and its last point may really be better.
-        doubtful = ending & (was_rejected | (self._is_close(record) & ~record.clearly_misclassified))
+        # The last pass is the more exact, so the last point may hold where a rough claim doesn't.
+        doubtful = ending & (was_rejected | ((record.misclassified > 0) & ~record.clearly_misclassified))
         doubtful &= self.trusts_claims & (record.found_at < steps[live] - 1)
         first = rows.record.point if self.trusts_claims else rows.query.point
         margin = self._judge(
@@ -136,8 +134,9 @@ class Judge:
         return ruling
 
     def _is_close(self, record: Any) -> np.ndarray:
+        """A try that ends within the search's error of the boundary may really have crossed it."""
         error = self._model.gap_error
-        return (error > 0) & (record.margin > -_DOUBT * error)
+        return (error > 0) & (record.margin > -error)
 
     def _judge(
         self, places: np.ndarray, record: Any, rows: np.ndarray, offers: list[tuple[jax.Array, np.ndarray]]

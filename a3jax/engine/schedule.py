@@ -13,13 +13,11 @@ import numpy as np
 from a3jax.core import keys, losses
 from a3jax.engine import pool
 from a3jax.engine.devices import narrowed
-from a3jax.engine.kinds import Kind, Layout, signature_of
+from a3jax.engine.kinds import Kind, Layout
 from a3jax.engine.ledger import Problem
 from a3jax.engine.rounds import Round
 from a3jax.engine.search_model import SearchModel
 from a3jax.kernels import Kernel
-
-__all__ = ["Kind", "Schedule", "signature_of", "start_compiling"]
 
 
 class Schedule:
