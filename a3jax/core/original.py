@@ -58,6 +58,11 @@ class Original(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def searches_logits(self) -> bool:
+        """Whether `search_pass` gives the logits behind a final softmax or sigmoid."""
+
+    @property
+    @abc.abstractmethod
     def coarse_rounding(self) -> float:
         """The relative spacing of the model's numbers if it computes in less than float32, and else 0."""
 

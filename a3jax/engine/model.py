@@ -270,7 +270,7 @@ class TracedModel:
         return [self._on_device[id(weight)][1] for weight in weights]
 
 
-@functools.lru_cache(maxsize=64)
+@tracing.cached_by_program
 @outside_mesh()
 def _replaced(program: Program) -> frozenset[str]:
     return surrogates.replaced(program.jaxpr)
@@ -289,7 +289,7 @@ def seed_of(key: Any, draw: int = 0) -> int:
     return int.from_bytes(np.asarray(key).tobytes() + draw.to_bytes(4))
 
 
-@functools.lru_cache(maxsize=64)
+@tracing.cached_by_program
 def _compile_verdict(program: Program, devices: Devices, draws: int, products: Precision) -> Executable:
     def verdict(shared: Any, images: jax.Array) -> jax.Array:
         weights, key = shared

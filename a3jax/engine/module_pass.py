@@ -52,7 +52,8 @@ def executable(model: "SearchModel", size: int, gradient: bool | None) -> Execut
     """The small program that reads the module's results. With None, it gives the loss's slopes."""
     traced = model.traced
     shape = size // len(traced.devices), *traced.image_shape
-    settings = model.probabilities, model.targeted, model.own_losses
+    takes_log = model.probabilities and not (traced.original and traced.original.searches_logits)
+    settings = takes_log, model.targeted, model.own_losses
     return model.cached(_compile, traced.devices, shape, traced.classes, gradient, *settings)
 
 
@@ -62,18 +63,18 @@ def _compile(
     shape: tuple[int, ...],
     classes: int,
     gradient: bool | None,
-    probabilities: bool,
+    takes_log: bool,
     targeted: bool,
     own_losses: tuple[losses.OwnLoss, ...],
 ) -> Executable:
     def slopes(_: Any, rows: tuple[Query, Goal]) -> Any:
-        as_logits = functools.partial(losses.logits_of, probabilities=probabilities)
+        as_logits = functools.partial(losses.logits_of, probabilities=takes_log)
         return observe(as_logits, *rows, True, own_losses).gradient
 
     def read(_: Any, rows: Any) -> Observation:
         query, goal, outputs, pulled_back = rows
         # To `observe` this is a model with those logits and that gradient.
-        logits = losses.logits_of(outputs, probabilities)
+        logits = losses.logits_of(outputs, takes_log)
         known: Any = jax.custom_vjp(lambda _: logits)
         known.defvjp(lambda _: (logits, None), lambda *_: (pulled_back,))
         return observe(known, query, goal, bool(gradient), own_losses)

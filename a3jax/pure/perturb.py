@@ -13,10 +13,11 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.threat import NormChoice, Threat, norm_named
 from a3jax.engine.ledger import Problem
-from a3jax.pure import setting
+from a3jax.pure import setting, tensors
 from a3jax.pure.inputs import Inputs, read_inputs
 from a3jax.pure.model import PureModel
 from a3jax.pure.restarts import PureSearch
+from a3jax.transforms.precision import Precision
 
 
 class Perturbation(NamedTuple):
@@ -37,7 +38,7 @@ def perturb(
     model: Model,
     images: Any,
     labels: Any,
-    key: jax.Array,
+    key: Any,
     *,
     eps: Any,
     norm: NormChoice = "Linf",
@@ -55,13 +56,15 @@ def perturb(
 
     Args:
         model: A function from images to logits that updates no state. It may close over traced weights.
-            A Flax NNX or PyTorch module is attacked in inference mode, and is left as it was.
+            A Flax NNX or PyTorch module is attacked in inference mode, and is left as it was. Pass a
+            PyTorch module outside `jit`: it is then attacked with the weights that it has at each call.
         images: Floats within the bounds, or uint8 meaning value/255. Other values are refused, except
-            under `jit`, where they can't be seen. Even there, no image moves further than eps.
+            under `jit`, where they can't be seen. Even there, no image moves further than eps. If they
+            are a tensor, so are the results, on its device.
         labels: One class number for each image, or one-hot rows. If the attack's loss is a function, any
             array with a row for each image. The worst point is then the one with the highest loss.
             If those rows are neither classes nor scores, `broken` says that the prediction has changed.
-        key: A JAX random key.
+        key: A JAX random key. With tensors, a `torch.Generator` or a seed will also do.
         eps: The radius, or one for each image. It may be traced, to ramp it up during training.
         norm: "Linf", "L2", "L1", "L0", "L0-entries", "patch", or your own subclass of `Threat`.
         attack: A name, an object or a list of them. Any but "a3-plus" will do, such as "a3" or "apgd-ce".
@@ -99,9 +102,21 @@ def perturb(
         points = setting.rounded_inwards(batch, found.point)
         return _judged(batch, points, model.exact_logits(points, inputs.key[-2:]))
 
-    inputs = read_inputs(images, labels, key, norm, eps, bounds, mask, targets, bool(functions))
-    fastest = setting.fastest_precision(precision, all(chosen.allows_bfloat16 for chosen in attacks))
-    return setting.run(search, model, surrogate, inputs, functions, fastest, max(a.draws for a in attacks))
+    def run(model: Model, surrogate: Model | None, inputs: Inputs, fastest: Precision) -> Perturbation:
+        return setting.run(
+            search, model, surrogate, inputs, functions, fastest, max(a.draws for a in attacks)
+        )
+
+    key = tensors.read_key(key, images)
+    return tensors.run(
+        run,
+        (model, surrogate),
+        read_inputs(images, labels, key, norm, eps, bounds, mask, targets, bool(functions)),
+        settings=attacks,
+        precision=precision,
+        allows_bfloat16=all(chosen.allows_bfloat16 for chosen in attacks),
+        like=images,
+    )
 
 
 def _judged(batch: PureSearch, points: jax.Array, logits: jax.Array) -> Perturbation:

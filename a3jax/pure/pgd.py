@@ -1,5 +1,7 @@
 """`pgd`: projected gradient ascent as one pure function, for adversarial training."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -12,17 +14,18 @@ from a3jax.core.foreign import without_torch
 from a3jax.core.threat import NormChoice, Threat
 from a3jax.kernels import Pgd, Task, UniformNoise
 from a3jax.kernels.plans import Choice
-from a3jax.pure import setting
+from a3jax.pure import setting, tensors
 from a3jax.pure.inputs import Inputs, read_inputs
 from a3jax.pure.model import PureModel
 from a3jax.pure.restarts import PureSearch, streams
+from a3jax.transforms.precision import Precision
 
 
 def pgd(
     model: Model,
     images: Any,
     labels: Any,
-    key: jax.Array,
+    key: Any,
     *,
     eps: Any,
     norm: NormChoice = "Linf",
@@ -36,7 +39,7 @@ def pgd(
     targets: Any = None,
     surrogate: Model | None = None,
     precision: str = "auto",
-) -> jax.Array:
+) -> Any:
     """Perturbs a batch by PGD, and returns the last iterate as a constant for differentiation.
 
     It works wherever `perturb` does, and the arguments that are not listed here mean the same. It verifies
@@ -58,6 +61,8 @@ def pgd(
     if kernel.loss == losses.Loss.TARGETED_DLR and targets is None:
         raise InputError("The loss 'targeted-dlr' needs targets. Pass them, or use the loss 'dlr'.")
     functions = losses.numbered(kernel)[1]
+    kernel.passes(classes=2)  # which checks its settings
+    key = tensors.read_key(key, images)
     inputs = read_inputs(images, labels, key, norm, eps, bounds, mask, targets, bool(functions))
     if start is not None:
         inputs = inputs._replace(start=jnp.asarray(without_torch(start), jnp.float32))
@@ -67,7 +72,7 @@ def pgd(
     def projected(threat: Threat, point: jax.Array, task: Task) -> jax.Array:
         return threat.around(task.clean, task.mask).project(point, task.clean)
 
-    def search(batch: PureSearch, model: PureModel, inputs: Inputs) -> jax.Array:
+    def search(kernel: Pgd, batch: PureSearch, model: PureModel, inputs: Inputs) -> jax.Array:
         first = None if start is None else batch.for_each_image(projected, inputs.start, batch.given.task)
         noise = Choice.of(UniformNoise() if random_start and start is None else None).plan(batch.classes)
         # Only the last iterate is wanted, so the pass that would look at it is left out.
@@ -76,6 +81,17 @@ def pgd(
         last = batch.run(batch.given, jnp.arange(batch.size), kernels, keys, first).rows.query.point
         return setting.rounded_inwards(batch, last)
 
-    return setting.run(
-        search, model, surrogate, inputs, functions, setting.fastest_precision(precision, True)
+    def attack(model: Model, surrogate: Model | None, inputs: Inputs, fastest: Precision, size: Any) -> Any:
+        sized = functools.partial(search, dataclasses.replace(kernel, step_size=size))
+        return setting.run(sized, model, surrogate, inputs, functions, fastest)
+
+    return tensors.run(
+        attack,
+        (model, surrogate),
+        inputs,
+        step_size,
+        settings=("pgd", steps, kernel.loss, random_start),
+        precision=precision,
+        allows_bfloat16=True,
+        like=images,
     )

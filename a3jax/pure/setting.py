@@ -53,9 +53,7 @@ def run(
     classes, *others = (jaxpr.outvars[0].aval.shape[1] for jaxpr, _ in whole)
     if others not in ([], [classes]):
         raise InputError(f"The surrogate has {others[0]} classes, and the model {classes}.")
-    if isinstance(inputs.goal.label, np.ndarray):
-        check_label_range(inputs.goal.label, classes)
-    check_target_range(inputs.goal.target, classes)
+    check_classes(inputs, classes)
 
     inputs = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, inputs)
     arrays = jax.tree.leaves((inputs, [weights for _, weights in whole]))
@@ -91,6 +89,12 @@ def run(
     by_rows = jax.NamedSharding(mesh, jax.P(*jax.typeof(clean).sharding.spec[:1]))
     freed = jax.sharding.auto_axes(placed_freely, axes=mesh.explicit_axes, out_sharding=by_rows)
     return jax.lax.stop_gradient(freed([weights for _, weights in whole], inputs))
+
+
+def check_classes(inputs: Inputs, classes: int) -> None:
+    if isinstance(inputs.goal.label, np.ndarray):
+        check_label_range(inputs.goal.label, classes)
+    check_target_range(inputs.goal.target, classes)
 
 
 def rounded_inwards(batch: PureSearch, points: jax.Array) -> jax.Array:

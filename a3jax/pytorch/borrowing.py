@@ -32,7 +32,7 @@ class Loan:
         self.copies_each_time = self.returns_vector = self._is_lent = False
         self._network = Network(model, on_cpu)
         with generators.LOCK, torch.inference_mode(False):
-            self._reach = reach = Reach(self._network)
+            self.reach = reach = Reach(self._network)
             hidden = _outermost([*reach.modules, *filter(is_torchscript, reach.leaves)])[1:]
             modules = [self._network, *hidden]
             _refuse_unloaded(modules)
@@ -72,12 +72,12 @@ class Loan:
             copies = self.copied_leaves()
         contents = [replaced_in(content, copies) for content in self._contents] if copies else self._contents
         with generators.LOCK, self.device if self._places_new_tensors else contextlib.nullcontext():
-            before, was_lent, self._is_lent = self._reach.read(), self._is_lent, True
+            before, was_lent, self._is_lent = self.reach.read(), self._is_lent, True
             try:
-                self._reach.write(contents)
+                self.reach.write(contents)
                 yield self._network
             finally:
-                self._reach.write(before)
+                self.reach.write(before)
                 self._is_lent = was_lent
 
     def copied_leaves(self) -> dict[int, Any]:

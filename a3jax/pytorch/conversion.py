@@ -87,7 +87,7 @@ def _checked_at_first_use(translation: lowering.Translation, runner: Runner, inp
 def _in_pytorch(runner: Runner, inputs: Inputs, reason: str) -> Classifier:
     notes = [
         f"The model runs in PyTorch, on {runner.loan.device}, because {reason}. So the search can't smooth "
-        "the model's ReLUs or see behind a final softmax.",
+        "the model's ReLUs or steps.",
         *_notes(runner),
     ]
     if runner.why_no_gradient:

@@ -31,11 +31,7 @@ def architecture(network: nn.Module) -> tuple[Any, ...]:
     registered = collections.Counter(id(tensor) for store in stores for tensor in store.values())
     # Whatever is also reached in another way becomes a constant of the export.
     constants = [leaf for leaf in reach.leaves if reach.references[id(leaf)] > registered[id(leaf)]]
-    return *reach.outline, *leaf_types(reach), digest(constants), torch.get_default_dtype()
-
-
-def leaf_types(reach: Reach) -> list[Any]:
-    return [getattr(leaf, name, None) for leaf in reach.leaves for name in ("shape", "dtype", "device")]
+    return *reach.outline, digest(constants), torch.get_default_dtype()
 
 
 def digest(value: Any) -> bytes:

@@ -19,13 +19,13 @@ from torch.utils._pytree import tree_leaves
 
 from a3jax.pytorch import digests
 from a3jax.pytorch.failures import Unconvertible, described
+from a3jax.pytorch.recent import Recent
 from a3jax.pytorch.rules import find_rule
 
 _aten = torch.ops.aten
 _UNINITIALISED = ("aten.empty", "aten.new_empty")
-_MOST_KEPT = 8
 # The latest architectures, each with its export or with why it has none.
-_recent: dict[Any, "Export | str"] = {}
+_recent: Recent["Export | str"] = Recent()
 
 
 @torch.library.custom_op("a3jax::stop_gradient", mutates_args=())
@@ -71,16 +71,14 @@ def exported(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops
     """
     for layer in network.modules():
         _fix_quantiser(layer)
-    key = images.shape, keep_gradient_stops, digests.architecture(network)
-    result = _recent.pop(key, None)
-    if result is None:
+
+    def attempt() -> Export | str:
         try:
-            result = _without_weights(_export(network, images, keep_gradient_stops), network)
+            return _without_weights(_export(network, images, keep_gradient_stops), network)
         except Exception as error:  # the user's code can raise anything
-            result = f"torch.export can't trace it ({described(error)})"
-    _recent[key] = result
-    if len(_recent) > _MOST_KEPT:
-        del _recent[next(iter(_recent))]
+            return f"torch.export can't trace it ({described(error)})"
+
+    result = _recent.get((images.shape, keep_gradient_stops, digests.architecture(network)), attempt)
     if isinstance(result, str):
         raise Unconvertible(result)
     return result

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from a3jax.pytorch.borrowing import Loan
 from a3jax.pytorch.exporting import Export, exported
 from a3jax.pytorch.failures import Unconvertible
 from a3jax.pytorch.graph import Graph, lower, recorded_draws
@@ -52,7 +53,8 @@ class Translation:
 def translated(model: Any, runner: Runner, inputs: Inputs) -> Translation:
     """Raises `Unconvertible` unless an export does what the module does."""
     _refuse_untranslatable(runner)
-    twin, group = runner.on(model, ON_CPU), 1 + runner.pads
+    twin, group = runner.on(Loan(model, **ON_CPU)), 1 + runner.pads
+    twin.input_type = torch.float32
     images = noise_images(inputs.module_shape)[: group if runner.is_random else None]
     logits = twin.logits(images)
     for leaf in twin.loan.leaves:

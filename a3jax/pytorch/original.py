@@ -53,7 +53,7 @@ class TorchOriginal(Original):
         has_gradient = slopes_of is not None and not runner.why_no_gradient
         with runner.running(seed, precision):
             images = as_tensor(points, device).requires_grad_(has_gradient)
-            outputs = self._outputs(images)
+            outputs = self._outputs(images, self.searches_logits)
             found = as_array(outputs, points)
             if slopes_of is None:
                 return found, None
@@ -73,10 +73,11 @@ class TorchOriginal(Original):
 
     @property
     def precisions(self) -> set[str]:
-        device = self.runner.loan.device
-        # A T4 has neither bfloat16 nor TF32.
-        is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        return {"bfloat16", "tf32", "float32"} if is_recent and not self.coarse_rounding else {"float32"}
+        return self.runner.precisions
+
+    @property
+    def searches_logits(self) -> bool:
+        return self.runner.ends_in_probabilities
 
     @property
     def coarse_rounding(self) -> float:
@@ -86,12 +87,14 @@ class TorchOriginal(Original):
     def kept_training(self) -> list[str]:
         return self.runner.loan.kept_training
 
-    def _outputs(self, images: torch.Tensor) -> torch.Tensor:
+    def _outputs(self, images: torch.Tensor, behind_ending: bool = False) -> torch.Tensor:
         images = images.reshape(len(images), *self.inputs.shape)  # greyscale may have no channel axis
-        outputs = self.runner(images if self.inputs.channels_first else images.movedim(-1, 1))
+        outputs = self.runner(images if self.inputs.channels_first else images.movedim(-1, 1), behind_ending)
         if outputs.shape[1] > 1:
             return outputs
-        return torch.cat([1 - outputs, outputs] if self.is_probability else [-outputs / 2, outputs / 2], 1)
+        if self.is_probability and not behind_ending:
+            return torch.cat([1 - outputs, outputs], 1)
+        return torch.cat([-outputs / 2, outputs / 2], 1)
 
 
 def as_tensor(array: Any, device: torch.device) -> torch.Tensor:

@@ -23,6 +23,7 @@ from torch import nn
 from a3jax.core.foreign import ancestors_of
 from a3jax.pytorch import generators
 
+_PLAIN = {types.NoneType, str, bool}
 _ATOMS = (
     *(types.NoneType, str, int, float, complex, bytes, range, slice, enum.Enum, pathlib.PurePath),
     *(np.generic, torch.dtype, torch.device),
@@ -72,7 +73,7 @@ class Reach:
         self.outline: list[Any] = []
         self.references: collections.Counter[int] = collections.Counter()
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._names = set(_IMPLICIT)
+        self._names: set[Any] = set(_IMPLICIT)
         # Classes and Python modules, and the members of each that have been followed.
         self._owners: list[tuple[Any, set[str]]] = []
         self._globals: dict[int, set[str]] = {}
@@ -96,22 +97,26 @@ class Reach:
             write(container, content)
 
     def _follow(self, values: Iterable[Any], depth: int = 0) -> None:
-        found = [(value, depth) for value in values]
-        self.outline.append(len(found))
-        self._waiting += found
+        # Most of a module's attributes are flags and names, which need no visit.
+        plain = tuple(value if type(value) in _PLAIN else self._wait_for(value, depth) for value in values)
+        self.outline.append(plain)
+        self._names.update(plain)  # for getattr(self, self.mode)
+
+    def _wait_for(self, value: Any, depth: int) -> Any:
+        self._waiting.append((value, depth))
+        return _MISSING
 
     def _add(self, place: Place, depth: int = 0) -> None:
         self.places.append(place)
-        content = place.read(place.container)
-        self._follow([*content, *content.values()] if isinstance(content, dict) else content, depth)
+        if content := place.read(place.container):
+            self._follow([*content, *content.values()] if isinstance(content, dict) else content, depth)
 
     def _visit(self, value: Any, depth: int) -> None:
         kind = type(value)
         if issubclass(kind, _ATOMS):
             self.outline.append(repr(value))
-            if kind is str:  # as in getattr(self, self.mode)
-                self._names.add(value)
         elif issubclass(kind, tuple | frozenset):
+            self.outline.append(kind.__qualname__)
             self._follow(value, depth)
         elif kind in _WRAPPED:
             self._follow([getattr(value, name) for name in _WRAPPED[kind]], depth)
@@ -129,9 +134,11 @@ class Reach:
         self.outline.append(kind.__qualname__)
         if issubclass(kind, torch.Tensor):
             self.leaves.append(value)
+            self.outline += () if nn.parameter.is_lazy(value) else (value.shape, value.dtype, value.device)
             self._follow(vars(value).items(), depth)
         elif kind is np.ndarray or generators.is_generator(value) or is_torchscript(value):
             self.leaves.append(value)
+            self.outline += (value.shape, value.dtype) if kind is np.ndarray else ()
         elif kind is types.FunctionType:
             self._open_function(value, depth)
         elif issubclass(kind, type):
@@ -173,7 +180,7 @@ class Reach:
             self._follow_globals(function.__globals__, global_names)
 
     def _open_class(self, kind: type) -> None:
-        self.outline.append(kind.__qualname__)
+        self.outline += [kind.__module__, kind.__qualname__]
         if kind is not nn.Module and _holds_attributes(kind):
             self._owners.append((kind, set()))
             self._follow(kind.__bases__)
@@ -227,10 +234,12 @@ def is_torchscript(value: Any) -> bool:
 
 
 def _read_dict(mapping: Any) -> dict[Any, Any]:
-    return dict(_base_of(mapping).items(mapping))
+    return dict(_base_of(mapping).items(mapping)) if dict.__len__(mapping) else {}
 
 
 def _write_dict(mapping: Any, content: dict[Any, Any]) -> None:
+    if not (content or dict.__len__(mapping)):  # as nearly all of a module's tables of hooks are
+        return
     if dict.keys(mapping) == content.keys():
         dict.update(mapping, content)
         return

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from a3jax.core.errors import InputError
 from a3jax.pytorch import digests
 from a3jax.pytorch.borrowing import Loan
+from a3jax.pytorch.endings import LastLayer
 from a3jax.pytorch.failures import described
 from a3jax.pytorch.network import Network
 from a3jax.pytorch.probe import ROUNDING, Probe, Watcher, gap, noise_images, pulled_back
@@ -30,6 +31,15 @@ _NO_DERIVATIVE = re.compile(r"(?i)requires?[ _]grad|not ?implemented|must implem
 
 class ModuleFails(Exception):
     """PyTorch itself can't run the module on images of this shape."""
+
+
+class Traits(NamedTuple):
+    """What JAX has to know of a model that runs in PyTorch."""
+
+    classes: int
+    ending: str | None  # see `LastLayer.ending`
+    returns_vector: bool
+    is_random: bool
 
 
 class Runner:
@@ -63,23 +73,20 @@ class Runner:
         self.pads, self.classes = not probe.takes_one_image(), probe.logits.shape[1]
         self.is_random, self.export_records_draws = probe.is_random, probe.export_records_draws
 
-    def on(self, model: Any, placement: dict[str, bool] | None = None) -> Self:
-        """The same way of running, for the model as it is now, and perhaps placed otherwise."""
+    def on(self, loan: Loan) -> Self:
+        """The same way of running, for another loan of the same model."""
         other = copy.copy(self)
-        other.loan = Loan(model, **placement or self._placement)
-        other.loan.copies_each_time, other.loan.returns_vector = self.changes_state, self.returns_vector
-        if placement:
-            other._input_type = torch.float32
+        other.loan, loan.copies_each_time = loan, self.changes_state
         return other
 
     @contextlib.contextmanager
     def running(self, seed: int, precision: str = "float32") -> Iterator[Network]:
         """The model may be called within, as often as is needed. It is given back afterwards."""
-        with self.loan.generators.seeded(seed), self._computing_in(precision), self.loan.lent() as network:
+        with self.loan.generators.seeded(seed), self.computing_in(precision), self.loan.lent() as network:
             yield network
 
     @contextlib.contextmanager
-    def _computing_in(self, precision: str) -> Iterator[None]:
+    def computing_in(self, precision: str) -> Iterator[None]:
         """Also undoes the caller's `inference_mode` and `autocast`."""
         device = self.loan.device.type
         with (
@@ -89,25 +96,51 @@ class Runner:
         ):
             yield
 
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        """Float32 logits, on the model's device. They have a gradient if the images ask for one."""
+    def __call__(self, images: torch.Tensor, behind_ending: bool = False) -> torch.Tensor:
+        """Float32 outputs, on the model's device. They have a gradient if the images ask for one.
+
+        With `behind_ending`, they are the logits behind any final softmax or sigmoid.
+        """
+
+        def call(images: torch.Tensor) -> torch.Tensor:
+            if not (behind_ending and self.ends_in_probabilities):
+                return self.loan(images)
+            with LastLayer() as last:
+                outputs = self.loan(images)
+            return last.behind(outputs, str(self.ending))
+
         with (
             torch.set_grad_enabled(images.requires_grad or self._needs_autograd),
             self._aid() if images.requires_grad else contextlib.nullcontext(),
         ):
             if self.pads and len(images) == 1:
-                return self(torch.cat([images, images]))[:1]
-            images = images.to(self.loan.device, self._input_type).contiguous()
-            return torch.cat([self.loan(x) for x in images.split(1 if self.one_at_a_time else len(images))])
+                return self(torch.cat([images, images]), behind_ending)[:1]
+            images = images.to(self.loan.device, self.input_type).contiguous()
+            return torch.cat(list(map(call, images.split(1)))) if self.one_at_a_time else call(images)
 
-    def logits(self, images: np.ndarray, seed: int = 0) -> np.ndarray:
+    def logits(self, images: np.ndarray, seed: int = 0, behind_ending: bool = False) -> np.ndarray:
         with self.running(seed):
-            return self(torch.from_numpy(images)).numpy(force=True)
+            return self(torch.from_numpy(images), behind_ending).numpy(force=True)
 
     def gradient(self, images: torch.Tensor, logits: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
         """While running: the gradient of `logits`, which came from these images, weighted by `slopes`."""
         gradient = pulled_back(logits, images, slopes) if images.requires_grad else None
         return torch.zeros_like(images) if gradient is None else gradient
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.classes, self.ending, self.returns_vector, self.is_random)
+
+    @property
+    def ends_in_probabilities(self) -> bool:
+        return self.ending in ("softmax", "sigmoid")
+
+    @property
+    def precisions(self) -> set[str]:
+        """Those that the search may run it in. A T4 has neither bfloat16 nor TF32."""
+        device = self.loan.device
+        is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        return {"bfloat16", "tf32", "float32"} if is_recent and not self.coarse_rounding else {"float32"}
 
     @property
     def coarse_rounding(self) -> float:
@@ -160,18 +193,18 @@ class Runner:
 
     def _probe(self) -> Probe:
         def call(images: torch.Tensor) -> torch.Tensor:
-            with self._computing_in("float32"):
+            with self.computing_in("float32"):
                 return self(images)
 
         return Probe(call, self.loan.generators, self.shape)
 
     def _first_working_way(self, model: Any) -> Probe:
         errors = []
-        for self._placement in _PLACEMENTS:
-            self.loan = Loan(model, **self._placement)
+        for self.placement in _PLACEMENTS:
+            self.loan = Loan(model, **self.placement)
             types = [torch.float32, *sorted(self.loan.weight_types - {torch.float32}, key=str)]
-            ways = itertools.product((False, True), types[: 1 if self._placement else None], (False, True))
-            for self.one_at_a_time, self._input_type, self._needs_autograd in ways:
+            ways = itertools.product((False, True), types[: 1 if self.placement else None], (False, True))
+            for self.one_at_a_time, self.input_type, self._needs_autograd in ways:
                 try:
                     self._try_out()
                     return self._probe()
@@ -187,10 +220,13 @@ class Runner:
         images = torch.from_numpy(noise_images(self.shape)[: 1 if self.one_at_a_time else 2])
 
         def call() -> np.ndarray:
-            with loan.generators.seeded(0), torch.set_grad_enabled(self._needs_autograd), self.seen:
-                return loan.carry_on(images.to(loan.device, self._input_type)).numpy(force=True)
+            last, autograd = LastLayer(), torch.set_grad_enabled(self._needs_autograd)
+            with autograd, loan.generators.seeded(0), self.seen, last:
+                outputs = loan.carry_on(images.to(loan.device, self.input_type))
+            self.ending = last.ending(outputs, max(ROUNDING, 2 * self.coarse_rounding))
+            return outputs.numpy(force=True)
 
-        with loan.lent(copies), self._computing_in("float32"):
+        with loan.lent(copies), self.computing_in("float32"):
             remembers = gap(call(), call()) > ROUNDING
         before = digests.parts([leaf for leaf in loan.leaves if id(leaf) in copies])
         writes = not all(map(np.array_equal, before, digests.parts(copies)))

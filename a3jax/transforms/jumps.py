@@ -1,6 +1,5 @@
 """Finds whether a small rounding error can make a model's outputs jump, as at a step or a hard choice."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.transforms import jaxprs
-from a3jax.transforms.tracing import Program
+from a3jax.transforms.tracing import Program, cached_by_program
 
 _STEPS = {"floor", "ceil", "round", "sign", "rem", "reduce_precision", "bitcast_convert_type", "while"}
 _CHOICES = {"argmax", "argmin", "approx_top_k"}
@@ -29,7 +28,7 @@ class _Value(NamedTuple):
     negates: Any = None
 
 
-@functools.lru_cache(maxsize=64)
+@cached_by_program
 def can_jump(program: Program) -> bool:
     """It errs towards True. A ReLU or a clamp, in any usual spelling, is known to be continuous."""
     inputs = [*(_new() for _ in program.weights), _new(varies=True), _new()]

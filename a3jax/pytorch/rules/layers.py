@@ -145,9 +145,16 @@ def _attention(
     scores = (query.plain * scale) @ keys.swapaxes(-1, -2)
     if is_causal:
         scores = jnp.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -jnp.inf)
-    if mask is None:
+    if mask is None or _hides_nothing(mask.array):
         return Tensor.of(jax.nn.softmax(scores) @ values)
     scores = jnp.where(mask.plain, scores, -jnp.inf) if mask.array.dtype == bool else scores + mask.plain
     # A query that may attend to nothing gets zeros, not NaN.
     blind = jnp.isneginf(scores).all(-1, keepdims=True)
     return Tensor.of(jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, scores))) @ values)
+
+
+def _hides_nothing(mask: Any) -> bool:
+    """Exported, the vision models of `transformers` pass such a mask, which would keep attention unfused."""
+    if isinstance(mask, jax.core.Tracer):
+        return False
+    return bool(np.all(mask) if mask.dtype == bool else not np.any(mask))
