@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset  # noqa:
 from a3jax.adapters import classifier_for  # noqa: E402
 from a3jax.core.batches import gathered  # noqa: E402
 from a3jax.core.images import Images  # noqa: E402
-from a3jax.engine import platform  # noqa: E402
+from a3jax.engine import platform, verdict  # noqa: E402
 from a3jax.pytorch.rules import elementwise, table  # noqa: E402
 from a3jax.robustbench import protocol  # noqa: E402
+from a3jax.transforms import jumps  # noqa: E402
 from experiments import engine_costs, torch_hard_models  # noqa: E402
 from tests.slow import slow  # noqa: E402
 from tests.torch_layers import Call  # noqa: E402
@@ -122,6 +123,23 @@ def test_a_wrong_translation_is_given_up(linear, monkeypatch):
     with pytest.warns(UserWarning, match="in JAX its logits differed"):
         logits = a3jax.from_torch(module, (3, 4, 5), channels_first=True)(linear.images)
     np.testing.assert_allclose(logits, linear.logits(linear.images), atol=1e-5)
+
+
+def test_a_run_is_made_again_when_the_stand_in_is_caught_out(linear, monkeypatch, tmp_path):
+    """The translation is right on the clean images, and favours class 0 wherever the search goes."""
+
+    def faulty(x):
+        is_moved = jax.numpy.tanh(1e3 * jax.nn.relu(jax.numpy.abs(255 * x - jax.numpy.round(255 * x)) - 0.01))
+        return -x + is_moved.mean() * linear.params["w"][:, 0].reshape(3, 4, 5)
+
+    module = module_of(linear, Call(lambda x: x.neg() + 2 * x + 0))
+    monkeypatch.setitem(table._RULES, "aten::neg", elementwise.elementwise(faulty))
+    monkeypatch.setattr(jumps, "can_jump", lambda _: False)
+    monkeypatch.setattr(verdict, "_SPOT_CHECK_EVERY", 2)
+    with platform.acting_as(platform.ACCELERATOR):
+        report = linear.evaluate(module, attack=QUICK, out_dir=tmp_path)
+    linear.assert_exact(report)
+    assert re.search("judged twice.*the PyTorch module gave every verdict", " ".join(report.notes))
 
 
 def test_subnormal_constants_raise_no_false_alarm(linear):

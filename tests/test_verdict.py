@@ -65,6 +65,9 @@ def test_a_stand_in_gives_the_exact_verdicts_in_any_order_with_few_exact_rows():
     )
     assert errors.max() > 3e-3 and (errors < verdict.doubt).all() and "TF32 pass gave" in model.notes[0]
     assert 200 <= meter.padding.forward < 350
+    # From the search, no false break gets through, and many near misses are not looked at again.
+    searched = model.verdict(points[-200:], exact.argmax(1)[-200:], meter := Meter(), from_search=True)
+    assert searched.correct.all() and 60 <= meter.padding.forward < 190
     order = rng.permutation(len(points))[:500]
     for part in np.array_split(order, 7):
         again = model.verdict(points[part], linear.labels[part])

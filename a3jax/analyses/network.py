@@ -17,8 +17,8 @@ from a3jax.core.images import Images, check_label_range, read_labels
 from a3jax.core.threat import L2, Linf, Norm, Threat, make_threat
 from a3jax.engine.batches import preferred_size
 from a3jax.engine.model import FIXED_KEY
+from a3jax.engine.verdict import are_probabilities
 from a3jax.evaluation.checks import fit
-from a3jax.evaluation.checks.findings import are_probabilities
 from a3jax.evaluation.inputs.admission import admit
 from a3jax.kernels.base import checked_count
 from a3jax.pure import pgd

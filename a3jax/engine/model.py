@@ -152,10 +152,24 @@ class TracedModel:
             self._stand_in.objection = self._stand_in.objection or "A TF32 pass was wrong on another host."
             self._stand_in.was_trusted = False
 
-    def verdict(self, images: np.ndarray, goal: Goal | np.ndarray, meter: Meter | None = None) -> Verdict:
-        """Labels stand for the goal of any wrong class."""
+    def verdict(
+        self,
+        images: np.ndarray,
+        goal: Goal | np.ndarray,
+        meter: Meter | None = None,
+        *,
+        from_search: bool = False,
+    ) -> Verdict:
+        """Labels stand for the goal of any wrong class.
+
+        With `from_search`, a stand-in may dismiss most near misses by itself. At worst that loses a witness
+        which would not hold under TF32.
+        """
         goal, meter = goal if isinstance(goal, Goal) else Goal(goal), meter or self.meter
-        if self._stand_in and (verdict := self._stand_in.verdict(images, goal, meter)) is not None:
+        if (
+            self._stand_in
+            and (verdict := self._stand_in.verdict(images, goal, meter, from_search)) is not None
+        ):
             return verdict
         verdict = Verdict.of(self._authority(images, meter, self.verdict_size), goal)
         if self._stand_in:

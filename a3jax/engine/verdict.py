@@ -23,6 +23,8 @@ Pass = Callable[[np.ndarray, Meter], np.ndarray]
 _SAFETY = 4
 # Errors are shares of the leading logits' size. Between these they are put down to TF32.
 _LEAST_ERROR, _MOST_ERROR = 1e-5, 0.02
+# A search's point that misses by this share of the doubt, about the typical error, may still be a witness.
+_NEAR_MISS = 1 / 16
 _LEADING_CLASSES = 5
 _SPOT_CHECK_EVERY = 128
 
@@ -83,15 +85,17 @@ class StandIn:
         self.objection: str | None = None
         self.was_trusted = False
 
-    def verdict(self, points: np.ndarray, goal: Goal, meter: Meter) -> Verdict | None:
-        """None once the authority has taken over."""
+    def verdict(
+        self, points: np.ndarray, goal: Goal, meter: Meter, from_search: bool = False
+    ) -> Verdict | None:
+        """None once the authority has taken over. `from_search` is as in `TracedModel.verdict`."""
         with self._lock:
             _ = self._doubt_share
         if self.objection:
             return None
         outputs = self._rough(points, meter)
         doubt = self.doubt(outputs)
-        if (asked := self._is_close(outputs, goal, doubt) | _is_spot_checked(outputs)).any():
+        if (asked := self._is_close(outputs, goal, doubt, from_search) | _is_spot_checked(outputs)).any():
             second_look = Meter()
             exact = self._authority(points[asked], second_look)
             meter.charge(second_look.passes, needed=Passes())
@@ -120,12 +124,15 @@ class StandIn:
             )
         return _SAFETY * float(np.max(shares, where=shares <= _MOST_ERROR, initial=_LEAST_ERROR))
 
-    def _is_close(self, outputs: np.ndarray, goal: Goal, doubt: np.ndarray) -> np.ndarray:
+    def _is_close(self, outputs: np.ndarray, goal: Goal, doubt: np.ndarray, from_search: bool) -> np.ndarray:
         """Whether rounding could change the prediction, or whether the goal is met."""
         rough = Verdict.of(outputs[None], goal)
         second, first = np.partition(rough.logits(self._probabilities), -2, axis=1)[:, -2:].T
-        nearest = np.minimum(first - second, np.abs(rough.margins(goal, self._probabilities)))
-        return (nearest <= doubt) | ~np.isfinite(outputs.max(axis=1))
+        margins = rough.margins(goal, self._probabilities)
+        close = np.minimum(first - second, np.abs(margins)) <= doubt
+        if from_search:
+            close &= margins > -_NEAR_MISS * doubt
+        return close | ~np.isfinite(outputs.max(axis=1))
 
     def _errors(self, rough: np.ndarray, exact: np.ndarray) -> np.ndarray:
         """The most that a gap between two of the leading classes is off by."""
@@ -140,6 +147,11 @@ class StandIn:
 
     def _sizes(self, outputs: np.ndarray) -> np.ndarray:
         return logit_sizes(_as_logits(outputs, self._probabilities))
+
+
+def are_probabilities(outputs: np.ndarray) -> bool:
+    rows = outputs[np.isfinite(outputs).all(axis=1)]
+    return len(rows) > 0 and bool((rows >= 0).all()) and np.allclose(rows.sum(axis=1), 1, atol=0.01)
 
 
 def logit_sizes(logits: np.ndarray) -> np.ndarray:

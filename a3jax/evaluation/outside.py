@@ -9,7 +9,7 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.threat import Threat
 from a3jax.engine.judge import admit
-from a3jax.evaluation.checks.findings import are_probabilities
+from a3jax.engine.verdict import are_probabilities
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import OUTSIDE, AttackShare, Report, format_eps
 from a3jax.evaluation.verify import own_model, verify

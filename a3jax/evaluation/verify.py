@@ -13,7 +13,7 @@ from a3jax.core.goal import Goal
 from a3jax.core.images import Images, read_labels
 from a3jax.engine import batches
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation.checks.findings import are_probabilities
+from a3jax.engine.verdict import are_probabilities
 from a3jax.evaluation.inputs.admission import admit
 from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.model_identity import ModelIdentity

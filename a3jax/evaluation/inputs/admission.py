@@ -16,7 +16,7 @@ from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import Images, check_label_range
 from a3jax.engine.devices import out_of_memory
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation.checks.findings import are_probabilities
+from a3jax.engine.verdict import are_probabilities
 from a3jax.evaluation.inputs import binary
 from a3jax.hub.bare import check_normalisation
 from a3jax.transforms import jaxprs, tracing
