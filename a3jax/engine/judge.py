@@ -37,10 +37,12 @@ def admit(
     goal: Goal,
     masks: np.ndarray | None = None,
     meter: Meter | None = None,
+    from_search: bool = False,
 ) -> Admission:
     """Every witness passes through here, whoever found it."""
     points = threat.pull_inside(points, clean)
-    return Admission(points, threat.admits(points, clean, masks), traced.verdict(points, goal, meter))
+    verdict = traced.verdict(points, goal, meter, from_search=from_search)
+    return Admission(points, threat.admits(points, clean, masks), verdict)
 
 
 class Ruling(NamedTuple):
@@ -160,7 +162,7 @@ class Judge:
             ledger.conditions.masks(ids, points.shape[1:]),
         )
         points, admissible, verdict = admit(
-            model.traced, ledger.threat, points, clean, goal, masks, self.meter
+            model.traced, ledger.threat, points, clean, goal, masks, self.meter, from_search=True
         )
         margins = np.where(admissible, verdict.margins(goal, model.probabilities), -np.inf)
         np.maximum.at(best, tries, margins)
