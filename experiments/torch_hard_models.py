@@ -50,7 +50,7 @@ def evaluated(name: str, folder: Path, count: int, budget: int) -> dict[str, Any
     same_accuracy = abs(right.mean() - report.robust_accuracy) <= slack / count**0.5 + 1e-9
     return {
         "model": name,
-        "runs in": "PyTorch" if model.notes else "JAX",
+        "runs in": "JAX" if model.original and model.original.is_translated else "PyTorch",
         "random": "yes" if report.stochastic else "no",
         "clean": f"{report.clean_accuracy:.1%}",
         "robust": f"{report.robust_accuracy:.1%}",

@@ -18,11 +18,14 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 from a3jax.pytorch import exporting  # noqa: E402
+from experiments.torch_defences import DEFENCES  # noqa: E402
+from tests.slow import slow  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
 from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
 
 SETTINGS = types.SimpleNamespace(gain=1.0)
 FEATURES = {}
+QUICK_DEFENCES, OTHER_DEFENCES = DEFENCES[2:8], [*DEFENCES[:2], *DEFENCES[8:]]
 RNG = np.random.default_rng(0)
 
 
@@ -157,6 +160,19 @@ def test_autocast_is_left_to_pytorch_and_named():
     model = a3jax.from_torch(module, SHAPE)
     assert "because it uses torch.autocast" in model.notes[0]
     assert_like(model, module)
+
+
+@pytest.mark.parametrize("defence", [*QUICK_DEFENCES, *slow(*OTHER_DEFENCES)], ids=lambda kind: kind.__name__)
+def test_defences_as_they_are_published(defence):
+    module = defence(head(nn.Flatten(), nn.Linear(60, 60), nn.ReLU())).eval()
+    model = a3jax.from_torch(module, SHAPE)
+    assert model.stochastic is (defence.__name__ in ("RandomPadding", "ActivationPruning"))
+    assert model.original.is_translated is (
+        defence.__name__ not in ("RandomPadding", "Jpeg", "AntiAdversary")
+    )
+    assert all(weight.grad is None for weight in module.parameters()) and not hasattr(module, "thresholds")
+    if not model.stochastic:
+        assert_like(model, module)
 
 
 class LikeCudnn(torch.autograd.Function):

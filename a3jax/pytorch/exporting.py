@@ -21,6 +21,7 @@ from a3jax.pytorch import digests
 from a3jax.pytorch.failures import Unconvertible, described
 from a3jax.pytorch.recent import Recent
 from a3jax.pytorch.rules import find_rule
+from a3jax.pytorch.runner import setting
 
 _aten = torch.ops.aten
 _UNINITIALISED = ("aten.empty", "aten.new_empty")
@@ -99,7 +100,8 @@ def _without_weights(program: Any, network: torch.nn.Module) -> Export:
 
 
 def _export(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops: bool) -> Any:
-    with _silenced():
+    # A distribution checks its arguments by branching on their values.
+    with _silenced(), setting([torch.distributions.Distribution], "_validate_args", False):
         program = torch.export.export(network, (images,), strict=False)
         if keep_gradient_stops:
             _mark_gradient_stops(program.graph_module)

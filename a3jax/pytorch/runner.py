@@ -252,7 +252,7 @@ class Runner:
 
 def _without_cudnn() -> Any:
     """Its recurrent layers have no gradient in inference mode."""
-    return _setting([torch.backends.cudnn], "enabled", False)
+    return setting([torch.backends.cudnn], "enabled", False)
 
 
 class _CopyingInPlace(torch.autograd.graph.saved_tensors_hooks):
@@ -274,12 +274,13 @@ def with_tf32(allowed: bool) -> Any:
     """PyTorch's default on a GPU is TF32 for convolutions, and float32 for matrix products."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     if hasattr(cudnn, "conv"):  # PyTorch 2.9 replaced the setting, and forbids a mixture of the two
-        return _setting([cudnn.conv, cudnn.rnn, matmul], "fp32_precision", "tf32" if allowed else "ieee")
-    return _setting([cudnn, matmul], "allow_tf32", allowed)
+        return setting([cudnn.conv, cudnn.rnn, matmul], "fp32_precision", "tf32" if allowed else "ieee")
+    return setting([cudnn, matmul], "allow_tf32", allowed)
 
 
 @contextlib.contextmanager
-def _setting(owners: list[Any], name: str, value: Any) -> Iterator[None]:
+def setting(owners: list[Any], name: str, value: Any) -> Iterator[None]:
+    """Sets one of PyTorch's global options for a while."""
     before = [getattr(owner, name) for owner in owners]
     try:
         for owner in owners:
