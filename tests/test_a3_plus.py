@@ -7,19 +7,14 @@ import pytest
 
 import a3jax
 from a3jax import attacks, demo
+from a3jax.attacks.gains import Gains
 from experiments.reference import Setting
 from tests.linear import QUICK, Linear, assert_witnesses
 from tests.slow import slow, slow_test
 
 
-@pytest.fixture
-def gradients(monkeypatch):
-    """The useful gradients of the latest run, with those of its checks."""
-    ledgers, rounds = [], attacks.A3Plus.rounds
-    monkeypatch.setattr(
-        attacks.A3Plus, "rounds", lambda self, ledger: rounds(self, ledgers.append(ledger) or ledger)
-    )
-    return lambda report: ledgers[-1].useful_gradients
+def gradients(report):
+    return report.backward_passes - report.padding_gradients
 
 
 def test_it_is_the_default(linear):
@@ -27,7 +22,7 @@ def test_it_is_the_default(linear):
 
 
 @pytest.mark.parametrize(("n", "batch_size"), [(1, None), (3, None), (60, None), (60, 7), (333, None)])
-def test_a_budget_is_never_overspent(n, batch_size, gradients):
+def test_a_budget_is_never_overspent(n, batch_size):
     linear = Linear.make(n=n)
     for budget in (1, 2.5, 7, 20, 133):
         report = linear.evaluate(eps=0.02, budget=budget, batch_size=batch_size)
@@ -38,7 +33,7 @@ def test_a_budget_is_never_overspent(n, batch_size, gradients):
 
 
 def test_quick_is_twenty_gradients(linear):
-    assert linear.evaluate(budget="quick").backward_passes == linear.evaluate(budget=20).backward_passes
+    assert gradients(linear.evaluate(budget="quick")) == gradients(linear.evaluate(budget=20))
 
 
 @pytest.mark.parametrize(
@@ -60,12 +55,32 @@ def test_it_stops_early_when_nothing_falls():
     linear = Linear.make(n=1000)
     report = linear.evaluate()
     linear.assert_exact(report)
-    most = 70 * report.robust_count + 60_000
+    most = 66 * report.robust_count + 60_000
     assert report.backward_passes < most / 2
     assert report.forward_passes < 1.5 * report.backward_passes
     assert (report.cut_short, "nothing more was falling" in str(report)) == (False, True)
     quick = linear.evaluate(budget=4)
     assert (quick.cut_short, "ran out of gradients" in str(quick)) == (True, True)
+
+
+def test_the_odds_allow_for_tries_that_stopped_at_a_break():
+    rng, estimate, fresh = np.random.default_rng(0), Gains(typical=0.001), np.zeros(4000)
+    gains, gaps = rng.exponential(0.3, 4000), rng.uniform(0, 0.6, 4000)
+    estimate.learn(np.minimum(gains, gaps), gains >= gaps, fresh)
+    asked = np.array([0.01, 0.1, 0.3])
+    np.testing.assert_allclose(estimate.odds(asked, fresh[:3]), np.exp(-asked / 0.3), atol=0.05)
+    assert np.all(estimate.odds(asked, np.full(3, 7)) < estimate.odds(asked, fresh[:3]) / 4)
+
+
+@slow_test
+def test_the_endgame_breaks_the_nearest_misses(reference_dir):
+    # Each of these has been broken, by a margin of about 0.01, and 20-step tries hardly ever get there.
+    setting, ids = Setting("cifar10_resnet20_pgd_at", "Linf", "8/255", 10_000), [3772, 4595, 9608]
+    images, labels = (array[ids] for array in setting.data(reference_dir))
+    report = a3jax.evaluate(
+        setting.load(reference_dir), images, labels, eps=8 / 255, budget=700, progress=False
+    )
+    assert report.robust_count <= 1
 
 
 def test_it_beats_pgd_at_the_same_cost():
@@ -105,14 +120,14 @@ def test_a_curve_is_exact_at_every_radius(linear, norm, attack, tmp_path):
 
 
 @slow_test
-def test_a_curve_shares_one_budget_and_costs_under_three_runs(gradients):
+def test_a_curve_shares_one_budget_and_costs_under_three_runs():
     linear = Linear.make(n=1000)
     radii = np.linspace(0.01, 0.05, 5)
     assert gradients(linear.evaluate(eps=radii, budget=30)) <= 30 * 1000
     assert linear.evaluate(eps=radii).backward_passes < 3 * linear.evaluate(eps=radii[2]).backward_passes
 
 
-def test_quick_has_its_budget_at_each_radius(linear, gradients):
+def test_quick_has_its_budget_at_each_radius(linear):
     assert 1.7 * 20 * 60 < gradients(linear.evaluate(budget="quick", eps=[0.01, 0.02])) <= 2 * 20 * 60
 
 

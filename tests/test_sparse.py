@@ -84,6 +84,17 @@ def test_the_black_box_search_reaches_it_with_channels_first(norm, eps):
     assert np.mean(np.isclose(found.margin, exact, atol=1e-4)[exact < 0]) > 0.6
 
 
+def test_pgd_and_perturb_take_the_sparse_step():
+    linear, options = make(classes=2), {"norm": "L0", "eps": 2}
+    arguments, exact = (
+        (linear.model, linear.images, linear.labels, jax.random.key(0)),
+        worst_margins(linear, "L0", 2),
+    )
+    np.testing.assert_allclose(a3jax.perturb(*arguments, **options).margin, exact, atol=1e-4)
+    logits = linear.logits(np.asarray(a3jax.pgd(*arguments, **options, loss="margin")))
+    np.testing.assert_allclose(np.diff(logits)[:, 0] * (1 - 2 * linear.labels), exact, atol=1e-4)
+
+
 def test_minimal_distances_are_the_fewest_pixels():
     linear = make()
     exact = 1 + np.argmax([worst_margins(linear, "L0", eps) > 0 for eps in range(1, 31)], axis=0)
@@ -129,6 +140,8 @@ def test_the_channels_are_the_shorter_end_axis():
         (SHAPE, {"norm": "L0", "eps": 8 / 255}, "whole number"),
         (SHAPE, {"norm": "patch", "eps": 2, "bounds": (0, np.inf)}, "finite bounds"),
         (SHAPE, {"norm": "L0", "eps": 2, "attack": "autoattack"}, "not defined for L0"),
+        (SHAPE, {"norm": "patch", "eps": 2, "attack": "apgd-ce"}, "not defined for patch"),
+        (SHAPE, {"norm": "L0", "eps": 2, "attack": attacks.pgd(step_size=0.1)}, "Leave step_size out"),
         (SHAPE, {"norm": "L2", "eps": 2, "attack": "sparse-search"}, "not defined for L2"),
         ((48,), {"norm": "patch", "eps": 2}, "A patch needs images shaped"),
         ((5, 5, 5), {"norm": "L0", "eps": 2}, "which axis"),

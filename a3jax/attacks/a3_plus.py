@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterator
 from typing import ClassVar
 
-from a3jax.attacks import black_box, boundary, waves
+from a3jax.attacks import black_box, boundary, recipes, waves
 from a3jax.attacks.base import Attack
 from a3jax.attacks.spending import Spending, typical_gradients
 from a3jax.core.errors import InputError
@@ -28,7 +28,7 @@ class A3Plus(Attack):
         smoothing: False, for an ablation, keeps the model's true gradient.
         pairs: False makes every try untargeted.
         breadth: False makes every try targeted.
-        polish: False leaves out the long runs on the nearest misses.
+        polish: False leaves out the endgame on the nearest misses.
     """
 
     budget: float | None = None
@@ -46,9 +46,12 @@ class A3Plus(Attack):
 
     def rounds(self, ledger: Ledger) -> Iterator[Round]:
         spending = Spending(ledger, self.name, self.budget)
-        recipes = [*waves.TARGETED, *[waves.LONG_RUN] * self.polish] if self.pairs else []
-        recipes += [waves.UNTARGETED] * (self.breadth or not self.pairs)
-        search = waves.Waves(ledger, spending, recipes, self.smoothing)
+        allowed = list(recipes.TARGETED) if self.pairs else []
+        if self.pairs and self.polish:
+            allowed.append(recipes.ENDGAME)
+        if self.breadth or not self.pairs:
+            allowed.append(recipes.UNTARGETED)
+        search = waves.Waves(ledger, spending, allowed, self.smoothing)
         if ledger.problem.has_gradient(self.smoothing):
             yield from search.rounds()
         yield from boundary.rounds(ledger, spending)
@@ -57,7 +60,7 @@ class A3Plus(Attack):
         )
 
     def kernels(self, problem: Problem) -> tuple[Kernel, ...]:
-        searches = waves.kernels(problem) if problem.has_gradient(self.smoothing) else ()
+        searches = recipes.every_kernel(problem) if problem.has_gradient(self.smoothing) else ()
         return *searches, *boundary.kernels(problem), *black_box.kernels(problem)
 
     def cost(self, problem: Problem, survivors: int) -> Passes:

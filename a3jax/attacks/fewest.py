@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from a3jax.attacks.recipes import SPARSE_SMOOTHINGS, WIDENINGS
 from a3jax.attacks.rivalry import Rivalry
-from a3jax.attacks.waves import SPARSE_SMOOTHINGS, WIDENINGS
 from a3jax.core.solvers import TINY
 from a3jax.engine.nearest import NearestLedger
 from a3jax.engine.rounds import Round, Tries

@@ -5,103 +5,111 @@ and gains are measured in units of what the opening gained on the image, so they
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from a3jax.attacks.gains import Gains
+from a3jax.attacks.recipes import Recipe
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.rounds import CLEAN
 
-# Tries of one length are chosen in multiples of this, which fill a CPU's small batch.
-_BLOCK = 8
 _CLASSES, _MOST_REPEATS = 16, 12  # for each image, and for each pair in one wave
-# A try's odds fall with this power of the pair's earlier tries, and this one of a gap beyond the gains seen.
-_FATIGUE, _TAIL = 1.5, 4
-# The gains that a first try and any other are credited with before there are results.
-_FIRST_GAIN, _LATER_GAIN = 0.3, 0.05
+# The gains that are expected of a first try, a retry and a precise one before there are results.
+_FIRST_GAIN, _LATER_GAIN, _PRECISE_GAIN = 0.3, 0.05, 0.02
 # A class that has only been seen in passing will gain about this much over its clean gap once it is attacked.
 _HOPE, _NEAREST_HOPE = 0.8, 0.02
 # The odds are scaled by the breaks that came over those foreseen. Both start here, and fade with each wave.
-_EVIDENCE, _FADING = 0.3, 0.7
-_REMEMBERED_GAINS = 4000
-_GAPS = np.geomspace(1e-5, 1e3, 65)
+_EVIDENCE, _FADING = 2.0, 0.7
 
 
-class Recipe(NamedTuple):
-    """A kind of try. One from the clean image is only ever a pair's first, since it would repeat itself."""
+class Offer(NamedTuple):
+    """Tries of one recipe. An untargeted try's target is 0."""
 
-    steps: int
-    start: Literal["clean", "noise", "odi"]
-    targeted: bool = True
-
-
-class Choice(NamedTuple):
-    recipe: Recipe
     ids: np.ndarray
-    targets: np.ndarray | None
+    targets: np.ndarray
     gaps: np.ndarray  # before the tries
+    earlier: np.ndarray  # how many tries the pair has had, with those before it in this offer
+    odds: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Offer":
+        return Offer(*(column[rows] for column in self))
+
+
+class Plan(NamedTuple):
+    offers: dict[Recipe, Offer]
+    # The breaks that are expected of each gradient: on average, and in the least promising try.
+    rate: float
+    last_rate: float
 
 
 class Odds:
     def __init__(self, ledger: Ledger, recipes: Sequence[Recipe], clean_margins: np.ndarray) -> None:
-        self._ledger, self._recipes = ledger, recipes
+        self._ledger = ledger
         gains = np.where(ledger.correct > 0, ledger.best_margin - clean_margins, 0)
         # One opening is a noisy measure, so the typical image's counts as much as the image's own.
         self._units = (gains + (np.median(gains[gains > 0]) if (gains > 0).any() else 1)) / 2
-        self._gains = {r: np.array([_FIRST_GAIN if r.start == "clean" else _LATER_GAIN]) for r in recipes}
-        self._breaks, self._foreseen = np.zeros((2, len(recipes)))
+        self._opened = ledger.best_gaps.argmax(axis=1)  # the class that the opening attacked
+        self._gains = {recipe: Gains(_expected_gain(recipe)) for recipe in recipes}
+        self._breaks, self._foreseen = dict.fromkeys(recipes, 0.0), dict.fromkeys(recipes, 0.0)
         # Pages of zeros that are never written take no memory, which matters with thousands of classes.
         self._tries = {
             r: np.zeros((len(ledger), ledger.classes if r.targeted else 1), np.uint16) for r in recipes
         }
 
-    def choose(self, gradients: float) -> list[Choice]:
-        """The tries with the best odds for each gradient, for about so many gradients."""
-        recipes, nearest = self._recipes, _nearest_classes(self._ledger)
-        offers = [self._offers(recipe, nearest, int(gradients / recipe.steps) + _BLOCK) for recipe in recipes]
-        kinds = np.repeat(np.arange(len(recipes)), [len(offer[0]) for offer in offers])
-        ids, targets, gaps, odds = map(np.concatenate, zip(*offers, strict=True))
-        steps = np.array([recipe.steps for recipe in recipes])[kinds]
-        chances = np.minimum(odds * ((self._breaks + _EVIDENCE) / (self._foreseen + _EVIDENCE))[kinds], 0.9)
+    def plan(self, recipes: Sequence[Recipe], gradients: float) -> Plan:
+        """The tries with the best odds for each gradient, for at most so many gradients."""
+        nearest = _nearest_classes(self._ledger)
+        offers = [self._offer(recipe, nearest, int(gradients / recipe.steps)) for recipe in recipes]
+        counts = [len(offer.ids) for offer in offers]
+        if not sum(counts):
+            return Plan({}, 0.0, 0.0)
+        every, kinds = (
+            Offer(*map(np.concatenate, zip(*offers, strict=True))),
+            np.repeat(range(len(recipes)), counts),
+        )
+        steps = np.repeat([recipe.steps for recipe in recipes], counts)
+        trust = [(self._breaks[r] + _EVIDENCE) / (self._foreseen[r] + _EVIDENCE) for r in recipes]
+        chances = np.minimum(every.odds * np.repeat(trust, counts), 0.9)
         # A try is wasted if a better one breaks its image in the same wave.
-        chances *= _still_standing(ids, chances, chances / steps)
+        standing = _still_standing(every.ids, chances, chances / steps)
+        chances, every = chances * standing, every._replace(odds=every.odds * standing)
         order = np.argsort(-chances / steps, kind="stable")
-        chosen = order[_in_whole_blocks(steps[order], gradients)]
+        chosen = order[np.cumsum(steps[order]) <= gradients]
+        by_recipe = {
+            recipes[kind]: every.take(chosen[kinds[chosen] == kind]) for kind in np.unique(kinds[chosen])
+        }
+        return Plan(by_recipe, chances[chosen].sum() / steps[chosen].sum(), (chances / steps)[chosen[-1]])
 
-        self._breaks *= _FADING
-        self._foreseen = _FADING * self._foreseen + np.bincount(kinds[chosen], odds[chosen], len(recipes))
-        choices = []
-        for kind in np.unique(kinds[chosen]):
-            recipe, rows = recipes[kind], chosen[kinds[chosen] == kind]
-            np.add.at(self._tries[recipe], (ids[rows], targets[rows]), 1)
-            choices.append(Choice(recipe, ids[rows], targets[rows] if recipe.targeted else None, gaps[rows]))
-        return choices
+    def learn(self, recipe: Recipe, tried: Offer, after: np.ndarray, breaks: float) -> None:
+        """Takes in what some tries made of their gaps, and their share of the images that fell."""
+        self._breaks[recipe] = _FADING * self._breaks[recipe] + breaks
+        self._foreseen[recipe] = _FADING * self._foreseen[recipe] + tried.odds.sum()
+        np.add.at(self._tries[recipe], (tried.ids, tried.targets), 1)
+        # A pair's tries are read as if they had run in turn, each on the best gap of those before.
+        order = np.lexsort((tried.earlier, tried.targets, tried.ids))
+        tried, after = tried.take(order), np.nan_to_num(after[order], nan=-np.inf)
+        before, repeats = tried.gaps.copy(), (np.diff(tried.ids) == 0) & (np.diff(tried.targets) == 0)
+        for row in np.flatnonzero(repeats):
+            before[row + 1] = max(before[row], after[row])
+        needed = (before < 0) | np.append(True, ~repeats)
+        tried, before, after = tried.take(needed), before[needed], after[needed]
 
-    def learn(self, recipe: Recipe, ids: np.ndarray, before: np.ndarray, after: np.ndarray) -> None:
-        """Takes in what some tries made of their gaps."""
-        # An image that many tries broke at once says no more than one that a single try broke.
-        breaks = np.flatnonzero(after >= 0)[np.unique(ids[after >= 0], return_index=True)[1]]
-        self._breaks[self._recipes.index(recipe)] += len(breaks)
-        # A try stops when it breaks its image, so it is credited with half as much again as it needed.
-        gains = np.where(after >= 0, -1.5 * before, after - before) / self._units[ids]
-        news = np.nan_to_num(gains[np.union1d(breaks, np.flatnonzero(after < 0))]).clip(0, _GAPS[-1])
-        self._gains[recipe] = np.append(self._gains[recipe][-_REMEMBERED_GAINS:], news)
+        gains = np.nan_to_num(np.minimum(after, 0) - before) / self._units[tried.ids]
+        self._gains[recipe].learn(gains, after >= 0, tried.earlier)
 
-    def _offers(self, recipe: Recipe, nearest: np.ndarray, most: int) -> tuple[np.ndarray, ...]:
-        """The images, targets, gaps and odds of this recipe's best tries."""
-        ids, targets, gaps, tries = self._candidates(recipe, nearest)
-        # The share of this recipe's gains that would close a gap, with a tail beyond the largest.
-        gains = self._gains[recipe][:, None] ** _TAIL
-        shares = np.mean(gains / (gains + _GAPS**_TAIL), axis=0) + 1e-6 / (1 + _GAPS**_TAIL)
-        distances = np.maximum(-gaps / self._units[ids], _GAPS[0])
-        odds = np.exp(np.interp(np.log(distances), np.log(_GAPS), np.log(shares)))
+    def _offer(self, recipe: Recipe, nearest: np.ndarray, most: int) -> Offer:
+        """This recipe's best tries, among which a pair may come several times."""
 
-        best = np.argsort(-odds / (1 + tries) ** _FATIGUE, kind="stable")[:most]
-        repeats = np.arange(1 if recipe.start == "clean" else _MOST_REPEATS)
-        odds = (odds[best, None] / (1 + tries[best, None] + repeats) ** _FATIGUE).ravel()
-        order = np.argsort(-odds, kind="stable")[:most]
-        rows = best[order // len(repeats)]
-        return ids[rows], targets[rows], gaps[rows], odds[order]
+        def best(ids: np.ndarray, targets: np.ndarray, gaps: np.ndarray, earlier: np.ndarray) -> Offer:
+            odds = self._gains[recipe].odds(np.nan_to_num(-gaps / self._units[ids]), earlier)
+            return Offer(ids, targets, gaps, earlier, odds).take(np.argsort(-odds, kind="stable")[:most])
+
+        pairs = best(*self._candidates(recipe, nearest))
+        if recipe.start == "clean":
+            return pairs
+        rows, repeats = np.divmod(np.arange(len(pairs.ids) * _MOST_REPEATS), _MOST_REPEATS)
+        return best(pairs.ids[rows], pairs.targets[rows], pairs.gaps[rows], pairs.earlier[rows] + repeats)
 
     def _candidates(self, recipe: Recipe, nearest: np.ndarray) -> tuple[np.ndarray, ...]:
         """The images and targets that a recipe may try, with their gaps and earlier tries."""
@@ -112,23 +120,20 @@ class Odds:
         tries = {other: counts[ids, targets] for other, counts in self._tries.items() if other.targeted}
         is_new, gaps = np.sum(list(tries.values()), axis=0) == 0, ledger.best_gaps[ids, targets]
         if recipe.start == "clean":
-            logits, units = ledger.logits[CLEAN], self._units[ids]
+            logits, units, opened = ledger.logits[CLEAN], self._units[ids], targets == self._opened[ids]
             hoped = logits[ids, targets] - logits[ids, ledger.labels[ids]] + _HOPE * units
-            gaps = np.maximum(gaps, np.minimum(hoped, -_NEAREST_HOPE * units))
-            return ids[is_new], targets[is_new], gaps[is_new], np.zeros(is_new.sum())
-        # A retry by another recipe counts half.
-        earlier = (tries[recipe] + sum(count for other, count in tries.items() if other.start != "clean")) / 2
+            gaps = np.where(opened, gaps, np.maximum(gaps, np.minimum(hoped, -_NEAREST_HOPE * units)))
+            return ids[is_new], targets[is_new], gaps[is_new], opened[is_new].astype(float)
+        # A retry by another recipe counts for less, as it looks in other places.
+        others = sum(count for other, count in tries.items() if other != recipe and other.start != "clean")
+        earlier = tries[recipe] + others / (8 if recipe.precise else 2)
         return ids[~is_new], targets[~is_new], gaps[~is_new], earlier[~is_new]
 
 
-def _in_whole_blocks(steps: np.ndarray, gradients: float) -> np.ndarray:
-    """A mask of the first tries that cost about so many gradients, with whole blocks of each length."""
-    affordable, mask = steps[: 1 + np.searchsorted(np.cumsum(steps), gradients)], np.zeros(len(steps), bool)
-    for length in np.unique(affordable):
-        # A length that has only a try or two is left out, unless it has the very best.
-        blocks = np.ceil(np.sum(affordable == length) / _BLOCK - 0.25 * (length != steps[0]))
-        mask[np.flatnonzero(steps == length)[: _BLOCK * int(blocks)]] = True
-    return mask
+def _expected_gain(recipe: Recipe) -> float:
+    if recipe.start == "clean":
+        return _FIRST_GAIN
+    return _PRECISE_GAIN if recipe.precise else _LATER_GAIN
 
 
 def _still_standing(ids: np.ndarray, chances: np.ndarray, worth: np.ndarray) -> np.ndarray:

@@ -10,9 +10,10 @@ from a3jax.engine.rounds import Round, Tries, cost_of
 
 # With no budget, it takes at most `_MOST` gradients, and stops when `_PATIENCE` gradients in a row have
 # broken nothing. Each is so many for each survivor, plus a reserve, since a set of any size has a few hard
-# images. The reserve is capped for each survivor, so that a handful of images take seconds.
-_MOST = {"each": 70, "reserve": 60_000, "reserve_each": 1000}
-_PATIENCE = {"each": 10, "reserve": 12_000, "reserve_each": 400}
+# images. The reserves are capped, so that a handful of images take seconds.
+_MOST = {"each": 66, "reserve": 60_000, "reserve_each": 1000}
+_PATIENCE = {"each": 9, "reserve": 10_000, "reserve_each": 350}
+_LAST_OF_PATIENCE = 0.05  # less than this share is not worth a wave
 # Late breaks typically make a run last about this many times its patience.
 _TYPICAL_LENGTH = 1.7
 # A forward pass costs about half a gradient.
@@ -26,7 +27,8 @@ class Spending:
         self._ledger, self._attack, self._restart = ledger, attack, 0
         self._limit = None if budget is None else _limit(ledger.problem, budget)
         self._start = ledger.useful_gradients if budget is None else 0
-        self._standing, self._last_fall = len(ledger.survivors), 0
+        self._attacked = self._standing = len(ledger.survivors)
+        self._last_fall = 0
         self.queries_left = math.inf if self._limit is None else QUERIES_PER_GRADIENT * self.left
 
     @property
@@ -36,12 +38,15 @@ class Spending:
 
     @property
     def left(self) -> int:
-        return max((self._allowance(_MOST) if self._limit is None else self._limit) - self.spent, 0)
+        ledger, limit = self._ledger, self._limit
+        if limit is None:  # its reserve doesn't shrink with the survivors, or success would cut a run short
+            limit = _allowance(ledger.problem, len(ledger.survivors), self._attacked, **_MOST)
+        return max(limit - self.spent, 0)
 
     @property
     def images_still_fall(self) -> bool:
         """Whether the last break is too recent for further ones to be unlikely."""
-        return self._patience_left() > 0
+        return self._patience_left() > _LAST_OF_PATIENCE * self._patience
 
     def affordable_steps(self, steps: int) -> int:
         """So many steps for every survivor, or as many as a budget pays for."""
@@ -52,7 +57,9 @@ class Spending:
     def worth_spending(self) -> int:
         """The gradients to spend if nothing more falls. A budget replaces the stopping rule."""
         patience = self._patience_left()
-        return min(patience, self.left) if self._limit is None else self.left * (self._standing > 0)
+        if self._limit is None:
+            return min(patience, self.left) if self.images_still_fall else 0
+        return self.left if self._standing else 0
 
     def round(self, stage: str, *tries: Tries, capped: bool = True, expected: Passes | None = None) -> Round:
         """A round of as many of the tries, from the first, as can be paid for.
@@ -75,7 +82,7 @@ class Spending:
 
     def expected(self) -> Passes:
         """The gradients that are likely still to come."""
-        typical = int(_TYPICAL_LENGTH * self._allowance(_PATIENCE)) - self.spent
+        typical = int(_TYPICAL_LENGTH * self._patience) - self.spent
         # Early on, more breaks are to be expected. Each will put off the end.
         gradients = min(max(self.worth_spending(), typical), self.left)
         return Passes(gradients, gradients)
@@ -83,17 +90,19 @@ class Spending:
     def _patience_left(self) -> int:
         if (survivors := len(self._ledger.survivors)) < self._standing:
             self._standing, self._last_fall = survivors, self.spent
-        return max(self._last_fall + self._allowance(_PATIENCE) - self.spent, 0) if survivors else 0
+        return max(self._last_fall + self._patience - self.spent, 0) if survivors else 0
 
-    def _allowance(self, limits: dict[str, int]) -> int:
-        return _allowance(self._ledger.problem, len(self._ledger.survivors), **limits)
+    @property
+    def _patience(self) -> int:
+        survivors = len(self._ledger.survivors)
+        return _allowance(self._ledger.problem, survivors, survivors, **_PATIENCE)
 
 
 def typical_gradients(problem: Problem, survivors: int, budget: float | None) -> int:
     """What the attack usually takes at one radius."""
     if budget is not None:
         return math.floor(budget * problem.images / problem.draws / problem.radii)
-    return int(_TYPICAL_LENGTH * _allowance(problem, survivors, **_PATIENCE))
+    return int(_TYPICAL_LENGTH * _allowance(problem, survivors, survivors, **_PATIENCE))
 
 
 def _limit(problem: Problem, budget: float) -> int:
@@ -101,6 +110,8 @@ def _limit(problem: Problem, budget: float) -> int:
     return math.floor((problem.radii_done + 1) / problem.radii * budget * problem.images / problem.draws)
 
 
-def _allowance(problem: Problem, survivors: int, each: int, reserve: int, reserve_each: int) -> int:
+def _allowance(
+    problem: Problem, survivors: int, images: int, each: int, reserve: int, reserve_each: int
+) -> int:
     # The radii of a curve share two reserves between them.
-    return each * survivors + min(2 * reserve // max(problem.radii, 2), reserve_each * survivors)
+    return each * survivors + min(2 * reserve // max(problem.radii, 2), reserve_each * images)

@@ -3,63 +3,33 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from a3jax.attacks import adi, black_box
-from a3jax.attacks.odds import Choice, Odds, Recipe
+from a3jax.attacks import black_box, recipes
+from a3jax.attacks.odds import Odds, Plan
 from a3jax.attacks.osd import nearest_first, spread_sample
+from a3jax.attacks.recipes import ENDGAME, Recipe, Style
 from a3jax.attacks.rivalry import Rivalry
 from a3jax.attacks.spending import Spending
 from a3jax.core.solvers import TINY
-from a3jax.core.sparse import Sparse
-from a3jax.core.threat import Norm, Threat
-from a3jax.engine.ledger import Ledger, Problem
+from a3jax.core.threat import Norm
+from a3jax.engine.ledger import Ledger
 from a3jax.engine.rounds import Round, Tries
-from a3jax.kernels import Bias, Kernel, Odi, SmoothedPgd, SparsePgd, UniformNoise
+from a3jax.kernels import Kernel
 from a3jax.transforms.surrogates import RELU
 
-TARGETED = Recipe(6, "clean"), Recipe(20, "noise"), Recipe(20, "odi")
-UNTARGETED, LONG_RUN = Recipe(20, "odi", targeted=False), Recipe(60, "noise")
-
-_OPENING_STEPS, _ODI_STEPS = 3, 4
-# The first of each serves until there are results, and the last is the true gradient.
-_SMOOTHINGS, WIDENINGS = (0.4, 1.5, 0.1, 0.0), (0.4, 1.5, 0.0)
-# Large changes to a few pixels reach much further into a ReLU's range.
-SPARSE_SMOOTHINGS, _SPARSE_NOISE = (1.5, 0.4, 3.0, 0.1), {"clean": 0.0, "noise": 0.25, "odi": 0.5}
+_OPENING_STEPS = 3
 _RACE_IMAGES, _RACE_STEPS, _RACE_SHARE = 32, 8, 0.1
-# A wave's gradients: one for each survivor, this share of those spent, or this minimum, whichever is most.
-_WAVE_GROWTH, _WAVE_LEAST = 0.12, 1500
-# A randomised model's tries: their steps, and the rank of their target. Momentum averages out the noise.
-_RANDOMISED_TRIES, _RANDOMISED_MOMENTUM = ((50, 0), (100, 1), (50, 2)), 0.8
-
-
-class Style(NamedTuple):
-    """Whether a try uses `SparsePgd` in place of `SmoothedPgd`, and its surrogate's width for ReLUs."""
-
-    sparse: bool
-    smoothing: float
-
-
-def kernels(problem: Problem) -> tuple[Kernel, ...]:
-    used: list[Kernel] = []
-    if not isinstance(problem.threat, Sparse):
-        used += [SmoothedPgd()] if problem.draws > 1 else [SmoothedPgd(), UniformNoise()]
-    if problem.draws == 1 and _has_odi(problem):
-        used.append(Odi())
-    if SparsePgd.suits(problem.threat):
-        used.append(SparsePgd())
-    return tuple(used)
-
-
-def _styles(threat: Threat, smooths: bool) -> list[Style]:
-    """A user's threat may be of either kind, so both searches compete under it."""
-    dense = [Style(False, width) for width in (_SMOOTHINGS if smooths else [0.0])]
-    sparse = [Style(True, width) for width in (SPARSE_SMOOTHINGS if smooths else [0.0])]
-    if isinstance(threat, Norm):
-        return dense
-    return sparse if isinstance(threat, Sparse) else [*sparse[:2], *dense]
+# A wave has this share of the gradients spent so far, and two for each survivor, within these limits. They
+# are about what fills an accelerator's small batch and its large one with the longest tries.
+_WAVE_GROWTH, _WAVE_LIMITS = 0.12, (1500, 6000)
+# A round of the endgame has at most so many tries, and this multiple of a wave's gradients. Each of its
+# gradients is reckoned to cost this many of a wave's, for its precision.
+_ENDGAME_TRIES, _ENDGAME_SIZE, _ENDGAME_COST = 64, 2, 2
+# A randomised model's tries: their steps, and the rank of their target.
+_RANDOMISED_TRIES = (50, 0), (100, 1), (50, 2)
 
 
 class Waves:
@@ -70,13 +40,16 @@ class Waves:
     """
 
     def __init__(
-        self, ledger: Ledger, spending: Spending, recipes: Sequence[Recipe], surrogates: bool
+        self, ledger: Ledger, spending: Spending, allowed: Sequence[Recipe], surrogates: bool
     ) -> None:
-        self._ledger, self._spending, self._recipes = ledger, spending, recipes
+        self._ledger, self._spending, self._recipes = ledger, spending, allowed
         replaced = ledger.problem.surrogates if surrogates else frozenset()
         self._suspects, self.gradient_is_hidden = sorted(replaced - {RELU}), False
-        self._styles = Rivalry(_styles(ledger.threat, RELU in replaced), stride=2**0.5)
-        self._widenings = Rivalry(WIDENINGS if self._suspects else (0.0,), stride=3**0.5)
+        self._styles, self._endgame_styles = (
+            Rivalry(recipes.styles(ledger.threat, RELU in replaced, precise), stride=2**0.5)
+            for precise in (False, True)
+        )
+        self._widenings = Rivalry(recipes.WIDENINGS if self._suspects else (0.0,), stride=3**0.5)
 
     def rounds(self) -> Iterator[Round]:
         ledger, spending, clean_margins = self._ledger, self._spending, self._ledger.best_margin.copy()
@@ -93,14 +66,25 @@ class Waves:
         yield spending.round("opening", Tries(nearest_first(ledger), opening))
 
         odds = Odds(ledger, self._recipes, clean_margins)
-        for wave in itertools.count(1):
-            before, wanted = spending.spent, spending.worth_spending()
-            size = max(len(ledger.survivors), _WAVE_GROWTH * before, min(_WAVE_LEAST, wanted / 4))
-            if wanted:
-                yield from self._wave(f"wave {wave}", odds, odds.choose(min(size, wanted)))
+        for number in itertools.count(1):
+            before, plan = spending.spent, self._next_plan(odds)
+            if plan.offers:
+                yield from self._wave(number, odds, plan)
             if spending.spent == before:
                 break
         ledger.cut_short = spending.images_still_fall
+
+    def _next_plan(self, odds: Odds) -> Plan:
+        """A wave or a round of the endgame, whichever promises more breaks for its cost."""
+        spending, wanted = self._spending, self._spending.worth_spending()
+        least = min(np.clip(2 * len(self._ledger.survivors), *_WAVE_LIMITS), wanted / 2)
+        size = max(least, _WAVE_GROWTH * spending.spent)
+        # What is left goes into this wave, if it would only make a thin one.
+        wave = odds.plan([r for r in self._recipes if not r.precise], wanted if wanted < 1.5 * size else size)
+        if ENDGAME not in self._recipes:
+            return wave
+        endgame = odds.plan([ENDGAME], min(_ENDGAME_TRIES * ENDGAME.steps, _ENDGAME_SIZE * size, wanted))
+        return endgame if endgame.rate > _ENDGAME_COST * wave.last_rate else wave
 
     def _race(
         self, rivalry: Rivalry, settings: Callable[[Any], tuple[Style, float]], note: str | None = None
@@ -120,43 +104,42 @@ class Waves:
         rivalry.learn(np.repeat(np.arange(count), len(sample)), scores.ravel())
         return scores.sum(axis=1)
 
-    def _wave(self, stage: str, odds: Odds, choices: list[Choice]) -> Iterator[Round]:
-        """Runs the chosen tries side by side, and learns from them."""
-        ledger, spending, groups, dealt = self._ledger, self._spending, [], []
-        for choice in choices:
-            widths = np.stack([w.deal(len(choice.ids)) for w in (self._styles, self._widenings)], axis=1)
-            # In the order that the round will have: by their widths, and then by image.
-            order = np.lexsort((choice.ids, *widths.T[::-1]))
-            dealt.append((order, widths[order]))
-            for pair in np.unique(widths, axis=0):
-                settings = self._styles.candidates[pair[0]], self._widenings.candidates[pair[1]]
-                tries = Tries(choice.ids, self._kernels(choice.recipe, *settings), choice.targets)
-                groups.append(tries[order[(widths[order] == pair).all(axis=1)]])
+    def _wave(self, number: int, odds: Odds, plan: Plan) -> Iterator[Round]:
+        """Runs the planned tries side by side, and learns from them."""
+        ledger, spending, precise = self._ledger, self._spending, ENDGAME in plan.offers
+        styles, widenings = self._endgame_styles if precise else self._styles, self._widenings
+        groups, dealt = [], []
+        for recipe, offer in plan.offers.items():
+            places = np.stack([styles.deal(len(offer.ids)), widenings.deal(len(offer.ids))], axis=1)
+            # In the order that the round will have: by their settings, and then by image.
+            order = np.lexsort((offer.ids, *places.T[::-1]))
+            offer, places = offer.take(order), places[order]
+            dealt.append((recipe, offer, places))
+            for pair in np.unique(places, axis=0):
+                kernels = self._kernels(recipe, styles.candidates[pair[0]], widenings.candidates[pair[1]])
+                tries = Tries(offer.ids, kernels, offer.targets if recipe.targeted else None)
+                groups.append(tries[(places == pair).all(axis=1)])
         queries = black_box.cost(ledger.problem, len(ledger.survivors), spending.left + spending.spent)
-        yield (round_ := spending.round(stage, *groups, expected=spending.expected().plus(queries)))
-        if len(round_.ids) < sum(len(choice.ids) for choice in choices):  # there was no more to spend
-            return
+        stage = f"{'endgame' if precise else 'wave'} {number}"
+        round_ = spending.round(stage, *groups, expected=spending.expected().plus(queries))
+        yield dataclasses.replace(round_, precise=precise)
 
-        results = np.split(ledger.try_margins, np.cumsum([len(choice.ids) for choice in choices]))
-        for choice, (order, widths), after in zip(choices, dealt, results, strict=False):
-            odds.learn(choice.recipe, choice.ids[order], choice.gaps[order], after)
-            closed = np.clip(1 - after / np.minimum(choice.gaps[order], -TINY), 0, 1)
+        results = np.split(ledger.try_margins, np.cumsum([len(offer.ids) for _, offer, _ in dealt]))
+        # The tries that broke an image share the credit for it.
+        breakers = np.bincount(round_.ids[ledger.try_margins >= 0], minlength=len(ledger))
+        credit = (ledger.correct == 0) / np.maximum(breakers, 1)
+        for (recipe, offer, places), after in zip(dealt, results, strict=False):
+            odds.learn(recipe, offer, after, breaks=credit[offer.ids[after >= 0]].sum())
             # By the root, so that many small gains count beside a rare break.
-            self._styles.learn(widths[:, 0], np.sqrt(closed))
-            self._widenings.learn(widths[:, 1], np.sqrt(closed))
+            successes = np.sqrt(np.clip(1 - after / np.minimum(offer.gaps, -TINY), 0, 1))
+            styles.learn(places[:, 0], successes)
+            widenings.learn(places[:, 1], successes)
 
     def _kernels(self, recipe: Recipe, style: Style, widening: float) -> tuple[Kernel, ...]:
-        problem, rank = self._ledger.problem, int(recipe.targeted)
-        if style.sparse:
-            return (SparsePgd(recipe.steps, rank, style.smoothing, widening, _SPARSE_NOISE[recipe.start]),)
-        start: tuple[Kernel, ...] = () if recipe.start == "clean" else (UniformNoise(),)
         # ODI follows the true gradient, which is of no use where that is hidden.
-        has_odi = recipe.start == "odi" and _has_odi(problem) and not self.gradient_is_hidden
-        if has_odi:  # it leans towards a target as ADI does
-            start += (Odi(_ODI_STEPS, adi.Signs().bias(rank=1) if recipe.targeted else Bias()),)
-        steps = recipe.steps - _ODI_STEPS if has_odi else recipe.steps
-        momentum = _RANDOMISED_MOMENTUM if problem.draws > 1 else 0.0
-        return *start, SmoothedPgd(steps, rank, style.smoothing, widening, momentum)
+        if self.gradient_is_hidden and recipe.start == "odi" and not style.sparse:
+            recipe = recipe._replace(start="noise")
+        return recipes.kernels(self._ledger.problem, recipe, style, widening)
 
     def _randomised_rounds(self) -> Iterator[Round]:
         """Every image adds to the mean accuracy, so each gets a few long tries."""
@@ -172,7 +155,3 @@ class Waves:
 
     def _best_kernels(self, steps: int, targeted: bool) -> tuple[Kernel, ...]:
         return self._kernels(Recipe(steps, "clean", targeted), self._styles.best, self._widenings.best)
-
-
-def _has_odi(problem: Problem) -> bool:
-    return problem.differentiable and Odi.suits(problem.threat)

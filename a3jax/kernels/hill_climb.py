@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from a3jax.core import keys
 from a3jax.core.losses import Loss, LossChoice
-from a3jax.core.pytrees import optional, traced_fields
+from a3jax.core.pytrees import traced_fields
 from a3jax.core.threat import Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
 
@@ -31,7 +31,7 @@ class HillClimb(Kernel):
 
     queries: int = 1000
     target_rank: int = 0
-    loss: LossChoice = optional(Loss.MARGIN)
+    loss: LossChoice = Loss.MARGIN
 
     projects = black_box = True
 

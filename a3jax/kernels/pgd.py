@@ -8,7 +8,7 @@ import optax
 
 from a3jax.core.errors import InputError
 from a3jax.core.losses import Loss, LossChoice
-from a3jax.core.pytrees import optional, traced_fields
+from a3jax.core.pytrees import traced_fields
 from a3jax.core.sparse import Sparse
 from a3jax.core.threat import Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, checked_size
@@ -29,9 +29,9 @@ class Pgd(Kernel):
 
     steps: int = 25
     target_rank: int = 0
-    loss: LossChoice = optional(Loss.MARGIN)
-    step_size: float | None = optional(None)
-    relative_step: float | None = optional(None)
+    loss: LossChoice = Loss.MARGIN
+    step_size: float | None = None
+    relative_step: float | None = None
 
     projects = True
 

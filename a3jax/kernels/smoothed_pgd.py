@@ -1,12 +1,13 @@
 """The search of `a3-plus`: PGD on a surrogate gradient that starts smooth and sharpens."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from a3jax.core.losses import Loss, LossChoice
-from a3jax.core.pytrees import optional, traced_fields
+from a3jax.core.pytrees import traced_fields
 from a3jax.core.solvers import TINY
 from a3jax.core.threat import L1, Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
@@ -15,6 +16,11 @@ from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
 _LAST_SMOOTHING, _LAST_WIDENING = 0.01, 0.25
 # Under L1 the projection keeps only the steepest pixels, so a step is measured on the steepest, not by eps.
 _L1_FIRST_STEP, _L1_LAST_STEP = 3.0, 1 / 60
+
+
+class Course(NamedTuple):
+    direction: jax.Array  # the gradient, with its momentum
+    last_move: jax.Array
 
 
 @traced_fields
@@ -27,6 +33,9 @@ class SmoothedPgd(Kernel):
         widening: The first width for operations that can hide a gradient.
         momentum: The weight of the earlier gradients in each step's direction.
         loss: A name or a function, in place of the margin.
+        first_step: The first step, as a share of eps.
+        inertia: The share of each move that the next one repeats.
+        last_smoothing: The last width for ReLUs, as a share of the first.
     """
 
     steps: int = 20
@@ -34,31 +43,36 @@ class SmoothedPgd(Kernel):
     smoothing: float = 0.4
     widening: float = 0.0
     momentum: float = 0.0
-    loss: LossChoice = optional(Loss.MARGIN)
+    loss: LossChoice = Loss.MARGIN
+    first_step: float = 1.0
+    inertia: float = 0.0
+    last_smoothing: float = _LAST_SMOOTHING
 
     projects = smooths = True
 
     def passes(self, classes: int) -> Sequence[bool]:
         return [True] * checked_count(self.steps, "The number of steps") + [False]
 
-    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, jax.Array]:
+    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, Course]:
         query = Query(start, task.aim(self.loss, self.target_rank), self.smoothing, self.widening)
-        return query, jnp.zeros_like(start)
+        return query, Course(jnp.zeros_like(start), jnp.zeros_like(start))
 
     def step(
-        self, threat: Threat, task: Task, query: Query, state: jax.Array, reply: Reply, index: jax.Array
-    ) -> tuple[Query, jax.Array]:
-        direction = self.momentum * state + reply.gradient
+        self, threat: Threat, task: Task, query: Query, state: Course, reply: Reply, index: jax.Array
+    ) -> tuple[Query, Course]:
+        direction = self.momentum * state.direction + reply.gradient
         elapsed = jnp.float32(index / self.steps)
-        point = threat.project(annealed_step(threat, query.point, direction, elapsed), task.clean)
-        return sharpened(query._replace(point=point), self.steps), direction
+        point = annealed_step(threat.scaled(self.first_step), query.point, direction, elapsed)
+        point = threat.project(point + self.inertia * state.last_move, task.clean)
+        following = sharpened(query._replace(point=point), self.steps, self.last_smoothing)
+        return following, Course(direction, point - query.point)
 
 
-def sharpened(query: Query, steps: int) -> Query:
+def sharpened(query: Query, steps: int, last_smoothing: float = _LAST_SMOOTHING) -> Query:
     """With the surrogate's widths of the next step."""
     smoothing, widening = (
         width * jnp.float32(last ** (1 / steps))
-        for width, last in ((query.smoothing, _LAST_SMOOTHING), (query.widening, _LAST_WIDENING))
+        for width, last in ((query.smoothing, last_smoothing), (query.widening, _LAST_WIDENING))
     )
     return query._replace(smoothing=smoothing, widening=widening)
 

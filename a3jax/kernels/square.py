@@ -11,7 +11,7 @@ import numpy as np
 from a3jax.core import keys
 from a3jax.core.images import channel_axis
 from a3jax.core.losses import Loss, LossChoice
-from a3jax.core.pytrees import optional, traced_fields
+from a3jax.core.pytrees import traced_fields
 from a3jax.core.solvers import TINY
 from a3jax.core.threat import L2, Linf, Norm
 from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
@@ -47,7 +47,7 @@ class Square(Kernel):
 
     queries: int = 5000
     target_rank: int = 0
-    loss: LossChoice = optional(Loss.MARGIN)
+    loss: LossChoice = Loss.MARGIN
 
     norms = ("Linf", "L2", "L1")
     projects = black_box = True
