@@ -57,7 +57,7 @@ def test_it_stops_early_when_nothing_falls():
     linear.assert_exact(report)
     most = 66 * report.robust_count + 60_000
     assert report.backward_passes < most / 2
-    assert report.forward_passes < 1.5 * report.backward_passes
+    assert report.forward_passes - 64 * 76 < 1.3 * report.backward_passes  # the probe, and no full search
     assert (report.cut_short, "nothing more was falling" in str(report)) == (False, True)
     quick = linear.evaluate(budget=4)
     assert (quick.cut_short, "ran out of gradients" in str(quick)) == (True, True)

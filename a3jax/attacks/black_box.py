@@ -16,7 +16,8 @@ from a3jax.engine.rounds import Round, Tries, cost_of
 from a3jax.kernels import HillClimb, Kernel, SparseSearch, Square
 from a3jax.transforms.surrogates import RELU
 
-_PROBE_IMAGES, _PROBE_QUERIES = 64, 75
+# The probe fills an accelerator's small batch. With fewer images, each gets more queries, up to a limit.
+_PROBE_IMAGES, _PROBE_QUERIES, _MOST_PROBE_QUERIES = 64, 75, 200
 _PROBE_SHARE = 0.05  # of a budget's queries, at most
 _PROBE_WINS = 0.125  # the share of the sample on which the probe must do better
 _CLEARLY = 0.05  # better by this share of the margin that is left
@@ -58,16 +59,23 @@ def cost(problem: Problem, survivors: int, budget: float) -> Passes:
     """Its likely queries, when the whole attack has a budget of so many gradients."""
     queries = QUERIES_PER_GRADIENT * budget
     if problem.gradients_trusted or problem.surrogates - {RELU}:
-        return Passes(int(min(min(survivors, _PROBE_IMAGES) * _PROBE_QUERIES, _PROBE_SHARE * queries)))
+        return Passes(math.prod(_probe_size(survivors, queries)))
     return Passes(int(min(survivors * _queries_per_image(problem), queries)))
+
+
+def _probe_size(survivors: int, queries_left: float) -> tuple[int, int]:
+    """Its images, and the queries for each."""
+    queries = int(min(_PROBE_IMAGES * _PROBE_QUERIES, _PROBE_SHARE * queries_left))
+    count = min(survivors, queries // _PROBE_QUERIES)
+    return count, min(queries // count, _MOST_PROBE_QUERIES) if count else _PROBE_QUERIES
 
 
 def _probe(ledger: Ledger, spending: Spending) -> Generator[Round, None, bool]:
     """Whether a short search beats the gradients' best margins on a sample."""
-    count = int(min(_PROBE_IMAGES, _PROBE_SHARE * spending.queries_left / _PROBE_QUERIES))
+    count, queries = _probe_size(len(ledger.survivors), spending.queries_left)
     sample = np.sort(spread_sample(ledger, count))
     to_beat = (1 - _CLEARLY) * ledger.best_margin[sample]
-    yield spending.round("black-box probe", Tries(sample, kernels(ledger.problem)))
+    yield spending.round("black-box probe", Tries(sample, kernels(ledger.problem, queries)))
     # Under a tight budget a break may only mean too few gradients, and noise can fake a better margin.
     broke_one = spending.queries_left == math.inf and bool((ledger.correct[sample] == 0).any())
     wins = np.sum(ledger.try_margins > to_beat) if ledger.problem.draws == 1 else 0

@@ -19,7 +19,7 @@ class Gains:
     def __init__(self, typical: float) -> None:
         reached = 1 / (1 + (_GRID / typical) ** _TAIL)
         self._prior = reached / np.append(1, reached[:-1])
-        # For each stage and size: the tries that were seen to set out for it from the size below, and to pass.
+        # For each stage and size: the tries seen to set out for it from the size below, and to pass it.
         self._set_out, self._passed = np.zeros((2, _STAGES, len(_GRID)))
 
     def odds(self, gaps: np.ndarray, tries: np.ndarray) -> np.ndarray:
