@@ -266,6 +266,20 @@ def test_the_command_reports_a_corrupt_checkpoint(linear, tmp_path, monkeypatch,
     )
 
 
+def test_sparse_threats_in_a_sweep_its_table_and_its_charts(linear, tmp_path, capsys):
+    given = Subject.of("m", linear.model, linear.images, linear.labels, eps={"L0": [1, 16], "patch": 4})
+    run([given], tmp_path, a3jax.attacks.sparse_search(queries=200))
+    assert main(["table", str(tmp_path), "--by_norm", "--spread=none", "--eps=L0:16,patch:4"]) == 0
+    # Either may change the whole image.
+    assert re.search(
+        r"L0, eps = 16 \| 4 × 4 patch \| Union.*\| 90.00 +(\| 0.00‡? +){3}", capsys.readouterr().out, re.S
+    )
+    assert main(["report", str(tmp_path)]) == 0
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<svg") == 2
+    (demo,) = named("--model=demo", "--eps=L0-entries:1,5,patch:2")
+    assert demo.threats == [("L0-entries", (1, 5)), ("patch", [2])]
+
+
 def named(*arguments):
     values = options.define(subjects.FLAGS)
     options.parse(values, arguments)

@@ -39,7 +39,8 @@ class Conditions:
 
     def digests(self, image_shape: tuple[int, ...] = ()) -> dict[str, str]:
         """A hash of each condition that is set. Given the images' shape, their layout doesn't change it."""
-        bounds, mask = self.bounds and self.bounds[:2], self.mask
+        bounds: Any = self.bounds and self.bounds[:2]
+        mask = self.mask
         if has_channels_first(image_shape):
             bounds = bounds and tuple(_with_channels_last(side, len(image_shape)) for side in bounds)
             mask = None if mask is None else np.moveaxis(mask, 1, -1)

@@ -210,7 +210,7 @@ def _listed(eps: Radii) -> Any:
     if isinstance(eps, list | tuple):
         return eps
     shape = getattr(eps, "shape", ())
-    return np.ravel(eps) if shape and shape[0] == math.prod(shape) else [eps]  # type: ignore[arg-type]
+    return np.ravel(eps) if shape and shape[0] == math.prod(shape) else [eps]
 
 
 def make_threats(norm: NormChoice, eps: Radii, bounds: Bounds | None = None) -> tuple[Threat, ...]:

@@ -155,7 +155,7 @@ class Description:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        read = {
+        read: dict[str, Any] = {
             "model": ModelIdentity(**data["model"]),
             "threat": ThreatDescription(**data["threat"] | {"radii": tuple(data["threat"]["radii"])}),
             "attacks": tuple(

@@ -191,7 +191,7 @@ def _operations(model: TracedModel) -> Iterator[str]:
     for equation in jaxprs.equations(model.program.jaxpr):
         yield equation.primitive.name
         for var in equation.invars:
-            if isinstance(var, core.Literal) and jnp.issubdtype(var.aval.dtype, jnp.floating):
+            if isinstance(var, core.Literal) and jnp.issubdtype(jnp.result_type(var.val), jnp.floating):
                 yield np.asarray(var.val, np.float32).tobytes().hex()
 
 

@@ -29,7 +29,7 @@ def describe(request: Request) -> Description:
         ),
         goal=digests,
         attacks=tuple(_attack(attack, request) for attack in request.attacks),
-        surrogate=request.surrogate and ModelIdentity.of(request.surrogate, images),
+        surrogate=ModelIdentity.of(request.surrogate, images) if request.surrogate else None,
         seed=request.seed,
         precision=request.precision,
         image_shape=images.shape[1:],
