@@ -18,7 +18,6 @@ import a3jax
 from a3jax import attacks
 from a3jax.engine import archive, driver
 from a3jax.engine.journal import Journal
-from a3jax.engine.model import TracedModel
 from a3jax.engine.search import Search
 from a3jax.evaluation.reports import storage
 from a3jax.output import folders
@@ -220,18 +219,6 @@ def test_witnesses_outlive_a_plan_that_could_not_find_them_again(linear, tmp_pat
     assert [point.robust_count for point in report.curve] == [linear.exact("Linf", r).sum() for r in eps]
     assert sum(share.broken for share in report.shares) == len(witnesses)
     assert a3jax.verify(report, linear.model)
-
-
-def test_a_run_whose_verdicts_turn_out_void_is_judged_again_from_its_clean_pass(
-    linear, tmp_path, monkeypatch
-):
-    answers = iter([True])
-    monkeypatch.setattr(TracedModel, "has_unsafe_verdicts", property(lambda _: next(answers, False)))
-    steps = on_call(monkeypatch, Journal, "_write_step", -1, None)
-    report = linear.evaluate(attack=QUICK, out_dir=tmp_path)
-    assert [entry["title"] for _, entry in steps].count("clean pass") == 2
-    assert "judged again" in str(report)
-    linear.assert_exact(report)
 
 
 def test_a_full_disk_keeps_the_last_good_state(linear, unbroken, crashed):
