@@ -121,7 +121,8 @@ def test_callbacks_that_give_labels_are_told_apart_by_a_single_late_image(linear
 
     crash_at_step(linear, tmp_path / "stopped", 1, model=model, attack=BLIND)
     first = linear.evaluate(model, attack=BLIND, out_dir=tmp_path / "finished")
-    assert linear.evaluate(model, attack=BLIND, out_dir=tmp_path / "finished").seconds == first.seconds
+    with elsewhere():
+        assert linear.evaluate(model, attack=BLIND, out_dir=tmp_path / "finished").seconds == first.seconds
     swapped.append(50)
     for folder in ("stopped", "finished"):
         with pytest.raises(InputError, match=OTHER_MODEL):
