@@ -204,13 +204,19 @@ def _gradient_sketch(model: TracedModel, points: np.ndarray) -> np.ndarray:
     ):
         return np.zeros(0)
 
+    slopes = np.cos(np.arange(model.classes, dtype=np.float32))
+
     def gain(images: jax.Array, weights: Any) -> jax.Array:
         outputs = losses.finite(program(weights, images, FIXED_KEY))
-        return jnp.sum(outputs * jnp.cos(jnp.arange(model.classes)))
+        return jnp.sum(outputs * slopes)
 
-    batch = np.resize(points, program.images.shape)
+    batch = points if model.original else np.resize(points, program.images.shape)
     model.meter.charge(Passes(len(batch), len(batch)), needed=Passes())
-    gradient = np.nan_to_num(np.asarray(jax.jit(jax.grad(gain))(batch, model.weights))[:PROBED_IMAGES])
+    if model.original:  # which needs nothing compiled
+        _, gradient = model.original.search_pass(batch, 0, "float32", lambda z: np.tile(slopes, (len(z), 1)))
+    else:
+        gradient = jax.jit(jax.grad(gain))(batch, model.weights)
+    gradient = np.nan_to_num(np.asarray(gradient)[:PROBED_IMAGES])
     flat = laid_out(gradient, (gradient[0].size,)).ravel()
     components = np.random.RandomState(0).uniform(-1, 1, (_DIRECTIONS, flat.size)) @ flat
     return np.concatenate([components, -components])
