@@ -75,12 +75,14 @@ class Query(NamedTuple):
         objective: From `Task.aim`.
         smoothing: For a kernel that `smooths`, the width of the surrogate gradient of ReLUs.
         widening: Likewise, for the operations that can hide a gradient.
+        route: The hard choices that the try forces. a3jax keeps it from one query to the next.
     """
 
     point: jax.Array
     objective: Objective
     smoothing: ArrayLike = np.float32(0)
     widening: ArrayLike = np.float32(0)
+    route: Any = None
 
 
 class Reply(NamedTuple):
