@@ -178,7 +178,13 @@ def towards_target(logits: jax.Array, goal: Goal, chosen: Objective) -> Objectiv
 
 
 def _largest(logits: jax.Array, count: int) -> jax.Array:
-    return jax.lax.top_k(logits, count)[0]
+    """As `jax.lax.top_k`, which takes ten times as long on a CPU."""
+    index, rest, values = jnp.arange(logits.size), jax.lax.stop_gradient(logits), []
+    for _ in range(count):
+        is_next = index == jnp.min(jnp.where(rest == rest.max(), index, logits.size))
+        values.append(jnp.sum(jnp.where(is_next, logits, 0)))
+        rest = jnp.where(is_next, -jnp.inf, rest)
+    return jnp.stack(values)
 
 
 def _ratio(gap: jax.Array, spread: jax.Array) -> jax.Array:
