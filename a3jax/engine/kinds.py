@@ -14,8 +14,7 @@ from a3jax.engine.ledger import Problem
 from a3jax.kernels import Kernel, Task, batch, runner
 from a3jax.kernels.batch import Rows
 from a3jax.kernels.observation import Observation
-from a3jax.kernels.runner import Position, Running
-from a3jax.transforms import tracing
+from a3jax.kernels.runner import Running
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.tracing import KEY_TYPE
 
@@ -49,8 +48,8 @@ class Layout:
     @property
     def observation(self) -> Any:
         """The types of what one pass tells of one try."""
-        record = self.row.record
-        fields = record.logits, NUMBER, NUMBER, NUMBER, FLAG, record.health, record.point
+        _, record, query = self.row
+        fields = record.logits, NUMBER, NUMBER, NUMBER, FLAG, record.health, record.point, query.route
         return Observation._make(fields)
 
 
@@ -63,7 +62,7 @@ class Kind:
     layout: Layout
 
     @classmethod
-    def of(cls, kernel: Kernel, problem: Problem, image_shape: tuple[int, ...], *_: Any) -> "Kind":
+    def of(cls, kernel: Kernel, problem: Problem, image_shape: tuple[int, ...]) -> "Kind":
         leaves, structure = jax.tree.flatten(types_of(narrowed((kernel, problem.threat))))
         return cls(structure, tuple(leaves), Layout.of(problem, image_shape))
 
@@ -75,17 +74,6 @@ class Kind:
     def running(self) -> Running:
         """The types of one try's kernel and state."""
         return Running(self.types[0], _state_types(self))
-
-
-def signature_of(kind: Kind) -> str:
-    """A hash of what a kernel's two methods compute."""
-    row, position = kind.layout.row, Position(INTEGER, INTEGER, INTEGER)
-    step = NUMBER, kind.types[1], *row, kind.running, kind.layout.observation, position
-    traced = (
-        jax.make_jaxpr(runner.start)(*kind.types, row.task, row.task.clean, KEY_TYPE),
-        jax.make_jaxpr(runner.advance)(*step),
-    )
-    return "".join(map(tracing.signature_of, traced))
 
 
 @functools.lru_cache(maxsize=1024)

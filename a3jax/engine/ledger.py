@@ -13,7 +13,7 @@ from a3jax.engine.model import Verdict
 from a3jax.engine.outcome import Outcome
 from a3jax.engine.rounds import CLEAN, Round, cost_of
 from a3jax.kernels.observation import Health
-from a3jax.transforms import tracing
+from a3jax.transforms import routes, tracing
 
 # One or two restarts can miss the best class of a sound model, so they are no evidence against gradients.
 _FAIR_TRIES = 4
@@ -37,6 +37,7 @@ class Problem:
     differentiable: bool = True
     gradients_trusted: bool = True
     surrogates: frozenset[str] = frozenset()  # the operations that can get a surrogate gradient
+    choices: routes.Survey = routes.Survey()  # noqa: RUF009 (it is a tuple)
     draws: int = 1  # the passes behind each gradient of a randomised model
     # Where this radius stands among those of the evaluation.
     radii_done: int = 0
@@ -109,6 +110,7 @@ class Ledger:
         self.gradient_tries = np.zeros(count, np.int32)
         self.health = np.zeros(len(Health), np.int64)
         self.rejected_points = 0
+        self.took_detours = False  # whether some tries have changed each of the model's hard choices
         # Set by an attack with a stopping rule: whether it ran out of gradients while images still fell.
         self.cut_short: bool | None = None
 

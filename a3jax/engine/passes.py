@@ -15,7 +15,7 @@ from a3jax.engine.executable import Executable, types_of
 from a3jax.engine.model import over_draws
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query, mean_over_draws, observe, with_gradient_of
-from a3jax.transforms import frozen, jaxprs, precision, surrogates, tokens
+from a3jax.transforms import choices, frozen, jaxprs, precision, routes, surrogates, tokens
 from a3jax.transforms.accelerator import attention
 from a3jax.transforms.accelerator import rewrites as accelerator_rewrites
 from a3jax.transforms.cpu import rewrites as cpu_rewrites
@@ -42,6 +42,8 @@ class SearchPass:
     guide: Program | None = None
     guide_takes_log: bool = False
     may_fuse_attention: bool = True
+    may_reroute: bool = True
+    is_rerouted: bool = False  # whether `program` takes the queries' routes before its weights
 
     @property
     def weights(self) -> tuple[Any, ...]:
@@ -52,7 +54,10 @@ class SearchPass:
         return self.program.callbacks + (self.guide.callbacks if self.guide else ())
 
     def __call__(self, weights: Any, query: Query, goal: Goal, key: jax.Array) -> Observation:
-        own, guides = weights[: len(self.program.weights)], weights[len(self.program.weights) :]
+        if self.is_rerouted:
+            weights = [query.route, *weights]
+        count = len(weights) - len(self.guide.weights if self.guide else ())
+        own, guides, classes = weights[:count], weights[count:], self.program.classes
 
         def differentiable(program: Program, weights: Any, points: jax.Array, key: jax.Array) -> jax.Array:
             if self.smooth:
@@ -61,13 +66,17 @@ class SearchPass:
 
         def model(key: jax.Array, points: jax.Array) -> jax.Array:
             if self.guide is None:
-                return losses.logits_of(differentiable(self.program, own, points, key), self.takes_log)
+                outputs = differentiable(self.program, own, points, key)
+                if self.is_rerouted and self.takes_log:
+                    return outputs.at[:, :classes].set(losses.logits_of(outputs[:, :classes], True))
+                return losses.logits_of(outputs, self.takes_log)
             logits = losses.logits_of(self.program(own, jax.lax.stop_gradient(points), key), self.takes_log)
             led = losses.logits_of(differentiable(self.guide, guides, points, key), self.guide_takes_log)
             return with_gradient_of(logits, led)
 
         def one_draw(key: jax.Array) -> Observation:
-            return observe(functools.partial(model, key), query, goal, self.gradient, self.own_losses)
+            drawn = functools.partial(model, key)
+            return observe(drawn, query, goal, self.gradient, self.own_losses, self.is_rerouted)
 
         if self.draws == 1:
             return one_draw(key)
@@ -85,22 +94,10 @@ def rewritten(
         notes: Gets lines for the report.
         in_mesh: Whether the arrays' types name a mesh. The weights are then taken as they are.
     """
-    weights, device = search_pass.weights, search_pass.devices.members[0]
+    weights = search_pass.weights
     unprepared = [frozen.Recipe(place, aval=weight) for place, weight in enumerate(weights)]
-    fuses = search_pass.may_fuse_attention and attention.is_fused_on(device)
-
-    def leaner(program: Program | None) -> Any:
-        if program is None or in_mesh:
-            return program
-        jaxpr = jaxprs.inlined(program.jaxpr)
-        if search_pass.precision is Precision.BFLOAT16 and fuses:
-            jaxpr = attention.fused(jaxpr, device, notes)
-        return dataclasses.replace(program, jaxpr=tokens.without_unread(jaxpr))
-
     try:
-        function: Any = dataclasses.replace(
-            search_pass, program=leaner(search_pass.program), guide=leaner(search_pass.guide)
-        )
+        function: Any = search_pass if in_mesh else _prepared(search_pass, notes)
         shape = search_pass.program.images.shape
         function = precision.lowered(function, search_pass.precision, shape, emulate=search_pass.for_cpu)
         rule = cpu_rewrites.rule_for(weights) if search_pass.for_cpu else accelerator_rewrites.faster_form
@@ -112,6 +109,27 @@ def rewritten(
             f"The search ran the model as it is, as rewriting it for speed failed ({first_line(error)})."
         )
         return search_pass, unprepared
+
+
+def _prepared(search_pass: SearchPass, notes: set[str]) -> SearchPass:
+    """With the rewrites that come before differentiation."""
+    device, program, guide = search_pass.devices.members[0], search_pass.program, search_pass.guide
+    fuses = search_pass.may_fuse_attention and attention.is_fused_on(device)
+
+    def leaner(program: Program, jaxpr: Any) -> Program:
+        if fuses and search_pass.precision is Precision.BFLOAT16:
+            jaxpr = attention.fused(jaxpr, device, notes)
+        return dataclasses.replace(program, jaxpr=tokens.without_unread(jaxpr))
+
+    jaxpr = choices.opened(program.jaxpr)
+    may_reroute = search_pass.may_reroute and guide is None and search_pass.draws == 1
+    rerouted = routes.rerouted(jaxpr) if may_reroute else None
+    return dataclasses.replace(
+        search_pass,
+        program=leaner(program, rerouted or jaxpr),
+        guide=guide and leaner(guide, choices.opened(guide.jaxpr)),
+        is_rerouted=rerouted is not None,
+    )
 
 
 @cached_by_program

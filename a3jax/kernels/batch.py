@@ -41,6 +41,8 @@ def begin(threat: Threat, rows: Rows, kernel: Kernel, keys: jax.Array, axes: Axe
     """Starts a kernel on every row, from where the row's last kernel ended."""
     start = jax.vmap(runner.start, (axes.kernel, axes.threat, 0, 0, 0))
     query, state = start(kernel, threat, rows.task, rows.query.point, keys)
+    if query.route is None:
+        query = query._replace(route=rows.query.route)
     return rows._replace(query=query), Running(kernel, state)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from a3jax.core import losses
 from a3jax.core.goal import Goal
 from a3jax.kernels.base import Query
+from a3jax.transforms import routes
 
 # A witness should survive the rounding of another batch size or device, so the search goes on until the
 # margin exceeds this share of the largest logit.
@@ -37,6 +38,7 @@ class Observation(NamedTuple):
     clearly_misclassified: jax.Array
     health: jax.Array
     gradient: jax.Array | None
+    route: jax.Array | None = None  # the query's, with the options that its ranks stood for
 
 
 def observe(
@@ -45,17 +47,44 @@ def observe(
     goal: Goal,
     gradient: bool,
     own_losses: Sequence[losses.OwnLoss] = (),
+    rerouted: bool = False,
 ) -> Observation:
-    """One forward pass over a batch and, for a gradient, one backward pass. The rows may share one loss."""
-    raw, pull_back = jax.vjp(model, query.point) if gradient else (model(query.point), None)
+    """One forward pass over a batch and, for a gradient, one backward pass. The rows may share one loss.
+
+    A model that is `rerouted` also gives each route's lead, which then has to be positive as well.
+    """
+    outputs, pull_back = jax.vjp(model, query.point) if gradient else (model(query.point), None)
+    raw, lead, route = routes.unpacked(outputs) if rerouted else (outputs, None, query.route)
     loss, weights = query.objective
     read = jax.vmap(functools.partial(_read_logits, own_losses), (0, 0, 0 if loss.ndim else None, 0))
     observation, slopes = read(raw, goal, loss, weights)
-    if pull_back is None:
-        return observation
-    return jax.vmap(_add_gradient)(
-        observation, pull_back(slopes)[0], query.point, jnp.broadcast_to(loss, len(raw))
+    if lead is not None:
+        observation, slopes = jax.vmap(_with_lead)(observation, slopes, lead)
+        slopes = jnp.pad(slopes, [(0, 0), (0, outputs.shape[1] - slopes.shape[1])])
+    if pull_back is not None:
+        each_loss = jnp.broadcast_to(loss, len(raw))
+        observation = jax.vmap(_add_gradient)(observation, pull_back(slopes)[0], query.point, each_loss)
+    return observation._replace(route=route)
+
+
+def _with_lead(seen: Observation, slopes: jax.Array, lead: jax.Array) -> tuple[Observation, jax.Array]:
+    """Also the slopes of the joint loss, for the logits and then for the lead."""
+
+    def joint(gap: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """What is positive where both are, and its slopes. While both fall short, both are climbed."""
+        both = jnp.stack([gap, lead])
+        is_short, distance = (both < 0).all(), jnp.hypot(gap, lead)
+        shares = jnp.where(is_short, -both / distance, jnp.stack([gap <= lead, gap > lead]))
+        return jnp.where(is_short, -distance, both.min()), shares
+
+    (loss, shares), (margin, _) = joint(seen.loss), joint(seen.margin)
+    seen = seen._replace(
+        loss=loss,
+        margin=margin,
+        misclassified=jnp.where(lead > 0, seen.misclassified, 0),
+        clearly_misclassified=seen.clearly_misclassified & is_clear(margin, seen.logits),
     )
+    return seen, jnp.append(shares[0] * slopes, shares[1])
 
 
 def with_gradient_of(logits: jax.Array, surrogate_logits: jax.Array) -> jax.Array:
@@ -68,7 +97,9 @@ def mean_over_draws(each: Observation) -> Observation:
     """The observations of a randomised model, stacked on a first axis, as one."""
     mean = jax.tree.map(lambda values: values.mean(0, dtype=jnp.float32), each)
     return mean._replace(
-        clearly_misclassified=each.clearly_misclassified.all(0), health=each.health.sum(0, jnp.int32)
+        route=jax.tree.map(lambda route: route[0], each.route),
+        clearly_misclassified=each.clearly_misclassified.all(0),
+        health=each.health.sum(0, jnp.int32),
     )
 
 
@@ -77,7 +108,9 @@ def margin_query(points: Any, classes: int) -> Query:
     count = points.shape[0]
     loss: Any = np.full(count, losses.Loss.MARGIN, np.int32)
     weights: Any = np.zeros((count, classes), np.float32)
-    return Query(points, losses.Objective(loss, weights), *np.zeros((2, count), np.float32))
+    smoothing, widening = np.zeros((2, count), np.float32)
+    route = np.zeros((count, *routes.NO_ROUTE.shape), np.int32)
+    return Query(points, losses.Objective(loss, weights), smoothing, widening, route)
 
 
 def is_clear(margin: Any, logits: Any) -> Any:

@@ -116,6 +116,7 @@ def advance(
     crossed = (wrong > 0.5) & ((gap_error == 0) | (seen.margin > gap_error))
     reply = Reply(seen.loss, crossed, gradient, gap_error, margin)
     asked, after = contract.following(kernel, threat, task, query, state, reply, at.kernel_step)
+    asked = asked._replace(route=seen.route)
     if task.target is not None:
         remembered = losses.towards_target(seen.logits, task.goal, query.objective)
         is_same = (asked.objective.loss == remembered.loss) & (remembered.loss != losses.Loss.WEIGHTED)

@@ -100,6 +100,7 @@ class PureModel:
             for_cpu=self._devices.are_cpus,
             own_losses=self._own_losses,
             guide=next(iter(guides), None),
+            may_reroute=False,
             # The caller's jit may spread the batch over devices, which cuDNN's token counts don't follow.
             may_fuse_attention=self._on_one_device and (self._devices.are_cpus or jax.device_count() == 1),
         )

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
 
 from a3jax.transforms import unstable
 
+T = TypeVar("T")
 # Gives a function that computes what the equation does, or None to leave the equation alone.
 Rule = Callable[[Any], Callable[..., Any] | None]
 
@@ -44,6 +45,15 @@ def equations(program: Any) -> Iterator[Any]:
         yield equation
         for inner in inner_programs(equation):
             yield from equations(inner)
+
+
+def scan_operands(equation: Any, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+    """A scan's constants, its carry, and its stacks, which have one more axis outside it than within."""
+    body = bare(inner_programs(equation)[0])
+    stacked = sum(a.aval.shape != b.aval.shape for a, b in zip(equation.invars, body.invars, strict=True))
+    carried = sum(a.aval.shape == b.aval.shape for a, b in zip(equation.outvars, body.outvars, strict=True))
+    first, last = len(inputs) - stacked - carried, len(inputs) - stacked
+    return inputs[:first], inputs[first:last], inputs[last:]
 
 
 def multiplications(program: Any) -> int:

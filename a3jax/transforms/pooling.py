@@ -27,7 +27,9 @@ def _unpool(
     window: Sequence[int], strides: Sequence[int], padding: Any, cotangent: jax.Array, inputs: jax.Array
 ) -> jax.Array:
     """Each window's cotangent goes to its first maximum."""
-    padded = lax.pad(inputs, np.array(-np.inf, inputs.dtype), [(*sides, 0) for sides in padding])
+    padded = lax.pad(
+        inputs, np.array(-np.inf, inputs.dtype), [(before, after, 0) for before, after in padding]
+    )
     spans = [(count - 1) * stride + 1 for count, stride in zip(cotangent.shape, strides, strict=True)]
     best, *others = (
         lax.slice(padded, tap, np.add(tap, spans).tolist(), strides) for tap in np.ndindex(*window)

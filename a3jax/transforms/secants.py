@@ -87,6 +87,22 @@ def softmax(result: jax.Array, logits: jax.Array, axes: tuple[int, ...], width: 
     return with_derivative_of(result, jax.nn.softmax(logits / temperature.astype(logits.dtype), axes))
 
 
+def ranking(scores: jax.Array, axis: int, width: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each place in rising order: the neighbour with the nearer score, and the chance that they swap."""
+    visible = jnp.abs(scores) < -_MASKED
+    delta = reach(jnp.where(visible, scores - jnp.mean(scores, axis, where=visible, keepdims=True), 0), width)
+    order = jnp.argsort(lax.stop_gradient(scores), axis)
+    ranked = jnp.take_along_axis(jnp.clip(scores, _MASKED, -_MASKED), order, axis).astype(jnp.float32)
+    below = jnp.diff(ranked, axis=axis, prepend=-np.inf)
+    above = jnp.diff(ranked, axis=axis, append=np.inf)
+    neighbours = jnp.where(below < above, jnp.roll(order, 1, axis), jnp.roll(order, -1, axis))
+    return neighbours, jax.nn.sigmoid(-2 * per_unit(jnp.where(below < above, below, above), delta))
+
+
+def plus_derivative_of(value: jax.Array, addition: jax.Array) -> jax.Array:
+    return with_derivative_of(value, value + addition)
+
+
 def if_widened(widened: jax.Array, plain: jax.Array, width: jax.Array) -> jax.Array:
     """`plain`, with the derivative of `widened` for the images whose width is not 0."""
     return with_derivative_of(plain, jnp.where(reach(jnp.ones_like(plain), width) > 0, widened, plain))

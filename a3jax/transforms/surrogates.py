@@ -4,25 +4,28 @@ Every value stays exactly as the model computes it, and only derivatives change.
 
 - `smoothing` is for ReLUs in any spelling, whose derivative becomes a ramp.
 - `widening` is for all that can hide a gradient. Steps, rounding, casts, saturating and rippling functions
-  get their secant, and a softmax gets a higher temperature. What has no derivative at all, such as a callback
-  or a `while_loop`, counts as the identity if it keeps its input's shape.
+  get their secant, and a softmax gets a higher temperature. An index from an argmax, a top-k or a sort gets
+  the derivative of a soft choice between it and its nearest rival. What has no derivative at all, such as a
+  callback or a `while_loop`, counts as the identity if it keeps its input's shape.
 
 With both at 0 the gradient is the model's own, with the user's own derivative rules.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from a3jax.transforms import jaxprs, secants
+from a3jax.transforms import choices, jaxprs, secants
 
 RELU = "ReLU"
 
-_COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
+_COMPARISONS = {name: sign for name, sign in choices.COMPARISONS.items() if sign}
 # The functions that get their secant, each with its least reach. That of rounding spans one whole step.
 _UNARY = dict.fromkeys(("round", "floor", "ceil"), 0.5) | dict.fromkeys(
     ("sign", "tanh", "logistic", "erf", "erfc", "atan", "sin", "cos", "reduce_precision"), 0.0
@@ -39,6 +42,15 @@ class _Interval(NamedTuple):
     low: jax.Array
     high: jax.Array
     unit: jax.Array  # see `secants.per_unit`
+    ranking: str = ""  # the operation, if it began at one
+
+    @property
+    def secant(self) -> jax.Array:
+        """Something whose derivative is the secant."""
+        rise = jnp.nan_to_num(
+            self.high.astype(jnp.float32) - self.low.astype(jnp.float32), posinf=0, neginf=0
+        )
+        return _held(rise) * self.unit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +63,8 @@ class _Value:
     interval: _Interval | None = None
     # If it varies and has no derivative: the nearest values before it that have one.
     anchors: tuple["_Value", ...] = ()
+    # If it has no derivative and follows from a hard choice: the operation that chose.
+    chooser: str = ""
 
     @property
     def has_derivative(self) -> bool:
@@ -80,27 +94,44 @@ def exempt(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def replaced(jaxpr: Any) -> frozenset[str]:
     """The names of the model's operations that get a surrogate. It raises if they give no gradient."""
-    names: set[str] = set()
+    return frozenset(_dry_run(jaxpr).replaced)
+
+
+def blind_choices(jaxpr: Any, covered: Collection[Any]) -> frozenset[str]:
+    """The names of the hard choices that get no derivative, but for those whose first result is `covered`."""
+    return frozenset(_dry_run(jaxpr, covered).blind)
+
+
+class _Findings(NamedTuple):
+    replaced: set[str]
+    blind: set[str]
+
+
+def _dry_run(jaxpr: Any, covered: Collection[Any] = ()) -> _Findings:
+    found = []
 
     def probe(*arguments: Any) -> Any:
         *weights, images, key = arguments
 
         def total(images: jax.Array) -> jax.Array:
-            interpreter = _Interpreter(images, *jnp.zeros((2, len(images)), jnp.float32))
-            outputs = interpreter.outputs(jaxpr, weights, key)
-            names.update(interpreter.replaced)
-            return jnp.sum(outputs)
+            smoothing, widening = jnp.zeros((2, len(images)), jnp.float32)
+            interpreter = _Interpreter(images, smoothing, widening, covered)
+            found.append(_Findings(interpreter.replaced, interpreter.blind))
+            return jnp.sum(interpreter.outputs(jaxpr, weights, key))
 
         return jax.grad(total)(images)
 
     jax.eval_shape(probe, *(jaxprs.plain_type(var.aval) for var in jaxpr.invars))
-    return frozenset(names)
+    return found[0]
 
 
 class _Interpreter:
-    def __init__(self, images: jax.Array, smoothing: jax.Array, widening: jax.Array) -> None:
-        self._images, self._smoothing, self._widening = images, smoothing, widening
+    def __init__(
+        self, images: jax.Array, smoothing: jax.Array, widening: jax.Array, covered: Collection[Any] = ()
+    ) -> None:
+        self._images, self._smoothing, self._widening, self._covered = images, smoothing, widening, covered
         self.replaced: set[str] = set()
+        self.blind: set[str] = set()
 
     def outputs(self, jaxpr: Any, weights: Sequence[Any], key: Any) -> Any:
         return self._run(jaxpr, [*map(_Value, weights), _Value(self._images, True), _Value(key)])[0].array
@@ -113,13 +144,16 @@ class _Interpreter:
         if not any(value.varies for value in inputs):
             return list(map(_Value, jaxprs.apply(equation, arrays)))
         if equation.params.get("name") == _EXEMPT:
-            return [_Value(array, True) for array in jaxprs.apply(equation, arrays)]
+            return [_Value(x, _is_float(x), equation, inputs) for x in jaxprs.apply(equation, arrays)]
         if name in jaxprs.CALLS or _is_relu_or_softmax(equation):
             return self._run(jaxprs.inner_programs(equation)[0], inputs)
         if name in ("scan", "cond"):
+            self.blind.update(value.chooser for value in inputs if value.chooser)
+            results = (self._scan if name == "scan" else self._cond)(equation, inputs)
+            anchors = _anchors(inputs)
             return [
-                _Value(array, True)
-                for array in (self._scan if name == "scan" else self._cond)(equation, inputs)
+                _Value(x, True) if _is_float(x) else _Value(x, True, anchors=anchors, chooser=name)
+                for x in results
             ]
         if jaxprs.is_users_rule(equation):
             return self._users_rule(equation, inputs)
@@ -131,10 +165,57 @@ class _Interpreter:
         opaque &= not (name == "stop_gradient" and _is_maximum(inputs[0]))
         results = jaxprs.apply(equation, list(map(_held, arrays)) if opaque else arrays)
         values = [_Value(result, True, equation, inputs) for result in results]
+        if name in choices.RANKINGS and inputs[0].has_derivative and not _is_float(results[-1]):
+            return [*values[:-1], self._ranked(values[-1])]
         if len(values) == 1 and not opaque and (value := self._with_surrogate(values[0])):
             return [value]
-        differentiable = not opaque and any(value.has_derivative for value in inputs)
-        return [v if differentiable and _is_float(v.array) else self._bridged(v) for v in values]
+        if opaque or not any(value.has_derivative for value in inputs):
+            return list(map(self._bridged, values))
+        return [self._with_choice(v) if _is_float(v.array) else self._bridged(v) for v in values]
+
+    def _ranked(self, places: _Value) -> _Value:
+        """A ranking's indices. Each one's interval reaches to the option nearest to taking its place."""
+        name, params, scores = places.made_by, places.equation.params, places.inputs[0].array
+        chosen = dataclasses.replace(places, anchors=_anchors(places.inputs), chooser=self._chooser(places))
+        axis = choices.axis_of(places.equation)
+        if not _is_float(scores) or scores.shape[axis] < 2:
+            return chosen
+        neighbours, unit = secants.ranking(
+            scores if name in ("sort", "argmin") else -scores, axis, self._widening
+        )
+        if name == "sort":
+            neighbours = jnp.take_along_axis(places.inputs[-1].array, neighbours, axis)
+        else:
+            count = params.get("k", 1)
+            neighbours, unit = (
+                lax.slice_in_dim(x, 0, count, axis=axis).reshape(places.array.shape)
+                for x in (neighbours, unit)
+            )
+        return dataclasses.replace(
+            chosen, interval=_Interval(places.array, neighbours.astype(places.array.dtype), unit, name)
+        )
+
+    def _chooser(self, value: _Value) -> str:
+        """The hard choice behind a value that has no derivative. Guards against NaN and infinity are none."""
+        name, inputs = value.made_by, value.inputs
+        if value.equation.outvars[0] in self._covered:
+            return ""
+        if any(x.has_derivative for x in inputs) and not _is_float(value.array):
+            if name in _COMPARISONS or name in choices.RANKINGS or name == "convert_element_type":
+                return name
+            if name in ("eq", "ne") and inputs[0] is not inputs[1] and all(x.varies for x in inputs):
+                return name
+        return next((x.chooser for x in inputs if x.chooser), "")
+
+    def _with_choice(self, value: _Value) -> _Value:
+        """A result that has a derivative, with that of any index or condition that it also depends on."""
+        if any(x.made_by == "rem" for x in value.inputs):  # this only mends a remainder's sign
+            return value
+        if (interval := self._carried(value)) is None:
+            self.blind.update(x.chooser for x in value.inputs if x.chooser)
+            return value
+        self.replaced.add(interval.ranking or "selections")
+        return dataclasses.replace(value, array=secants.plus_derivative_of(value.array, interval.secant))
 
     def _with_surrogate(self, value: _Value) -> _Value | None:
         """The result of one equation with its surrogate, or None if it needs none."""
@@ -144,17 +225,20 @@ class _Interpreter:
             return None
         if not _is_float(result):
             interval = self._interval(value)
-            return interval and dataclasses.replace(value, interval=interval, anchors=_anchors(inputs))
+            return interval and dataclasses.replace(
+                value, interval=interval, anchors=_anchors(inputs), chooser=self._chooser(value)
+            )
         if jnp.ndim(result) > 1 and (choice := self._as_choice(value)):
-            return dataclasses.replace(value, array=secants.choice(result, *choice))
+            mixed = dataclasses.replace(value, array=secants.choice(result, *choice))
+            return self._with_choice(mixed) if choice[-1] is self._widening else mixed
         if not any(operand.has_derivative for operand in inputs):
             if (interval := self._interval(value)) is None:
                 return None
-            self.replaced.add("steps and casts")
-            rise = jnp.nan_to_num(interval.high.astype(jnp.float32) - interval.low.astype(jnp.float32))
-            return dataclasses.replace(
-                value, array=secants.with_derivative_of(result, _held(rise) * interval.unit)
-            )
+            # Reading a codebook at its nearest entry is closer to the identity than to any one swap.
+            if interval.ranking and name == "gather" and _nearest(_anchors(inputs), jnp.shape(result)):
+                return None
+            self.replaced.add(interval.ranking or "steps and casts")
+            return dataclasses.replace(value, array=secants.with_derivative_of(result, interval.secant))
 
         elementwise = len(varying) == 1 and jnp.shape(varying[0].array) == jnp.shape(result)
         if elementwise and (name in _UNARY or name in ("rem", "custom_jvp_call")):
@@ -226,27 +310,39 @@ class _Interpreter:
             low, high = (at([_held(end)]) for end in ends)
             return _Interval(low, high, secants.per_unit(array, delta))
 
+        return None if any(operand.has_derivative for operand in inputs) else self._carried(value)
+
+    def _carried(self, value: _Value) -> _Interval | None:
+        """The interval of a value whose inputs have one."""
+        name, inputs, shape = value.made_by, value.inputs, jnp.shape(value.array)
         carriers = [operand.interval for operand in inputs if operand.interval]
-        if not carriers or any(operand.has_derivative for operand in inputs):
+        if not carriers or len(value.equation.outvars) > 1:
             return None
-        unit, shape = carriers[0].unit, jnp.shape(value.array)
+        unit, ranking = carriers[0].unit, carriers[0].ranking
         if name in _REARRANGING:
             unit = value.equation.primitive.bind(unit, **value.equation.params)
-        elif (
-            name == "gather" and not inputs[0].varies
-        ):  # a look-up table, perhaps with a vector in each entry
-            unit = unit[..., 0].reshape(*unit.shape[:-1], *[1] * (len(shape) - unit.ndim + 1))
+        elif name == "gather" and not inputs[0].interval:  # a look-up, perhaps of a vector for each index
+            unit = jnp.expand_dims(unit.mean(-1), value.equation.params["dimension_numbers"].offset_dims)
         if unit.ndim != len(shape) or any(a not in (1, b) for a, b in zip(unit.shape, shape, strict=True)):
-            return None
-        low, high = (at([x.interval[end] if x.interval else x.array for x in inputs]) for end in (0, 1))
-        return _Interval(low, high, jnp.broadcast_to(unit, shape))
+            # Where a ranking's indices are merged, as into a mask, so are their units.
+            shared = len(list(itertools.takewhile(bool, map(operator.eq, unit.shape, shape))))
+            if not (ranking and shared):
+                return None
+            unit = unit.mean(range(shared, unit.ndim)).reshape(shape[:shared] + (1,) * (len(shape) - shared))
+        low, high = (
+            jaxprs.apply(value.equation, [x.interval[end] if x.interval else _held(x.array) for x in inputs])[
+                0
+            ]
+            for end in (0, 1)
+        )
+        return _Interval(low, high, jnp.broadcast_to(unit, shape), ranking)
 
     def _bridged(self, value: _Value) -> _Value:
         """A value with no derivative gets that of the nearest earlier value of its shape, if there is one."""
         anchors = _anchors(value.inputs)
         alike = _is_float(value.array) and jnp.ndim(value.array) and _nearest(anchors, jnp.shape(value.array))
         if not alike:
-            return dataclasses.replace(value, anchors=anchors)
+            return dataclasses.replace(value, anchors=anchors, chooser=self._chooser(value))
         self.replaced.add(value.made_by)
         return dataclasses.replace(
             value, array=secants.if_widened(alike.array, _held(value.array), self._widening)
@@ -268,23 +364,16 @@ class _Interpreter:
 
     def _scan(self, equation: Any, inputs: list[_Value]) -> list[Any]:
         (body,) = jaxprs.inner_programs(equation)
-        inner = jaxprs.bare(body)
-        # What is stacked has one more axis outside the loop than within it.
-        stacked = sum(
-            a.aval.shape != b.aval.shape for a, b in zip(equation.invars, inner.invars, strict=True)
-        )
-        carried = sum(
-            a.aval.shape == b.aval.shape for a, b in zip(equation.outvars, inner.outvars, strict=True)
-        )
-        first, last = len(inputs) - stacked - carried, len(inputs) - stacked
+        constants, first, stacks = jaxprs.scan_operands(equation, inputs)
 
         def turn(carry: Any, slices: Any) -> Any:
-            sliced = [_Value(array, outer.varies) for array, outer in zip(slices, inputs[last:], strict=True)]
-            values = self._run(body, [*inputs[:first], *(_Value(a, _is_float(a)) for a in carry), *sliced])
-            return [value.array for value in values[:carried]], [value.array for value in values[carried:]]
+            sliced = [_Value(array, outer.varies) for array, outer in zip(slices, stacks, strict=True)]
+            values = self._run(body, [*constants, *(_Value(a, _is_float(a)) for a in carry), *sliced])
+            arrays = [value.array for value in values]
+            return arrays[: len(first)], arrays[len(first) :]
 
-        carry, stacks = ([value.array for value in part] for part in (inputs[first:last], inputs[last:]))
-        carry, outputs = lax.scan(turn, carry, stacks, equation.params["length"], equation.params["reverse"])
+        start, slices = ([value.array for value in part] for part in (first, stacks))
+        carry, outputs = lax.scan(turn, start, slices, equation.params["length"], equation.params["reverse"])
         return [*carry, *outputs]
 
     def _cond(self, equation: Any, inputs: list[_Value]) -> list[Any]:

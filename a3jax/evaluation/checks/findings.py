@@ -15,6 +15,7 @@ from a3jax.engine import calibration
 from a3jax.engine.calibration import Trial
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.model import TracedModel, Verdict
+from a3jax.engine.verdict import are_probabilities
 from a3jax.kernels.observation import Health
 from a3jax.transforms import jaxprs
 
@@ -46,11 +47,6 @@ class Finding:
 
     def __str__(self) -> str:
         return f"[{self.code}] {self.message}"
-
-
-def are_probabilities(outputs: np.ndarray) -> bool:
-    rows = outputs[np.isfinite(outputs).all(axis=1)]
-    return len(rows) > 0 and bool((rows >= 0).all()) and np.allclose(rows.sum(axis=1), 1, atol=0.01)
 
 
 def notes_on_outputs(model: TracedModel, outputs: np.ndarray) -> Iterator[str]:
@@ -218,6 +214,20 @@ def check_search(ledger: Ledger) -> Iterator[Finding]:
     if ledger.threat.eps and (untried := np.sum(~ledger.searched & (ledger.correct > 0.5))):
         yield Finding(
             "not-attacked", f"{untried} images count as robust but were never attacked. Raise the budget."
+        )
+    choices = ledger.problem.choices
+    if ledger.threat.eps and len(ledger.survivors) and choices.blind:
+        yield Finding(
+            "hard-choices",
+            f"The model chooses by {', '.join(sorted(choices.blind))}, and no gradient reaches what decides "
+            f"that choice, {_OVERSTATED}. Pass a surrogate model that chooses softly.",
+        )
+    elif ledger.threat.eps and len(ledger.survivors) and choices.ranks and not ledger.took_detours:
+        yield Finding(
+            "hard-choices",
+            "The model makes hard choices, as a mixture of experts or an early exit does, and the search did "
+            "not try to change them all. That may overstate its robustness. The default attack does try, "
+            "if its budget allows and the model is not randomised.",
         )
     if (late := ledger.fell_to_black_box.sum()) > _BLACK_BOX_SHARE * len(ledger):
         yield Finding(

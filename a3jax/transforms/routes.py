@@ -1,0 +1,174 @@
+"""Lets the search force the hard choices that a model makes once for each image.
+
+No gradient reaches a network that only chooses, as the gate of a mixture of experts or of an early exit does.
+A try can therefore take a *route*: the model runs as if the choice had gone another way, and also gives the
+route's *lead*, which is positive once the choice goes that way by itself. The image is broken when both the
+margin and the lead are positive. Choices that are made for each token or pixel get a surrogate instead.
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from a3jax.transforms import choices, jaxprs, surrogates, unstable
+from a3jax.transforms.choices import COMPARISONS, RANKINGS, ROUNDINGS, Site
+
+# A route has a row for each site, which holds a `Turn` and its number.
+NO_ROUTE = np.zeros((choices.MOST_SITES, 2), np.int32)
+
+_FAR = 1e6  # masked scores lie further apart than this
+
+
+class Turn(enum.IntEnum):
+    """What a route does at one site. A pass replaces `BY_RANK` with one of the last two."""
+
+    NONE = 0
+    BY_RANK = 1  # reverses the fate of the option that now has this rank
+    IN = 2  # this option is chosen, or this level is reached
+    OUT = 3  # this option is not chosen, or this level is not passed
+
+
+class Survey(NamedTuple):
+    """A model's hard choices."""
+
+    ranks: tuple[tuple[int, ...], ...] = ()  # for each site, those that are worth a route
+    blind: frozenset[str] = frozenset()  # the operations that choose, with neither a route nor a surrogate
+
+
+def survey(jaxpr: Any) -> Survey:
+    jaxpr = choices.opened(jaxpr)
+    sites = choices.find(jaxpr)
+    blind = surrogates.blind_choices(jaxpr, {site.equation.outvars[0] for site in sites})
+    return Survey(tuple(tuple(site.ranks) for site in sites), blind)
+
+
+def rerouted(jaxpr: Any) -> Any | None:
+    """An opened program with the routes as its first argument, or None if it has no site. See `unpacked`."""
+    if not (sites := choices.find(jaxpr)):
+        return None
+
+    def model(routes: jax.Array, *arguments: Any) -> jax.Array:
+        leads, turns = [], list(routes.swapaxes(0, 1))
+
+        def step(equation: Any, inputs: list[Any]) -> list[Any]:
+            own = [number for number, site in enumerate(sites) if site.equation is equation]
+            if not own:
+                return jaxprs.apply(equation, inputs)
+            is_ranking = equation.primitive.name in RANKINGS
+            results = [] if is_ranking else jaxprs.apply(equation, inputs)
+            for number in own:
+                force = _force_ranking if is_ranking else _force_step
+                forced, lead, turns[number] = _exactly(force, sites[number])(turns[number], *inputs)
+                leads.append(lead)
+                if is_ranking:
+                    inputs = [forced, *inputs[1:]]
+                else:  # the operation stays outside, to keep its surrogate
+                    results = [results[0] ^ forced if forced.dtype == bool else results[0] + forced]
+            return results or _exactly(lambda *operands: jaxprs.apply(equation, operands))(*inputs)
+
+        (logits,) = jaxprs.interpret(jaxpr, arguments, step)
+        return _exactly(_packed)(logits, leads, turns)
+
+    routes = jax.ShapeDtypeStruct((jaxpr.invars[-2].aval.shape[0], *NO_ROUTE.shape), np.int32)
+    closed = jax.make_jaxpr(model)(routes, *(jaxprs.plain_type(var.aval) for var in jaxpr.invars))
+    return unstable.new_jaxpr(closed.jaxpr.invars, closed.jaxpr.outvars, closed.eqns, closed.effects)
+
+
+def _packed(logits: jax.Array, leads: list[jax.Array], turns: list[jax.Array]) -> jax.Array:
+    lead = functools.reduce(lambda a, b: jnp.where(a < b, a, b), leads)
+    return jnp.concatenate([logits, lead[:, None], *turns], axis=1, dtype=np.float32)
+
+
+def unpacked(outputs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The logits, the lead, which is infinite with no route, and the routes with their options fixed."""
+    logits, lead, routes = jnp.split(outputs, [outputs.shape[1] - NO_ROUTE.size + n for n in (-1, 0)], axis=1)
+    return logits, lead[:, 0], routes.astype(np.int32).reshape(-1, *NO_ROUTE.shape)
+
+
+def _exactly(function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
+    return jax.jit(surrogates.exempt(lambda *arguments: function(*settings, *arguments)))
+
+
+def _force_ranking(site: Site, turn: jax.Array, operand: jax.Array, *_: Any) -> tuple[jax.Array, ...]:
+    """The operand with one score moved just across the boundary, the lead, and the turn."""
+    moved = jnp.moveaxis(operand, choices.axis_of(site.equation), -1)
+    scores = site.sign * moved.reshape(len(turn), -1)
+    kept = jnp.full(len(turn), site.kept)
+    option, wanted = _option(turn, scores, kept)
+    boundary = _boundary(scores, option, kept)
+    lead = _lead(turn, wanted, jnp.where(option, scores, 0).sum(1) - boundary)
+    forced = _across(scores, option & (lead <= 0)[:, None], wanted, boundary)
+    forced = jnp.moveaxis((site.sign * forced).reshape(moved.shape), -1, choices.axis_of(site.equation))
+    return forced, lead, _fixed(turn, wanted, option.argmax(1))
+
+
+def _force_step(site: Site, turn: jax.Array, *operands: jax.Array) -> tuple[jax.Array, ...]:
+    """What to change in a comparison's or a rounding's result, the lead, and the turn."""
+    (result,), name = jaxprs.apply(site.equation, operands), site.equation.primitive.name
+    if name in ROUNDINGS:
+        change, lead, turn = _force_level(name, turn, operands[0].ravel(), result.ravel().astype(np.int32))
+        return change.astype(result.dtype).reshape(result.shape), lead, turn
+    excess = jnp.broadcast_to(operands[0] - operands[1], result.shape).reshape(len(turn), -1)
+    scores = COMPARISONS[name] * excess if COMPARISONS[name] else -jnp.abs(excess)
+    chosen = (~result if name == "ne" else result).reshape(scores.shape)
+    kept = chosen.sum(1)
+    option, wanted = _option(turn, scores, kept)
+    # A threshold that is one of the scores, such as the third highest, makes this a ranking.
+    ranks = (scores == 0).any(1) & (kept > 0) & (kept < scores.shape[1])
+    boundary = jnp.where(ranks, _boundary(scores, option, kept), 0)
+    lead = _lead(turn, wanted, jnp.where(option, scores, 0).sum(1) - boundary)
+    moved = _across(scores, option, wanted, boundary)
+    by_rank = jnp.argsort(jnp.argsort(-lax.stop_gradient(moved), axis=1), axis=1) < kept[:, None]
+    forced = jnp.where(ranks[:, None], by_rank, jnp.where(option, wanted[:, None], chosen))
+    change = (forced != chosen) & (lead <= 0)[:, None]
+    return change.reshape(result.shape), lead, _fixed(turn, wanted, option.argmax(1))
+
+
+def _force_level(name: str, turn: jax.Array, value: jax.Array, level: jax.Array) -> tuple[jax.Array, ...]:
+    """The ranks go one level down, one up, two down, and so on."""
+    kind, number = turn.T
+    rises = jnp.where(kind == Turn.BY_RANK, number % 2 == 1, kind == Turn.IN)
+    wanted = jnp.where(kind == Turn.BY_RANK, level + jnp.where(rises, 1, -1) * (number // 2 + 1), number)
+    upper = jnp.where(rises, wanted, wanted + 1)
+    edge = upper + ROUNDINGS[name]
+    if name == "convert_element_type":  # a cast rounds towards zero
+        edge = jnp.where(upper > 0, edge, edge - 1)
+    lead = _lead(turn, rises, value - edge)
+    return jnp.where(lead <= 0, wanted - level, 0), lead, _fixed(turn, rises, wanted)
+
+
+def _option(turn: jax.Array, scores: jax.Array, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A mask of the option that the turn is about, and whether it is to be chosen."""
+    kind, number = turn.T
+    order = jnp.argsort(-lax.stop_gradient(scores), axis=1)
+    by_rank = jnp.take_along_axis(order, number[:, None], 1, mode="clip")[:, 0]
+    option = jnp.where(kind == Turn.BY_RANK, by_rank, number)[:, None] == jnp.arange(scores.shape[1])
+    return option, jnp.where(kind == Turn.BY_RANK, number >= kept, kind == Turn.IN)
+
+
+def _boundary(scores: jax.Array, option: jax.Array, kept: jax.Array) -> jax.Array:
+    """The score that an option must pass to be among those kept."""
+    order = jnp.argsort(jnp.where(option, np.inf, -lax.stop_gradient(scores)), axis=1)
+    rival = jnp.take_along_axis(order, kept[:, None] - 1, 1, mode="clip")
+    return jnp.take_along_axis(scores, rival, 1)[:, 0]
+
+
+def _across(scores: jax.Array, moving: jax.Array, upwards: jax.Array, boundary: jax.Array) -> jax.Array:
+    step = 2 * jnp.finfo(scores.dtype).eps * jnp.maximum(jnp.abs(boundary), 1e-3)
+    return jnp.where(moving, (boundary + jnp.where(upwards, step, -step))[:, None], scores)
+
+
+def _lead(turn: jax.Array, wanted: jax.Array, excess: jax.Array) -> jax.Array:
+    lead = jnp.clip(jnp.nan_to_num(jnp.where(wanted, excess, -excess).astype(np.float32)), -_FAR, _FAR)
+    return jnp.where(turn[:, 0] == Turn.NONE, np.inf, lead)
+
+
+def _fixed(turn: jax.Array, wanted: jax.Array, number: jax.Array) -> jax.Array:
+    fixed = jnp.stack([jnp.where(wanted, int(Turn.IN), int(Turn.OUT)), number], axis=1).astype(np.int32)
+    return jnp.where(turn[:, :1] == Turn.NONE, turn, fixed)
