@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from a3jax.core.classifier import Classifier, Model, as_classifier, is_torch_module
+from a3jax.core.foreign import ancestors_of
 from a3jax.pytorch import from_torch
 
 
@@ -18,7 +19,8 @@ def is_pytorch(model: Any, image_shape: tuple[int, ...]) -> bool:
     """Whether it is a module, or a function of tensors, such as a lambda around a module."""
     if is_torch_module(model):
         return True
-    if not sys.modules.get("torch") or isinstance(model, Classifier) or not callable(model):
+    is_jax = isinstance(model, Classifier) or any(name.startswith("flax.") for name in ancestors_of(model))
+    if is_jax or not (sys.modules.get("torch") and callable(model)):
         return False
     from a3jax.pytorch.conversion import takes_tensors
 

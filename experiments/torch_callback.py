@@ -56,7 +56,7 @@ def compare(size: int, steps: int, repeats: int) -> dict[str, Any]:
     network.eval().requires_grad_(False)
     images = torch.rand(2 * size, 3, 32, 32)
     model, labels = a3jax.from_torch(network, (3, 32, 32), channels_first=True), network(images).argmax(1)
-    assert model.notes, "The network was converted, so this would not time the callback."
+    assert model.notes, "The network was converted, so this would not time PyTorch's passes."
     # The two sides take turns. The first turn compiles, and is left out.
     rates = [
         (_our_rate(model, images, labels, size, steps), _pytorchs_rate(network, images[:size], 2 * steps))

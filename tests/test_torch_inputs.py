@@ -1,6 +1,9 @@
 """`evaluate` and its kin on a PyTorch module and its own data, against the linear model's closed form."""
 
+import collections
+import dataclasses
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,8 +20,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset  # noqa:
 from a3jax.adapters import classifier_for  # noqa: E402
 from a3jax.core.batches import gathered  # noqa: E402
 from a3jax.core.images import Images  # noqa: E402
-from a3jax.engine import platform, verdict  # noqa: E402
+from a3jax.engine import calibration, platform, verdict  # noqa: E402
 from a3jax.pytorch.rules import elementwise, table  # noqa: E402
+from a3jax.pytorch.runner import Runner  # noqa: E402
 from a3jax.robustbench import protocol  # noqa: E402
 from a3jax.transforms import jumps  # noqa: E402
 from experiments import engine_costs, torch_hard_models  # noqa: E402
@@ -140,6 +144,43 @@ def test_a_run_is_made_again_when_the_stand_in_is_caught_out(linear, monkeypatch
         report = linear.evaluate(module, attack=QUICK, out_dir=tmp_path)
     linear.assert_exact(report)
     assert re.search("judged twice.*the PyTorch module gave every verdict", " ".join(report.notes))
+
+
+def test_a_module_in_pytorch_searches_in_the_stated_precision_within_its_memory(linear, monkeypatch):
+    calls = mock.Mock(return_value=None)
+
+    def cramped(x):
+        if len(x) > 8 and x.requires_grad:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return calls(x.requires_grad, torch.is_autocast_enabled("cpu")) or x
+
+    module = nn.Sequential(
+        module_of(linear, unconvertible(), Call(cramped)), Call(lambda z: (9 * z).softmax(1))
+    )
+    model = a3jax.from_torch(module, (3, 4, 5), channels_first=True)
+    # Each image saves at least itself and its probabilities, and a few times that at most.
+    assert 4 * 70 < 1e6 / model.original.rows_that_fit(1e6) < 40 * 70
+    monkeypatch.setattr(Runner, "precisions", {"bfloat16", "tf32", "float32"})
+    monkeypatch.setattr(calibration._Sample, "tolerates", lambda *_: True)
+    calls.reset_mock()
+    with platform.acting_as(dataclasses.replace(platform.CPU, precisions=platform.ACCELERATOR.precisions)):
+        report = linear.evaluate(model, attack=QUICK)
+    linear.assert_exact(report)
+    seen = collections.Counter(call.args for call in calls.call_args_list)
+    assert (
+        report.precision == "bfloat16" and seen[True, True] > 10 * seen[True, False] and not seen[False, True]
+    )
+
+
+def test_the_columns_that_are_suggested_for_an_unclear_output_work(linear):
+    module = Call(lambda x: x.flatten(1).abs().mean(1) + 2)
+    with pytest.raises(a3jax.InputError, match="unclear") as refusal:
+        linear.evaluate(module, labels=linear.labels % 2)
+    x = torch.tensor(linear.images)
+    logits, probabilities = (
+        eval(code, {"torch": torch, "model": module})(x) for code in suggestions(refusal)
+    )
+    torch.testing.assert_close((logits.diff()[:, 0], probabilities[:, 1]), (module(x), module(x)))
 
 
 def test_subnormal_constants_raise_no_false_alarm(linear):
