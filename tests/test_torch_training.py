@@ -102,3 +102,10 @@ def test_loops_and_branches_run_on_the_host_as_they_do_in_jax():
     staged = host_loop.staged(lambda x: function(lambda y: host_loop.request(2, [y], y)[0], x), x)
     for found, expected in zip(staged(lambda n, y: [n * y], x), function(lambda y: 2 * y, x), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Sigmoid()], ids=["logit", "probability"])
+def test_one_output_is_read_as_its_last_layer_says(ending):
+    module, x = nn.Sequential(nn.Flatten(), nn.Linear(60, 1), ending), nchw(images(8))
+    points = a3jax.pgd(module, x, torch.zeros(8), 0, eps=0.1, steps=1, step_size=0.1, random_start=False)
+    torch.testing.assert_close(points, (x + 0.1 * module[1].weight.sign().view(3, 4, 5)).clamp(0, 1))

@@ -39,7 +39,7 @@ class Trial(NamedTuple):
     decided: int = 0
 
 
-def sample_size(model: SearchModel, spare: float) -> int:
+def sample_size(spare: float) -> int:
     """How many images a trial takes, if a budget can spare so many gradients."""
     return max(int(min(IMAGES, _BUDGET_SHARE * spare)), 0)
 
@@ -54,7 +54,7 @@ def calibrate(
     meter: Meter,
 ) -> Trial:
     """Tries `precisions` in turn, and stops at the first that the model tolerates. The last is float32."""
-    if not (count := sample_size(model, spare)):
+    if not (count := sample_size(spare)):
         return Trial()
     ids = np.linspace(0, len(images) - 1, count).astype(int)
     points, all_goals, goal = images[ids], goal, goal[ids]

@@ -91,4 +91,4 @@ class LiveModel:
 
 
 def _as_two_logits(apply: Any, *arguments: Any) -> Any:
-    return apply(*arguments) * np.float32([-0.5, 0.5])
+    return apply(*arguments) * np.array([-0.5, 0.5], np.float32)

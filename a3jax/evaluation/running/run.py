@@ -150,7 +150,7 @@ class Run:
             and self._gives_probabilities(request.surrogate),
             precision=Precision.FLOAT32 if traced.classifier.stochastic else request.precisions[0],
         )
-        if problem.differentiable and calibration.sample_size(model, self._spare_gradients):
+        if problem.differentiable and calibration.sample_size(self._spare_gradients):
             model.executable(model.sizes.small, gradient=True).start_compiling()
         if problem.threat.eps:
             start_compiling(model, kernels[0], problem)
