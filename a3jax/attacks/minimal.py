@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from a3jax.attacks import fewest
+from a3jax.attacks import detours, fewest
 from a3jax.attacks.base import Attack
 from a3jax.core.errors import InputError
 from a3jax.core.sparse import Sparse
@@ -55,11 +55,19 @@ class Minimal(Attack):
             return
         has_suspects = bool(problem.surrogates - {RELU})
 
-        def search(stage: str, targets: np.ndarray, steps: int, turn: int = 0) -> Round:
+        def shrink(steps: int, turn: int, target_rank: int = 0) -> Kernel:
             place = turn % len(_SMOOTHINGS)
-            widths = _SMOOTHINGS[place], _WIDENINGS[place] * has_suspects
-            kernel = Shrink(steps, 1, *widths, noise=_NOISE * (turn > 0))
-            return Round(self.name, next(restarts), stage, (Tries(ids, (kernel,), targets),))
+            # A detour starts with the choices' own gradients.
+            widens = has_suspects and (target_rank or turn)
+            widths = _SMOOTHINGS[place], _WIDENINGS[place] if widens else 0.0
+            return Shrink(steps, target_rank, *widths, noise=_NOISE * (turn > 0))
+
+        def search(stage: str, targets: np.ndarray, steps: int, turn: int = 0) -> Round:
+            return Round(self.name, next(restarts), stage, (Tries(ids, (shrink(steps, turn, 1),), targets),))
+
+        if detours.routes(problem) and steps >= LEAST_BUDGET // 2:
+            yield from detours.nearest_rounds(ledger, self.name, restarts, steps // 2, shrink)
+            steps -= steps // 2
 
         count = int(np.clip(_SCOUTING * steps // _SCOUT_STEPS, 1, min(_MOST_CLASSES, problem.rivals)))
         classes = np.argsort(-ledger.best_gaps[ids], axis=1, kind="stable")[:, :count]
@@ -84,7 +92,7 @@ class Minimal(Attack):
         yield Round(self.name, next(restarts), "polish", (Tries(ids, (polish,)),), from_witnesses=True)
 
     def kernels(self, problem: Problem) -> tuple[Kernel, ...]:
-        return (SparseShrink() if isinstance(problem.threat, Sparse) else Shrink(),)
+        return (SparseShrink() if isinstance(problem.threat, Sparse) else Shrink(), *detours.kernels(problem))
 
     def cost(self, problem: Problem, survivors: int) -> Passes:
         return Passes(int(1.25 * self.budget), int(self.budget)).times(survivors)

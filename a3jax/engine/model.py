@@ -20,7 +20,7 @@ from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable
 from a3jax.engine.verdict import StandIn, Verdict, logit_sizes
-from a3jax.transforms import heads, jaxprs, jumps, precision, surrogates, tracing
+from a3jax.transforms import heads, jaxprs, jumps, precision, routes, surrogates, tracing
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.precision import Precision
 from a3jax.transforms.tracing import KEY_TYPE, Program
@@ -226,6 +226,18 @@ class TracedModel:
             self.add_note(f"The model has no surrogate gradient ({tracing.first_line(error)}).")
             return frozenset()
 
+    @functools.cached_property
+    def choices(self) -> routes.Survey:
+        """Its hard choices, such as a gate's argmax."""
+        if self.module_use is ModuleUse.EVERYTHING:
+            return routes.Survey()
+        program = self.program if self.cut is None else self.at_size(self.verdict_size)[0]
+        try:
+            return _survey(program)
+        except Exception as error:  # the model can hold any operation
+            self.add_note(f"The model could not be searched for hard choices ({tracing.first_line(error)}).")
+            return routes.Survey()
+
     @property
     def draws_numbers(self) -> bool:
         return any(e.primitive.name.startswith("random_bits") for e in jaxprs.equations(self.program.jaxpr))
@@ -288,6 +300,12 @@ class TracedModel:
 @outside_mesh()
 def _replaced(program: Program) -> frozenset[str]:
     return surrogates.replaced(program.jaxpr)
+
+
+@tracing.cached_by_program
+@outside_mesh()
+def _survey(program: Program) -> routes.Survey:
+    return routes.survey(program.jaxpr)
 
 
 def over_draws(function: Any, devices: Devices, key: jax.Array, draws: int) -> Any:

@@ -29,6 +29,7 @@ from a3jax.evaluation.inputs.admission import admit, admit_surrogate
 from a3jax.evaluation.inputs.own_threat import check_threat
 from a3jax.kernels import Kernel
 from a3jax.kernels.base import checked_count
+from a3jax.transforms import routes
 from a3jax.transforms.precision import Precision
 
 Radii = float | Sequence[float] | np.ndarray | None
@@ -105,6 +106,7 @@ class Request(NamedTuple):
             classes=model.classes,
             differentiable=self.leader.gradient_error is None,
             surrogates=self.leader.surrogates,
+            choices=routes.Survey() if self.surrogate else model.choices,
             draws=max(attack.draws for attack in self.attacks) if model.classifier.stochastic else 1,
             radii=len(self.threats),
             masked=self.conditions.mask is not None,
