@@ -5,6 +5,7 @@
 
 Each masking wraps one network and barely changes its predictions, so the plain network's witnesses give
 an upper bound on its robust count. The last five were fixed before the attack was first run on them.
+The models of `hard_choices` classify digits, and their bound is what plain PGD on their parts leaves.
 """
 
 import functools
@@ -26,12 +27,13 @@ from a3jax.core.images import as_pixels
 from a3jax.data import load_npz
 from a3jax.engine.model import TracedModel
 from a3jax.models.loading import ImageModel
-from experiments import launch, reference, train_demo
+from experiments import hard_choices, launch, reference, train_demo
 
 Row = dict[str, Any]
 
 MASKED = reference.Setting("cifar10_cnn_a_adv", "Linf", "4/255", 200)
 SILU = reference.Setting("mnist_silu", "Linf", "0.2", 300)
+CHOOSING = reference.Setting("mnist_choosers", "Linf", "0.1", 100)
 SILU_UPDATES = 600
 
 
@@ -121,6 +123,7 @@ HELD_OUT = (thermometer, codebook, purifier, host_jpeg, reversed_margin)
 MASKINGS: dict[str, Callable[[ImageModel, jax.Array], jax.Array]] = {
     masking.__name__: masking for masking in (plain, *TUNED_ON, *HELD_OUT)
 }
+ROWS = [*MASKINGS, *hard_choices.CHOOSERS, "silu"]
 
 
 def _layers(model: ImageModel) -> list[Any]:
@@ -156,6 +159,26 @@ def masked_rows(folder: Path, names: Sequence[str], seeds: Sequence[int]) -> Ite
         for seed in seeds:
             report = a3jax.evaluate(masked, images, labels, eps=MASKED.radius, seed=seed, progress=False)
             yield _row(name, report, report.attack, bound)
+
+
+def chooser_rows(folder: Path, names: Sequence[str], seeds: Sequence[int]) -> Iterator[Row]:
+    """The default attack, its quick budget, and the minimal distances that exceed the radius."""
+    if not names:
+        return
+    images, labels = load_npz(CHOOSING.data_file(folder))
+    parts = hard_choices.Parts.fit(as_pixels(images[1000:4000]), labels[1000:4000])
+    data, eps = (as_pixels(images[: CHOOSING.n]), labels[: CHOOSING.n]), CHOOSING.radius
+    for name in names:
+        chooser = hard_choices.CHOOSERS[name](parts)
+        bound = hard_choices.bound(chooser, parts, *data, CHOOSING.norm, eps)
+        for seed in seeds:
+            for title, budget in (("a3-plus", None), ("quick", "quick")):
+                report = a3jax.evaluate(
+                    chooser.model, *data, eps=eps, budget=budget, seed=seed, progress=False
+                )
+                yield _row(name, report, title, bound)
+            nearest = a3jax.minimal_distances(chooser.model, *data, norm="Linf", seed=seed, progress=False)
+            yield _row(name, nearest, "minimal", bound) | {"robust": int(np.sum(nearest.distances > eps))}
 
 
 def silu_network(params: train_demo.Params, images: jax.Array) -> jax.Array:
@@ -215,11 +238,14 @@ def silu_rows(folder: Path, seeds: Sequence[int]) -> Iterator[Row]:
 def main(_: list[str]) -> None:
     options = flags.FLAGS
     folder, seeds = Path(options.reference_dir), [int(seed) for seed in options.seeds]
-    if unknown := set(options.rows) - {*MASKINGS, "silu"}:
-        raise a3jax.InputError(f"--rows takes {', '.join(MASKINGS)} and silu, not {min(unknown)}.")
+    if unknown := set(options.rows) - set(ROWS):
+        raise a3jax.InputError(f"--rows takes {', '.join(ROWS)}, not {min(unknown)}.")
 
     def rows() -> Iterator[Row]:
         yield from masked_rows(folder, [name for name in options.rows if name in MASKINGS], seeds)
+        yield from chooser_rows(
+            folder, [name for name in options.rows if name in hard_choices.CHOOSERS], seeds
+        )
         if "silu" in options.rows:
             yield from silu_rows(folder, seeds)
 
@@ -228,6 +254,6 @@ def main(_: list[str]) -> None:
 
 if __name__ == "__main__":
     reference.define_flags()
-    flags.DEFINE_list("rows", [*MASKINGS, "silu"], "Which maskings to run, and silu for the trained network.")
+    flags.DEFINE_list("rows", ROWS, "Which models to run, and silu for the trained network.")
     flags.DEFINE_list("seeds", ["0"], "One run for each.")
     launch.run(main)

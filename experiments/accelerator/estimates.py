@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 import a3jax
+from a3jax import hub
 from a3jax.engine.devices import Devices
 from a3jax.engine.driver import Driver
 from a3jax.engine.executable import Executable
@@ -86,5 +87,7 @@ def _torch_module(network: Network, timm_name: str | None) -> a3jax.Classifier:
 
     from experiments.accelerator import torch_timings
 
-    module = timm.create_model(timm_name).eval() if timm_name else torch_timings.build(network)
+    module = (
+        hub.normalised(timm.create_model(timm_name)).eval() if timm_name else torch_timings.build(network)
+    )
     return a3jax.from_torch(module, (network.side, network.side, 3))
