@@ -9,9 +9,8 @@ import numpy as np
 _GRID = np.geomspace(1e-5, 1e3, 65)
 # A pair's earlier tries put it in a stage, from 0, 1, 3, 7 and so on. Each stage has an estimate of its own.
 _STAGES = 7
-# The prior is worth so many tries at each size of gain. In it, a gain beyond the typical one gets rarer by
-# this power, and a try improves on the earlier ones this much less often than in the stage before.
-_PRIOR_TRIES, _TAIL, _FATIGUE = 4.0, 2.5, 0.5
+# The prior counts as so many tries at each size of gain, and its tail falls by this power.
+_PRIOR_TRIES, _TAIL = 4.0, 2.0
 _FADING = 0.8  # the weight that earlier results keep at each new batch of them
 
 
@@ -29,7 +28,8 @@ class Gains:
             steps = (self._passed[stage] + _PRIOR_TRIES * steps) / (self._set_out[stage] + _PRIOR_TRIES)
             own = stages == stage
             logs[own] = np.interp(np.log(gaps[own].clip(_GRID[0])), np.log(_GRID), np.cumsum(np.log(steps)))
-            steps[0] *= _FATIGUE
+            # The next stage inherits the sizes of gain. Of n like tries, the last is best one time in n.
+            steps[0] = 1 / 2 ** (stage + 1)
         # Within a stage, the odds go on falling.
         return np.exp(logs) * np.sqrt(2.0**stages / (1 + tries))
 

@@ -11,14 +11,18 @@ import numpy as np
 
 from a3jax.attacks.gains import Gains
 from a3jax.attacks.recipes import Recipe
+from a3jax.core.solvers import TINY
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.rounds import CLEAN
 
-_CLASSES, _MOST_REPEATS = 16, 12  # for each image, and for each pair in one wave
+_CLASSES, _MOST_REPEATS = 16, 4  # for each image, and for each pair in one wave
 # The gains that are expected of a first try, a retry and a precise one before there are results.
 _FIRST_GAIN, _LATER_GAIN, _PRECISE_GAIN = 0.3, 0.05, 0.02
 # A class that has only been seen in passing will gain about this much over its clean gap once it is attacked.
 _HOPE, _NEAREST_HOPE = 0.8, 0.02
+# The nearest misses are often the luckiest so far, so their gains understate what a random start would do
+# for a far image. So an untargeted try has at least this chance, which halves so many places further down.
+_LUCK, _LUCKY_PLACES = 0.04, 10
 # The odds are scaled by the breaks that came over those foreseen. Both start here, and fade with each wave.
 _EVIDENCE, _FADING = 2.0, 0.7
 
@@ -88,11 +92,16 @@ class Odds:
         np.add.at(self._tries[recipe], (tried.ids, tried.targets), 1)
         # A pair's tries are read as if they had run in turn, each on the best gap of those before.
         order = np.lexsort((tried.earlier, tried.targets, tried.ids))
+        # A tie, or a point that the verdict rejected, has closed its gap and broken nothing.
+        after = np.where(self._ledger.correct[tried.ids] > 0, np.minimum(after, -TINY), after)
         tried, after = tried.take(order), np.nan_to_num(after[order], nan=-np.inf)
-        before, repeats = tried.gaps.copy(), (np.diff(tried.ids) == 0) & (np.diff(tried.targets) == 0)
+        before, repeats = (
+            np.minimum(tried.gaps, -TINY),
+            (np.diff(tried.ids) == 0) & (np.diff(tried.targets) == 0),
+        )
         for row in np.flatnonzero(repeats):
             before[row + 1] = max(before[row], after[row])
-        needed = (before < 0) | np.append(True, ~repeats)
+        needed = before < 0
         tried, before, after = tried.take(needed), before[needed], after[needed]
 
         gains = np.nan_to_num(np.minimum(after, 0) - before) / self._units[tried.ids]
@@ -102,7 +111,11 @@ class Odds:
         """This recipe's best tries, among which a pair may come several times."""
 
         def best(ids: np.ndarray, targets: np.ndarray, gaps: np.ndarray, earlier: np.ndarray) -> Offer:
-            odds = self._gains[recipe].odds(np.nan_to_num(-gaps / self._units[ids]), earlier)
+            distances = np.nan_to_num(-gaps / self._units[ids])
+            odds = self._gains[recipe].odds(distances, earlier)
+            if not recipe.targeted:
+                places = np.searchsorted(np.sort(-self._ledger.best_margin[self._ledger.survivors]), -gaps)
+                odds = np.maximum(odds, _LUCK / (1 + places / _LUCKY_PLACES) / (1 + earlier) ** 2)
             return Offer(ids, targets, gaps, earlier, odds).take(np.argsort(-odds, kind="stable")[:most])
 
         pairs = best(*self._candidates(recipe, nearest))

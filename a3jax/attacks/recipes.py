@@ -39,8 +39,8 @@ SPARSE_SMOOTHINGS = 1.5, 0.4, 3.0, 0.1
 
 _ODI_STEPS = 4
 _SPARSE_NOISE = {"clean": 0.0, "noise": 0.25, "odi": 0.5}
-# The endgame's tries run over small bumps, and end on a gradient that is all but the true one.
-_ENDGAME_INERTIA, _ENDGAME_LAST_SMOOTHING = 0.4, 0.002
+# A retry's inertia carries it over small bumps. The endgame's tries end on all but the true gradient.
+_INERTIA, _ENDGAME_INERTIA, _ENDGAME_LAST_SMOOTHING = 0.3, 0.4, 0.002
 _RANDOMISED_MOMENTUM = 0.8  # which averages out the noise
 
 
@@ -67,6 +67,8 @@ def kernels(problem: Problem, recipe: Recipe, style: Style, widening: float = 0.
     search = SmoothedPgd(steps, rank, style.smoothing, widening, momentum, first_step=style.first_step)
     if recipe.precise:
         search = dataclasses.replace(search, inertia=_ENDGAME_INERTIA, last_smoothing=_ENDGAME_LAST_SMOOTHING)
+    elif start:
+        search = dataclasses.replace(search, inertia=_INERTIA)
     return *start, search
 
 
