@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterator
 from typing import ClassVar
 
-from a3jax.attacks import black_box, boundary, recipes, waves
+from a3jax.attacks import black_box, boundary, detours, recipes, waves
 from a3jax.attacks.base import Attack
 from a3jax.attacks.spending import Spending, typical_gradients
 from a3jax.core.errors import InputError
@@ -61,7 +61,7 @@ class A3Plus(Attack):
 
     def kernels(self, problem: Problem) -> tuple[Kernel, ...]:
         searches = recipes.every_kernel(problem) if problem.has_gradient(self.smoothing) else ()
-        return *searches, *boundary.kernels(problem), *black_box.kernels(problem)
+        return *searches, *detours.kernels(problem), *boundary.kernels(problem), *black_box.kernels(problem)
 
     def cost(self, problem: Problem, survivors: int) -> Passes:
         gradients = typical_gradients(problem, survivors, self.budget)

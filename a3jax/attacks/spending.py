@@ -1,6 +1,8 @@
 """How much `a3-plus` may still spend, and when it stops."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -47,6 +49,18 @@ class Spending:
     def images_still_fall(self) -> bool:
         """Whether the last break is too recent for further ones to be unlikely."""
         return self._patience_left() > _LAST_OF_PATIENCE * self._patience
+
+    @property
+    def has_budget(self) -> bool:
+        return self._limit is not None
+
+    @contextlib.contextmanager
+    def on_top(self) -> Iterator[None]:
+        """What is spent within counts against a budget, but not against the attack's own allowance."""
+        before = self.spent
+        yield
+        if not self.has_budget:
+            self._start += self.spent - before
 
     def affordable_steps(self, steps: int) -> int:
         """So many steps for every survivor, or as many as a budget pays for."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from a3jax.attacks import black_box, recipes
+from a3jax.attacks import black_box, detours, recipes
 from a3jax.attacks.odds import Odds, Plan
 from a3jax.attacks.osd import nearest_first, spread_sample
 from a3jax.attacks.recipes import ENDGAME, Recipe, Style
@@ -64,6 +64,8 @@ class Waves:
             return
         opening = self._best_kernels(max(spending.affordable_steps(_OPENING_STEPS), 1), False)
         yield spending.round("opening", Tries(nearest_first(ledger), opening))
+        widening = self._widenings.best if self.gradient_is_hidden else 0.0
+        yield from detours.rounds(ledger, spending, self._styles.best, widening)
 
         odds = Odds(ledger, self._recipes, clean_margins)
         for number in itertools.count(1):
