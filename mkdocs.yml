@@ -12,8 +12,9 @@ extra_css: [site.css]
 nav:
   - index.md
   - usage.md
+  - goals.md
   - migrating.md
-  - Your model and data: [pytorch.md, recipes.md, models.md, zoo.md, hub.md, data.md]
+  - Your model and data: [pytorch.md, recipes.md, models.md, zoo.md, hub.md, encoders.md, data.md]
   - Your defence: [training.md, extending.md]
   - At scale: [pods.md, sweeps.md]
   - Your paper: [publishing.md, robustbench.md, analyses.md]

@@ -3,6 +3,7 @@
 from a3jax import attacks, hub, kernels
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
+from a3jax.core.goal import top_k
 from a3jax.core.threat import Threat
 from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.evaluate import evaluate
@@ -43,5 +44,6 @@ __all__ = [
     "minimal_distances",
     "perturb",
     "pgd",
+    "top_k",
     "verify",
 ]

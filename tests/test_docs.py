@@ -20,6 +20,7 @@ PAGES = [*MANUAL, *sorted(ROOT.glob("docs/api/*.md")), *sorted(ROOT.glob("third_
 # The pages whose Python examples need other fixtures, and the tests that run them.
 RUN_ELSEWHERE = {
     "hub.md": "test_hub.py",
+    "encoders.md": "test_hub.py",
     "analyses.md": "test_robustbench.py",
     "data.md": "test_data_files.py",
     "extending.md": "test_extending.py",
@@ -86,6 +87,12 @@ class TestExamples:
         assert len(names["report"].curve) == 3 and 0 < names["found"].median < 1
         assert "a mask that lets 50%" in capsys.readouterr().out
 
+    def test_goals(self, capsys):
+        examples = "\n".join(blocks(ROOT / "docs/goals.md", "python"))
+        run(examples.replace('budget="quick"', 'attack="fgsm"'))  # which is far less to compile
+        printed = capsys.readouterr().out
+        assert "with class 10 as rejection" in printed and "meet the goal" in printed
+
     def test_attacks(self, capsys):
         run(*blocks(ROOT / "docs/attacks.md", "python"))
         assert "Robust accuracy" in capsys.readouterr().out
@@ -141,7 +148,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_attack_and_finding_is_documented():
-    source = "".join(map(read, ROOT.glob("a3jax/evaluation/*.py")))
+    source = "".join(map(read, ROOT.glob("a3jax/evaluation/**/*.py")))
     names = {
         "attacks.md": list(a3jax.attacks.ATTACKS),
         "checks.md": re.findall(r'Finding\(\s*"([a-z-]+)"', source),

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
@@ -116,7 +117,7 @@ def test_weights_may_come_in_shards(repository):
     np.testing.assert_allclose(outputs(a3jax.load_model("hf/owner/tiny")), logits, atol=1e-4)
 
 
-def test_clip_returns_its_image_embedding(repository):
+def test_clip_returns_its_image_embedding_and_serves_the_page_on_encoders(repository, monkeypatch):
     transformers, torch = library("transformers"), library("torch")
     config = transformers.CLIPConfig(text_config=TINY, vision_config=TINY_VISION, projection_dim=5)
     network = transformers.CLIPModel(config)
@@ -127,6 +128,33 @@ def test_clip_returns_its_image_embedding(repository):
     found = np.asarray(outputs(model))
     assert model.is_encoder and model.class_names is None
     np.testing.assert_allclose(found / np.linalg.norm(found, axis=1, keepdims=True), expected, atol=1e-4)
+    with pytest.raises(a3jax.InputError, match="is an encoder"):
+        a3jax.evaluate(model, np.zeros((1, 16, 16, 3), np.uint8), [0], eps=0.1)
+
+    tokens = {"input_ids": torch.tensor([[1, 5, 49407], [1, 6, 49407], [1, 7, 49407]])}
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: lambda *_, **__: tokens)
+    page = (Path(__file__).parents[1] / "docs/encoders.md").read_text(encoding="utf-8")
+    code = re.sub(
+        r"(facebook|openai)/[\w-]+", "owner/tiny", "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    )
+    exec(code.replace("eps=2 / 255", "eps=0.3").replace('budget="quick"', 'attack="i-fgsm"'), names := {})
+    assert names["report"].clean_accuracy == 1 > names["report"].robust_accuracy
+
+    def turned(output, clean):
+        return 0.9 - optax.cosine_similarity(output.pooler_output, clean)
+
+    x = inputs["pixel_values"]
+    clean = network.vision_model(x).pooler_output
+    points, _, reached = a3jax.perturb(
+        network.vision_model, x, clean, 0, eps=0.3, bounds=(-3, 3), goal=turned
+    )
+    cosines = torch.cosine_similarity(network.vision_model(points).pooler_output, clean).detach()
+    np.testing.assert_allclose(reached, 0.9 - cosines, atol=1e-4)
+    assert cosines.max() < 0.99
+
+    similarities = network(**inputs, **tokens).logits_per_image
+    report = names["zero_shot_report"]
+    np.testing.assert_array_equal(report.clean_predictions, similarities.argmax(1)[report.labels])
 
 
 def test_a_pickle_is_read_without_running_it(repository, tmp_path):

@@ -78,8 +78,8 @@ class Minimal(Attack):
             distances[:, rank] = ledger.try_distances
 
         spare = steps - count * scouting - max(int(_POLISHING * steps), 1)
-        # A target must pass every other class at once, which takes longer to balance.
-        turns = max(spare // (_RETRY_STEPS * (3 if problem.targeted else 1)), 0)
+        # Gaps that must close together, as a target's to every other class do, take longer to balance.
+        turns = max(spare // (_RETRY_STEPS * (3 if problem.rule.balances else 1)), 0)
         for turn in range(turns):
             seeming = np.minimum(distances, problem.threat.eps) * (1 + _FATIGUE * retries)
             chosen = np.arange(len(ids)), seeming.argmin(axis=1)

@@ -75,6 +75,8 @@ class Restarts(FixedSchedule):
 
     def note(self, problem: Problem) -> str | None:
         loss = read_loss(getattr(self.base, "loss", Loss.MARGIN))
+        if problem.rule.needs_margin:
+            return None
         if not isinstance(loss, Loss) or problem.classes >= DLR_CLASSES.get(loss, 0):
             return None
         used = "margin loss" if loss == Loss.DLR else "targeted margin loss, f_t - f_y,"
@@ -85,13 +87,13 @@ class Restarts(FixedSchedule):
         return isinstance(self.base, Pgd | SmoothedPgd)
 
     def _ranks(self, problem: Problem) -> tuple[int, ...]:
-        return _ranks(self.restarts, self.targets, problem.classes, problem.targeted)
+        return _ranks(self.restarts, self.targets, problem.rivals, problem.targeted)
 
 
 @functools.lru_cache(maxsize=64)  # the progress line asks for every restart's, several times a second
-def _ranks(restarts: int, targets: int, classes: int, targeted: bool) -> tuple[int, ...]:
+def _ranks(restarts: int, targets: int, rivals: int, targeted: bool) -> tuple[int, ...]:
     """The rank of each restart's target, or 0 for none."""
     ranks = [1 + r % targets if targets else 0 for r in range(restarts)]
     if targeted:  # every restart aims at the user's target, from a start of its own
         return tuple(min(rank, 1) for rank in ranks)
-    return tuple(rank for rank in ranks if rank < classes)
+    return tuple(rank for rank in ranks if rank <= rivals)

@@ -15,6 +15,7 @@ from a3jax.cli import conditions, options, sources
 from a3jax.cli.command import Command, Flag
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
+from a3jax.core.goal import GoalChoice
 from a3jax.core.threat import NORMS, norm_named
 from a3jax.engine.hosts import Hosts
 from a3jax.evaluation.inputs.request import choose_attacks, make_threats
@@ -23,7 +24,12 @@ from a3jax.evaluation.inputs.request import choose_attacks, make_threats
 def _inputs(values: flags.FlagValues, source: sources.Source, search: dict[str, Any]) -> dict[str, Any]:
     """All the arguments of a search. What can be refused before any file is read is refused first."""
     sources.check_model(source)
-    given, surrogate = conditions.read(values), conditions.surrogate(values)
+    given = conditions.read(values)
+    whole_output = conditions.reads_whole_output(given["goal"])
+    goal_labels, surrogate = (
+        conditions.goal_labels(values, whole_output),
+        conditions.surrogate(values, whole_output),
+    )
     if "eps" not in search:
         norm_named(search["norm"])
     elif search["eps"] is None and (entry := sources.find_entry(source)):
@@ -35,17 +41,19 @@ def _inputs(values: flags.FlagValues, source: sources.Source, search: dict[str, 
     elif search["norm"].lower() in map(str.lower, NORMS) or not sources.runs_code(source["model"]):
         threats = make_threats(search["norm"], search["eps"], given["bounds"])
         choose_attacks(search["attack"], search["budget"], threats)
-    model, images, labels = sources.load_inputs(source)
-    for name in ("mask", "targets"):
-        rows = given.get(name, np.zeros(()))
-        if (
-            "n" in source
-            and rows.ndim == {"mask": len(images.shape), "targets": 1}[name]
-            and len(rows) > len(images)
-        ):
+    model, images, labels = sources.load_inputs(source, whole_output)
+    mask = given.get("mask", ())
+    by_image: dict[str, Any] = {
+        "mask": mask if np.ndim(mask) == len(images.shape) else None,
+        "targets": given.get("targets"),
+        "goal_labels": goal_labels,
+    }
+    for name, rows in by_image.items():
+        if "n" in source and np.shape(rows)[:1] > (len(images),):
             raise InputError(
                 f"--n picks {len(images):,} images, so --{name} must hold the rows of those alone."
             )
+    labels = labels if goal_labels is None else goal_labels
     given |= {"model": model, "images": images, "labels": labels, "surrogate": surrogate(images.shape[1:])}
     return search | given
 
@@ -53,14 +61,15 @@ def _inputs(values: flags.FlagValues, source: sources.Source, search: dict[str, 
 def _search(
     run: Callable[..., a3jax.Report], values: flags.FlagValues, source: sources.Source, search: dict[str, Any]
 ) -> None:
-    named = source | {name: values[name].value for name in conditions.FLAGS if values[name].value}
+    named = source | {name: values[name].value for name in conditions.FLAGS if values[name].present}
     report = run(
         **_inputs(values, source, search), out_dir=values.out, progress=values.progress, source=named
     )
     if Hosts().leads:
         print(report)
         if values.out:
-            print(f"Saved. Check it with: a3jax verify {shlex.quote(values.out)}")
+            goal = [f"--goal={values.goal}"] if report.has_goal_function else []
+            print(f"Saved. Check it with: a3jax verify {shlex.join([values.out, *goal])}")
 
 
 def distances(values: flags.FlagValues) -> None:
@@ -89,9 +98,13 @@ def check(values: flags.FlagValues) -> None:
 
 def verify(values: flags.FlagValues, folder: str) -> None:
     report, given = a3jax.load_report(folder), options.given(values)
-    model = saved_model(report, values, folder)
-    data = sources.load_data(_data_source(report, given, folder)) if sources.pick(given, options.DATA) else ()
-    result = a3jax.verify(report, model, *data)
+    goal, model = saved_goal(report, values, folder), saved_model(report, values, folder)
+    data: Any = (
+        sources.load_data(_data_source(report, given, folder)) if sources.pick(given, options.DATA) else ()
+    )
+    if report.has_goal_function and not report.labels.any():
+        data = data[:1]  # the data's classes were not the run's labels
+    result = a3jax.verify(report, model, *data, goal=goal)
     if not result.passed:
         raise InputError(str(result))
     print(result)
@@ -100,7 +113,19 @@ def verify(values: flags.FlagValues, folder: str) -> None:
 def saved_model(report: a3jax.Report, values: flags.FlagValues, folder: str) -> Model:
     """The report's model, unless the flags name another."""
     source = _model_source(report, options.given(values), folder)
-    return sources.load_model(source, report.adversarial.shape[1:])
+    return sources.load_model(source, report.adversarial.shape[1:], report.has_goal_function)
+
+
+def saved_goal(report: a3jax.Report, values: flags.FlagValues, folder: str) -> GoalChoice:
+    """A goal function is code, which runs only if a flag names it."""
+    if report.has_goal_function and not values.goal:
+        saved = report.source.get("goal")
+        name = saved if isinstance(saved, str) and saved.isprintable() else "FILE.py:function"
+        raise InputError(
+            f"The report in {folder} was made with a goal function, and a3jax runs only code that you name. "
+            f"If you trust it, add {shlex.quote('--goal=' + name)}."
+        )
+    return sources.load_goal(values.goal)
 
 
 def _saved_flags(report: a3jax.Report) -> sources.Source:
@@ -142,6 +167,9 @@ def _data_source(report: a3jax.Report, given: sources.Source, folder: str) -> so
 
 _INPUTS = options.shared(*options.MODEL, *options.DATA)
 _INTEGERS = [name for name, (definer, _, _) in _INPUTS.items() if definer is flags.DEFINE_integer]
+SAVED_GOAL: dict[str, Flag] = {
+    "goal": (flags.DEFINE_string, None, "The run's goal function, if it had one, as in goals.py:drifted.")
+}
 _RUN = options.shared(*options.SEARCH, *options.OUTPUT) | conditions.FLAGS
 _DISTANCES: dict[str, Flag] = options.shared("seed", "batch_size", "trust_labels") | {
     "norm": (
@@ -160,7 +188,9 @@ COMMANDS = {
         distributed=True,
     ),
     "check": Command(check, "Run the model checks alone, and estimate the full run's time.", _INPUTS | _RUN),
-    "verify": Command(verify, "Re-check a saved run's witnesses against the model.", _INPUTS, ("DIR",)),
+    "verify": Command(
+        verify, "Re-check a saved run's witnesses against the model.", _INPUTS | SAVED_GOAL, ("DIR",)
+    ),
     "demo": Command(
         run_demo,
         "Evaluate the bundled model on 500 MNIST digits.",

@@ -57,8 +57,8 @@ def _radii(text: str | None) -> list[float] | dict[str, float] | None:
 
 def witnesses(values: flags.FlagValues, folder: str) -> None:
     saved = load_report(place := runs.folder_of(folder))
-    model = commands.saved_model(saved, values, folder)
-    print(publish.write_witnesses(saved, model, values.out or place / "witnesses"))
+    goal, model = commands.saved_goal(saved, values, folder), commands.saved_model(saved, values, folder)
+    print(publish.write_witnesses(saved, model, values.out or place / "witnesses", goal=goal))
 
 
 def compare(values: flags.FlagValues, first: str, second: str) -> None:
@@ -140,7 +140,8 @@ COMMANDS = {
         witnesses,
         "Save a run's adversarial images as 8-bit PNG files, each verified again.",
         {"out": (flags.DEFINE_string, None, "A new or empty folder. By default DIR/witnesses.")}
-        | options.shared(*options.MODEL),
+        | options.shared(*options.MODEL)
+        | commands.SAVED_GOAL,
         ("DIR",),
     ),
     "compare": Command(compare, "Compare two runs on the same images.", {"name": _NAMES}, ("DIR", "DIR")),

@@ -15,6 +15,8 @@ from a3jax import data, demo, hub, zoo
 from a3jax.adapters import is_pytorch
 from a3jax.core.classifier import Model, is_torch_module
 from a3jax.core.errors import InputError
+from a3jax.core.goal import GoalChoice
+from a3jax.core.outputs import WholeOutput
 from a3jax.transforms.tracing import first_line
 
 # The model and data flags that were given, by name.
@@ -60,13 +62,13 @@ def find_entry(source: Source, norm: str | None = None) -> zoo.Entry | None:
     return zoo.find_entry(namesakes[0].name, dataset, source.get("threat_model") or next(for_norm, None))
 
 
-def load_inputs(source: Source) -> tuple[Model, Any, Any]:
+def load_inputs(source: Source, whole_output: bool = False) -> tuple[Model, Any, Any]:
     """The model, the images and the labels."""
     check_model(source)  # before any data is downloaded
     if (entry := find_entry(source)) and not entry.network:
         load_model(source)  # refuses it, with the way to from_torch
     images, labels = load_data(source)
-    return load_model(source, images.shape[1:]), images, labels
+    return load_model(source, images.shape[1:], whole_output), images, labels
 
 
 def check_model(source: Source) -> None:
@@ -124,8 +126,10 @@ def check_model(source: Source) -> None:
         raise InputError(f"--model={name} is an architecture. Give its weights with --checkpoint=FILE.")
 
 
-def load_model(source: Source, image_shape: tuple[int, ...] | None = None) -> Model:
-    """`image_shape` is one image's, which only a PyTorch model needs."""
+def load_model(
+    source: Source, image_shape: tuple[int, ...] | None = None, whole_output: bool = False
+) -> Model:
+    """Only a PyTorch model needs one image's shape, and to know if a goal function reads its output."""
     check_model(source)
     name = source["model"]
     if name == DEMO:
@@ -133,7 +137,7 @@ def load_model(source: Source, image_shape: tuple[int, ...] | None = None) -> Mo
     if hub.is_name(name):
         return hub.load_model(name, image_shape, channels_first=_has_channels_first(image_shape or ()))
     if runs_code(name):
-        return _in_jax(_call_loader(name, source.get("checkpoint")), image_shape)
+        return _in_jax(_call_loader(name, source.get("checkpoint")), image_shape, whole_output)
     if entry := find_entry(source):
         return zoo.load_model(
             name, dataset=entry.dataset, threat_model=entry.threat_model, **pick(source, ("model_dir",))
@@ -186,13 +190,33 @@ def _only(source: Source, names: tuple[str, ...], subject: str) -> Source:
     return pick(source, names)
 
 
-def _call_loader(name: str, checkpoint: str | None) -> Any:
-    """`package.module:function` or `FILE.py:function`, called with the checkpoint's path if there is one."""
+def load_goal(name: str | None) -> GoalChoice:
+    """The function that --goal names, or else its text."""
+    if not name or not runs_code(name):
+        return name or None
+    try:
+        return _find_function(name, "goal")
+    except InputError:
+        raise
+    except Exception as error:  # the user's code can raise anything
+        raise InputError(
+            f"--goal={name} failed with {first_line(error)}\nIt must name a function goal(output, label), as "
+            "in goals.py:drifted or package.module:function."
+        ) from error
+
+
+def _find_function(name: str, flag: str) -> Any:
+    """`package.module:function` or `FILE.py:function`."""
     place, _, function_name = name.rpartition(":")
     sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
+    module = _import_file(place, flag) if place.endswith(".py") else importlib.import_module(place)
+    return operator.attrgetter(function_name)(module)
+
+
+def _call_loader(name: str, checkpoint: str | None) -> Any:
+    """It is called with the checkpoint's path if there is one."""
     try:
-        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-        loader = operator.attrgetter(function_name)(module)
+        loader = _find_function(name, "model")
         return loader(checkpoint) if checkpoint else loader()
     except InputError:
         raise
@@ -204,11 +228,11 @@ def _call_loader(name: str, checkpoint: str | None) -> Any:
         ) from error
 
 
-def _import_file(file: str) -> ModuleType:
+def _import_file(file: str, flag: str) -> ModuleType:
     """Imports it once, under a name of its own, since a sweep may have a nets.py in several folders."""
     path = Path(file).expanduser().resolve()
     if not path.is_file():
-        raise InputError(f"--model names the file {path}, which does not exist.")
+        raise InputError(f"--{flag} names the file {path}, which does not exist.")
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}".replace(".", "_")
     if name not in sys.modules:
         sys.path.insert(0, str(path.parent))  # as `python FILE` does
@@ -223,7 +247,7 @@ def _import_file(file: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _in_jax(model: Any, shape: tuple[int, ...] | None) -> Model:
+def _in_jax(model: Any, shape: tuple[int, ...] | None, whole_output: bool) -> Model:
     if shape is None:
         if is_torch_module(model):
             raise InputError("A PyTorch model is converted for one image size. Give --data or --dataset.")
@@ -232,7 +256,8 @@ def _in_jax(model: Any, shape: tuple[int, ...] | None) -> Model:
         shape = (*shape, 1)
     if not is_pytorch(model, shape):
         return model
-    return a3jax.from_torch(model, shape, channels_first=_has_channels_first(shape))
+    module = WholeOutput(model) if whole_output else model
+    return a3jax.from_torch(module, shape, channels_first=_has_channels_first(shape))
 
 
 def _has_channels_first(shape: tuple[int, ...]) -> bool:

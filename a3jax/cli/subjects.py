@@ -46,6 +46,7 @@ def from_flags(
     values: flags.FlagValues,
     models: Sequence[str] | None = None,
     defaults: Callable[[Settings], Settings] = demo_defaults,
+    whole_output: bool = False,
 ) -> list[Subject]:
     """A model's own flags come before the common ones, and those before its `defaults`."""
     common = _given(values, _COMMON)
@@ -55,7 +56,7 @@ def from_flags(
         listed += _each_checkpoint(defaults(given) | given)
     if not listed:
         raise InputError("--model is missing. Give it once for each model, as in --model=demo.")
-    return distinct(_subject(_name(settings, listed), settings) for settings in listed)
+    return distinct(_subject(_name(settings, listed), settings, whole_output) for settings in listed)
 
 
 def _given(values: flags.FlagValues, table: Mapping[str, Flag]) -> Settings:
@@ -93,7 +94,7 @@ def _name(own: Settings, listed: Sequence[Settings]) -> str:
     return " ".join([base(own), *(str(own[key]) for key in differing)])
 
 
-def _subject(name: str, settings: Settings) -> Subject:
+def _subject(name: str, settings: Settings, whole_output: bool) -> Subject:
     by_norm = options.parse_norms(settings.get("eps"))
     if len(by_norm) > 1 and "norm" not in settings:
         settings = {flag: value for flag, value in settings.items() if flag != "eps"}
@@ -106,7 +107,7 @@ def _subject(name: str, settings: Settings) -> Subject:
     (norm, radii), *others = by_norm.items() or [(search["norm"], search["eps"] or ())]
     return Subject(
         name=name,
-        load=functools.partial(sources.load_inputs, source),
+        load=functools.partial(sources.load_inputs, source, whole_output),
         norm=norm,
         radii=tuple(radii),
         source=source,

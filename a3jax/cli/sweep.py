@@ -15,7 +15,7 @@ from a3jax.output import folders, tables
 _FLAGS: dict[str, Flag] = {
     **subjects.FLAGS,
     **options.shared("budget", "batch_size", "progress", "trust_labels"),
-    **{name: conditions.FLAGS[name] for name in ("bounds", "mask", "targets")},
+    **{name: conditions.FLAGS[name] for name in ("bounds", "mask", "targets", "goal", "reject_class")},
     "attack": (flags.DEFINE_string, None, "Attacks by name, with commas between. Each runs alone."),
     "seeds": (flags.DEFINE_list, ["0"], "One run for each, as in 0,1,2."),
     "out": (flags.DEFINE_string, None, f"A folder or a URL, for {sweep.TABLE} and each cell's report."),
@@ -32,8 +32,9 @@ def parse_seeds(texts: Sequence[str]) -> list[int]:
 def run(values: flags.FlagValues) -> None:
     if not values.out or values.out.lower().endswith(".csv"):
         raise InputError(f"--out must name a folder, which gets {sweep.TABLE} and each cell's report.")
+    given = conditions.read(values)
     rows = sweep.sweep(
-        subjects.from_flags(values),
+        subjects.from_flags(values, whole_output=conditions.reads_whole_output(given["goal"])),
         values.attack,
         out_dir=values.out,
         seeds=parse_seeds(values.seeds),
@@ -41,7 +42,7 @@ def run(values: flags.FlagValues) -> None:
         batch_size=values.batch_size,
         progress=values.progress,
         trust_labels=values.trust_labels,
-        **conditions.read(values),
+        **given,
     )
     if not Hosts().leads:
         return

@@ -1,4 +1,4 @@
-"""How an evaluation departs from the standard one: other bounds, a mask, or targets."""
+"""How an evaluation departs from the standard one: other bounds, a mask, or another goal."""
 
 import dataclasses
 import hashlib
@@ -6,31 +6,42 @@ import itertools
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core.bounds import Bounds, check_broadcast
 from a3jax.core.errors import InputError
-from a3jax.core.goal import Goal
+from a3jax.core.goal import ANY_WRONG_CLASS, Goal, Rule
 from a3jax.core.images import as_array, has_channels_first, read_labels
+from a3jax.core.outputs import as_tree
+
+_MOST_CLASSES = 1 << 16  # a goal function's labels that go beyond this are not class numbers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Conditions:
-    """Each is None in a standard evaluation. The mask has as many axes as the images, some of length 1."""
+    """The defaults are a standard evaluation's.
+
+    Attributes:
+        mask: It has as many axes as the images, some of length 1.
+        goal_labels: What a goal function gets for each image, as a tree of arrays.
+    """
 
     bounds: Bounds | None = None
     mask: np.ndarray | None = None
     targets: np.ndarray | None = None
+    rule: Rule = ANY_WRONG_CLASS
+    goal_labels: Any = None
 
     def of(self, ids: np.ndarray | slice) -> Self:
         """For some of the images."""
         mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[ids]
-        return dataclasses.replace(
-            self, mask=mask, targets=None if self.targets is None else self.targets[ids]
-        )
+        targets, goal_labels = jax.tree.map(lambda rows: rows[ids], (self.targets, self.goal_labels))
+        return dataclasses.replace(self, mask=mask, targets=targets, goal_labels=goal_labels)
 
-    def goal(self, labels: Any) -> Goal:
-        return Goal(labels, self.targets)
+    def goal(self, labels: np.ndarray) -> Goal:
+        own = labels if self.rule.function is None else np.zeros_like(labels)
+        return Goal(own, self.targets, self.goal_labels, self.rule)
 
     def masks(self, ids: np.ndarray, image_shape: tuple[int, ...]) -> np.ndarray | None:
         """A whole mask for each of these images."""
@@ -44,7 +55,7 @@ class Conditions:
         if has_channels_first(image_shape):
             bounds = bounds and tuple(_with_channels_last(side, len(image_shape)) for side in bounds)
             mask = None if mask is None else np.moveaxis(mask, 1, -1)
-        parts = {"bounds": bounds, "mask": mask, "targets": self.targets}
+        parts = {"bounds": bounds, "mask": mask, "targets": self.targets, "goal_labels": self.goal_labels}
         return {name: _digest(part) for name, part in parts.items() if part is not None}
 
 
@@ -72,12 +83,66 @@ def read_targets(targets: Any, labels: np.ndarray | None, count: int) -> np.ndar
     return targets
 
 
-def check_target_range(targets: Any, classes: int) -> None:
-    if isinstance(targets, np.ndarray) and targets.max() >= classes:
+def read_rows(labels: Any, count: int) -> Any:
+    """The labels of a user's goal or loss function: any tree of arrays with a row for each image."""
+
+    def rows(values: Any) -> Any:
+        array = values if isinstance(values, jax.Array) else as_array(values, "labels")
+        if array.shape[:1] != (count,):
+            raise InputError(
+                f"The labels need a row for each of {count} images, and are shaped {array.shape}."
+            )
+        if array.dtype.kind not in "biu" and not jnp.issubdtype(array.dtype, jnp.floating):
+            raise InputError(f"The labels are {array.dtype}. Pass real numbers or booleans.")
+        return array
+
+    def is_array(node: Any) -> bool:
+        """A list of rows is one array."""
+        return isinstance(node, list)
+
+    return jax.tree.map(rows, labels, is_leaf=is_array)
+
+
+def read_goal_labels(labels: Any, count: int) -> tuple[np.ndarray, Any]:
+    """Class numbers for the report, which are all 0 unless that is what the labels are, and their rows."""
+
+    def narrowed(rows: Any) -> np.ndarray:
+        rows = np.asarray(rows)
+        narrow = rows.astype({"b": bool, "i": np.int32, "u": np.int32}.get(rows.dtype.kind, np.float32))
+        if narrow.dtype == np.int32 and (narrow != rows).any():
+            raise InputError("The labels hold whole numbers that don't fit in 32 bits. Renumber them.")
+        return narrow
+
+    rows = jax.tree.map(narrowed, read_rows(as_tree(labels), count))
+    is_vector = isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype == np.int32
+    are_classes = is_vector and 0 <= rows.min() <= rows.max() < _MOST_CLASSES
+    return rows if are_classes else np.zeros(count, np.int32), rows
+
+
+def check_goal(goal: Goal, classes: int) -> None:
+    """Refuses a goal that doesn't fit a model with so many classes. Traced labels can't be checked."""
+    numbering = f"the model's classes are numbered 0 to {classes - 1}"
+    reject, top = goal.rule.reject_class, goal.rule.top
+    if isinstance(goal.target, np.ndarray) and goal.target.max() >= classes:
         raise InputError(
-            f"The target at index {targets.argmax()} is {targets.max()}, but the model's classes are "
-            f"numbered 0 to {classes - 1}."
+            f"The target at index {goal.target.argmax()} is {goal.target.max()}, but {numbering}."
         )
+    if top >= classes:
+        raise InputError(f"The model has {classes} classes, so every label is always among its top {top}.")
+    if reject is None:
+        return
+    if reject >= classes:
+        raise InputError(
+            f"reject_class is {reject}, but {numbering}. The model must return a logit for that class too."
+        )
+    for noun, given in (("label", goal.label), ("target", goal.target)):
+        if isinstance(given, np.ndarray) and (same := given == reject).any():
+            raise InputError(
+                f"reject_class is {reject}, which is also the {noun} of {same.sum():,} images, from index "
+                f"{same.argmax()}. The class that means \"rejected\" can't be any image's {noun}."
+            )
+    if classes < 3:
+        raise InputError("Beside the reject class the model has only one, so no image could be broken.")
 
 
 def _with_channels_last(bound: np.ndarray, axes: int) -> np.ndarray:

@@ -16,7 +16,7 @@ import optax
 from jax.typing import ArrayLike
 
 from a3jax.core.errors import InputError
-from a3jax.core.goal import HUGE, Goal
+from a3jax.core.goal import Goal, Rule
 from a3jax.core.solvers import TINY
 
 T = TypeVar("T")
@@ -30,14 +30,16 @@ class Loss(enum.IntEnum):
         CROSS_ENTROPY: The negative log-probability of the true class.
         DLR: The difference of logits ratio, from AutoAttack.
         TARGETED_DLR: Its targeted form.
-        WEIGHTED: A weighted sum of the logits, which ODI and targeted searches use.
+        WEIGHTED: A weighted sum of the logits, which ODI uses.
+        GAP: The margin of the class that a try aims at.
     """
 
-    WEIGHTED = 0  # weights · logits: ODI's direction, or the gap from the label to a target
+    WEIGHTED = 0
     MARGIN = 1
     CROSS_ENTROPY = 2
     DLR = 3
     TARGETED_DLR = 4
+    GAP = 5
 
 
 LossFunction = Callable[..., jax.Array]
@@ -45,10 +47,11 @@ LossChoice = Loss | str | LossFunction
 # A user's loss as the search calls it: from one image's logits and goal to the value and its gradient.
 OwnLoss = Callable[[jax.Array, Goal], tuple[jax.Array, jax.Array]]
 
-NAMES = {loss.name.lower().replace("_", "-"): loss for loss in Loss if loss != Loss.WEIGHTED}
+NAMES = {loss.name.lower().replace("_", "-"): loss for loss in Loss if loss not in (Loss.WEIGHTED, Loss.GAP)}
 # DLR divides by a spread of the top logits. With fewer classes than it needs, its numerator is used alone.
 DLR_CLASSES = {Loss.DLR: 3, Loss.TARGETED_DLR: 4}
-_MEMORY = 0.85  # the weight that a targeted search's earlier rivals keep at each step
+_USUAL_LOGIT = 10.0
+_MEMORY = 0.85  # the weight that the classes which stood in the way earlier keep at each step
 
 
 class Objective(NamedTuple):
@@ -84,6 +87,11 @@ def numbered(kernels: T, known: Sequence[LossFunction] = ()) -> tuple[T, list[Lo
     return jax.tree.map(number, kernels), functions
 
 
+def refuse_loss_beside_goal(rule: Rule, has_own_loss: bool) -> None:
+    if has_own_loss and rule.function is not None:
+        raise InputError("A goal function is also what the search maximises. Leave your loss function out.")
+
+
 def own_loss(function: LossFunction) -> OwnLoss:
     """A user's function with its gradient. Tracing it refuses one that doesn't give a single number."""
     name = getattr(function, "__name__", type(function).__name__)
@@ -113,14 +121,11 @@ def own_loss(function: LossFunction) -> OwnLoss:
     return jax.value_and_grad(checked)
 
 
-def gap_weights(label: jax.Array, target: jax.Array, classes: int) -> jax.Array:
-    """The weights for which `weights · logits` is the target's logit less the label's."""
+def gap_weights(label: jax.Array, rivals: jax.Array, classes: int) -> jax.Array:
+    """The weights for which `weights · logits` is the rivals' mean logit less the label's."""
     index = jnp.arange(classes)
-    return (index == target).astype(jnp.float32) - (index == label)
-
-
-def finite(logits: jax.Array) -> jax.Array:
-    return jnp.nan_to_num(logits, posinf=HUGE, neginf=-HUGE)
+    is_rival = (index == rivals[:, None]).any(axis=0).astype(jnp.float32)
+    return is_rival / is_rival.sum() - (index == label)
 
 
 def logits_of(outputs: Any, probabilities: bool) -> Any:
@@ -138,10 +143,11 @@ def value_and_gradient(
         return jnp.sum(chosen.weights * z)
 
     def margin(z: jax.Array) -> jax.Array:
-        if goal.target is None:
+        if not goal.rule.balances:
             return goal.margin(z)
-        pull = jnp.sum(jax.lax.stop_gradient(towards_target(z, goal, chosen).weights) * z)
-        return jax.lax.stop_gradient(goal.margin(z)) + (pull - jax.lax.stop_gradient(pull))
+        value, weights = _balanced(jax.lax.stop_gradient(z), goal, chosen)
+        pull = jnp.sum(weights * z)
+        return value + (pull - jax.lax.stop_gradient(pull))
 
     def cross_entropy(z: jax.Array) -> jax.Array:
         if goal.target is None:
@@ -160,21 +166,68 @@ def value_and_gradient(
         top = _largest(z, 4)
         return _ratio(weighted(z), top[0] - (top[2] + top[3]) / 2)
 
-    built_in = map(jax.value_and_grad, (weighted, margin, cross_entropy, dlr, targeted_dlr))
+    gap = margin if goal.rule.balances else weighted
+    built_in = map(jax.value_and_grad, (weighted, margin, cross_entropy, dlr, targeted_dlr, gap))
     return jax.lax.switch(chosen.loss, [*built_in, *(lambda z, f=f: f(z, goal) for f in own)], logits)
 
 
-def towards_target(logits: jax.Array, goal: Goal, chosen: Objective) -> Objective:
-    """The weights that a targeted margin climbs: the target's logit, less those of its recent rivals.
+def with_memory(asked: Objective, last: Objective, logits: jax.Array, goal: Goal) -> Objective:
+    """A try's next objective. If its aim has not changed, it remembers which classes were in the way."""
+    same_classes = ((asked.weights > 0) == (last.weights > 0)).all()
+    goes_on = (
+        (asked.loss == last.loss) & (last.loss != Loss.WEIGHTED) & ((last.loss != Loss.GAP) | same_classes)
+    )
+    return asked._replace(weights=jnp.where(goes_on, _balanced(logits, goal, last)[1], asked.weights))
 
-    The target has to pass every class. The margin's own gradient sees one at a time, and a search that
-    follows it zigzags between them and stalls short of the optimum.
+
+def _balanced(logits: jax.Array, goal: Goal, chosen: Objective) -> tuple[jax.Array, jax.Array]:
+    """The margin of classes that must all pass every blocker, and the weights to climb for it.
+
+    The margin's own gradient sees one pair at a time, so a search that follows it zigzags and stalls short of
+    the optimum. These weights raise the classes that have lately lagged, and lower the blockers that led.
     """
-    is_target = jnp.arange(logits.size) == goal.target
-    leads = jnp.where(is_target, -jnp.inf, logits - logits[goal.target])
-    rivals = jnp.where(leads.max() > 0, jnp.maximum(leads, 0), leads == leads.max())
-    weights = _MEMORY * chosen.weights + (1 - _MEMORY) * (is_target - rivals / rivals.sum())
-    return chosen._replace(weights=weights)
+    index, gaps, is_aimed = jnp.arange(logits.size), goal.gaps(logits), chosen.loss == Loss.GAP
+    blockers, climbers = goal.blocks(index), jnp.where(is_aimed, chosen.weights > 0, gaps == gaps.max())
+    lowest, highest = (
+        logits.min(where=climbers, initial=jnp.inf),
+        logits.max(where=blockers, initial=-jnp.inf),
+    )
+    pulls, memory = _shares(highest - logits, climbers) - _shares(logits - lowest, blockers), chosen.weights
+    if goal.rule.reject_class is not None:
+        pulls, memory = _past_rejection(logits, goal, climbers, memory)
+    weights = _MEMORY * memory + (1 - _MEMORY) * pulls
+    # The weights also say which classes are aimed at, so those never fade to 0.
+    return lowest - highest, jnp.where(climbers, jnp.maximum(weights, TINY), weights)
+
+
+def _past_rejection(
+    logits: jax.Array, goal: Goal, climbers: jax.Array, memory: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """This step's weights and those to remember, for a class that must pass the label and be accepted."""
+    index, reject = jnp.arange(logits.size), goal.rule.reject_class
+    is_label, is_reject = (jnp.float32(index == each) for each in (goal.label, reject))
+    own, best = (
+        logits.max(where=climbers, initial=-jnp.inf),
+        logits.max(where=index != reject, initial=-jnp.inf),
+    )
+    excess, label_leads = logits[reject] - best, logits[goal.label] >= own
+    # A reject logit far beyond the others' scale is a switch, or nearly one. Its gradient says little, so
+    # the class also draws away from its rivals, which is what most defences look at.
+    trust = 1 / jnp.maximum(excess / (jnp.abs(best) + _USUAL_LOGIT), 1)
+    rivals = jax.nn.softmax(logits, where=~climbers & (index != reject))
+    blockers = trust * is_reject + (1 - trust) * rivals
+    # While the label leads, the quickest way to be accepted is back towards it. So the label comes first.
+    blockers = jnp.where(label_leads | (logits[goal.label] > logits[reject]), is_label, blockers)
+    is_lost = label_leads & (excess > 1)
+    memory = jnp.where(is_lost, memory + memory[reject] * (is_label - is_reject), memory)
+    return climbers / climbers.sum() - blockers, memory
+
+
+def _shares(shortfalls: jax.Array, among: jax.Array) -> jax.Array:
+    """In proportion to the shortfalls, or all to the narrowest lead if there are none."""
+    shortfalls = jnp.where(among, shortfalls, -jnp.inf)
+    shares = jnp.where(shortfalls.max() > 0, jnp.maximum(shortfalls, 0), shortfalls == shortfalls.max())
+    return shares / shares.sum()
 
 
 def _largest(logits: jax.Array, count: int) -> jax.Array:

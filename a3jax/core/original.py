@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from a3jax.core.outputs import OutputLayout
+
 
 class Original(abc.ABC):
     """A classifier's `apply` that also gives access to the model that it was made from.
@@ -30,6 +32,10 @@ class Original(abc.ABC):
         """With its one output p read as [1 - p, p], which is what `function` computes."""
 
     @abc.abstractmethod
+    def for_goal_function(self) -> "Original":
+        """One whose search looks behind no final softmax or sigmoid."""
+
+    @abc.abstractmethod
     def outputs(self, points: np.ndarray, seed: int, draws: int) -> np.ndarray:
         """From one batch, shaped (draws, points, classes)."""
 
@@ -42,6 +48,10 @@ class Original(abc.ABC):
     @abc.abstractmethod
     def rows_that_fit(self, host_bytes: float) -> float:
         """How many gradients fit in the free memory of the model's device, which may be the host."""
+
+    @property
+    @abc.abstractmethod
+    def output_layout(self) -> OutputLayout: ...
 
     @property
     @abc.abstractmethod

@@ -15,7 +15,7 @@ from a3jax.core.threat import Norm, Threat
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.model import ModuleUse
 from a3jax.engine.search_model import SearchModel
-from a3jax.engine.verdict import Verdict, logit_sizes
+from a3jax.engine.verdict import Verdict
 from a3jax.kernels.observation import CLEAR_MARGIN, Health
 from a3jax.transforms.precision import Precision
 
@@ -60,6 +60,7 @@ def calibrate(
     points, all_goals, goal = images[ids], goal, goal[ids]
     # Noise moves points off the ties of a flat background, and makes repeats of an image into new trials.
     noisy = (np.arange(count) % 2 == 1) | (np.diff(ids, prepend=-1) == 0)
+    noisy |= model.traced.whole_output  # a goal function may rise in every direction from the clean image
     noise = np.random.default_rng(0).uniform(-_NOISE, _NOISE, points[noisy].shape)
     span = 1 if threat.bounds is None else float(scale_of(threat.span, points))
     points[noisy] = np.clip(points[noisy] + span * noise, threat.low, threat.high)
@@ -118,7 +119,7 @@ class _Sample:
 
     def disagreement(self, seen: Any) -> str | None:
         """How a float32 search's view differs from the verdict, if that is more than rounding."""
-        sizes = logit_sizes(self._verdict.logits(self._model.probabilities))
+        sizes = self._verdict.sizes(self._goal, self._model.probabilities)
         if self._model.has_verdicts_margins:
             differs = np.abs(seen.margin - self._margins) > _UNFAITHFUL * np.maximum(sizes, np.median(sizes))
         else:  # Only the predictions can be compared, where the head hasn't tied or rejected them.

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from a3jax.core.goal import Rule
 from a3jax.core.threat import Threat
 from a3jax.engine.devices import narrowed
 from a3jax.engine.executable import types_of
@@ -28,21 +29,21 @@ class Layout:
     image_shape: tuple[int, ...]
     classes: int
     masked: bool
-    targeted: bool
+    rule: Rule
     x64: bool
 
     @classmethod
     def of(cls, problem: Problem, image_shape: tuple[int, ...]) -> "Layout":
         x64 = jax.config.values["jax_enable_x64"]
-        return cls(image_shape, problem.classes, problem.masked, problem.targeted, x64)
+        return cls(image_shape, problem.classes, problem.masked, problem.rule, x64)
 
     @property
     def row(self) -> Rows:
         """The types of one try."""
-        image, label = np.zeros((1, *self.image_shape), np.float32), np.zeros(1, np.int32)
+        image = np.zeros((1, *self.image_shape), np.float32)
         rivals = np.zeros((1, self.classes - 1), np.int32)
-        mask, target = image.astype(bool) if self.masked else None, label if self.targeted else None
-        rows = batch.first_rows(Task._make((image, label, rivals, mask, target)))
+        mask = image.astype(bool) if self.masked else None
+        rows = batch.first_rows(Task.of(image, self.rule.example(1), rivals, mask))
         return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), rows)
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from a3jax.core.conditions import Conditions
+from a3jax.core.goal import ANY_WRONG_CLASS, Rule, finite
 from a3jax.core.losses import LossFunction
 from a3jax.core.threat import Threat
 from a3jax.engine.cost import Meter, Passes
@@ -43,14 +44,19 @@ class Problem:
     radii_done: int = 0
     radii: int = 1
     masked: bool = False
-    targeted: bool = False  # whether the user gave targets
+    rule: Rule = ANY_WRONG_CLASS  # what counts as a break
     one_hot: bool = False  # whether the labels came as such rows
     minimises: bool = False  # whether the nearest witness is wanted, and not just any
 
     @property
     def rivals(self) -> int:
         """How many classes can break an image."""
-        return 1 if self.targeted else self.classes - 1
+        return self.rule.rivals(self.classes)
+
+    @property
+    def targeted(self) -> bool:
+        """Whether the user gave targets."""
+        return self.rule.targeted
 
     def traced_loss(self, function: LossFunction) -> tracing.TracedLoss:
         return tracing.traced_loss(function, self.classes, self.targeted, self.one_hot)
@@ -64,7 +70,7 @@ class Ledger:
 
     Attributes:
         survivors: The numbers of the images that are still unbroken.
-        labels: Each image's true class.
+        labels: Each image's true class. Under a goal function it is 0, and class 1 is a break.
         best_margin: For each image, the nearest that any pass has come to breaking it. It is 0 at a break.
         best_gaps: The same for each image and class.
         problem: What was known before the attack started.
@@ -81,9 +87,9 @@ class Ledger:
     ) -> None:
         count = len(labels)
         self.problem, self.threat, self.classes = problem, problem.threat, problem.classes
-        self.labels, self.meter = labels, meter or Meter()
         self.conditions = conditions or Conditions()
         self.goal = self.conditions.goal(labels)
+        self.labels, self.meter = self.goal.label, meter or Meter()
         self.clean_correct, self.clean_predictions = clean.correct.copy(), clean.predictions.copy()
         # Logits that order each image's wrong classes, by the name of the pass that saw them.
         self.logits = {CLEAN: logits}
@@ -91,8 +97,8 @@ class Ledger:
         # The worst verified point of each image that has one, and the verdict on it.
         self.witnesses: dict[int, np.ndarray] = {}
         self.correct, self.predictions = clean.correct.copy(), clean.predictions.copy()
-        # The search's best gap f_c - f_y for each class. The label's own column is -inf.
-        self.best_gaps = self.goal.batch_gaps(logits)
+        # The search's best gap f_c - f_y for each class. The columns of blockers, such as y, are -inf.
+        self.best_gaps = self.goal.gaps(finite(logits))
         self.best_margin = np.where(clean.predictions < 0, np.inf, self.best_gaps.max(axis=1))
         # For each try of the last round: its best gap to its target, or its margin.
         self.try_margins = np.zeros(0)
@@ -204,7 +210,6 @@ class Ledger:
         ceiling = np.where(self.correct[ids] > 0.5, np.float32(0), np.inf)
         self.best_margin[ids] = np.maximum(self.best_margin[ids], np.minimum(outcome.margin[rows], ceiling))
         self.best_gaps[ids] = np.maximum(self.best_gaps[ids], outcome.best_gaps[rows])
-        self.best_gaps[ids, self.labels[ids]] = -np.inf
 
     def _winners(self, outcomes: Sequence[Outcome], tries: int) -> np.ndarray:
         """For each try, whether its witness is the one to keep, however the tries were batched."""

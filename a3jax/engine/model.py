@@ -15,11 +15,12 @@ from a3jax.core import keys
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
+from a3jax.core.outputs import OutputLayout
 from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable
-from a3jax.engine.verdict import StandIn, Verdict, logit_sizes
+from a3jax.engine.verdict import StandIn, Verdict
 from a3jax.transforms import heads, jaxprs, jumps, precision, routes, surrogates, tracing
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.precision import Precision
@@ -44,6 +45,8 @@ class TracedModel:
 
     Args:
         exact: Whether the authority is to give every verdict. If not, call `appoint_stand_in`.
+        whole_output: Whether its outputs are for a goal function, which makes two classes of them. That
+            function may jump or magnify any error, so the authority then gives every verdict.
 
     Attributes:
         program: The model at the verdict's batch size.
@@ -51,8 +54,16 @@ class TracedModel:
         meter: Counts the passes for which the caller gives no other meter.
     """
 
+    output_layout: OutputLayout  # with `whole_output`
+
     def __init__(
-        self, classifier: Classifier, image_shape: tuple[int, ...], seed: int, *, exact: bool = True
+        self,
+        classifier: Classifier,
+        image_shape: tuple[int, ...],
+        seed: int,
+        *,
+        exact: bool = True,
+        whole_output: bool = False,
     ) -> None:
         self.original = original = classifier.original
         if original:
@@ -71,9 +82,12 @@ class TracedModel:
 
         jaxpr, weights = tracing.trace(classifier, (self.verdict_size, *image_shape))
         self.program = tracing.make_program(jaxpr)
-        self.classes, self.gradient_error = self.program.classes, self.program.gradient_error
+        self.whole_output, self.gradient_error = whole_output, self.program.gradient_error
+        self.classes = 2 if whole_output else self.program.classes
         offers_tf32 = Precision.TF32 in self.devices.platform.precisions
-        self.wants_stand_in = offers_tf32 and not (exact or classifier.stochastic or self.can_jump)
+        self.wants_stand_in = offers_tf32 and not (
+            exact or whole_output or classifier.stochastic or self.can_jump
+        )
         # The authority's batch for a few points, and its program and weights at each size.
         self.authority_size = _CLOSE_CALL_BATCH if self.wants_stand_in else self.verdict_size
         self._exact = {self.verdict_size: (self.program, weights)}
@@ -175,7 +189,7 @@ class TracedModel:
         if self._stand_in:
             return verdict._replace(doubt=self._stand_in.doubt(verdict.outputs))
         if self.original and (spacing := self.original.coarse_rounding):
-            return verdict._replace(doubt=np.float32(2 * spacing) * logit_sizes(verdict.logits(False)))
+            return verdict._replace(doubt=np.float32(2 * spacing) * verdict.sizes(goal, False))
         return verdict
 
     def outputs(
@@ -208,6 +222,8 @@ class TracedModel:
     @functools.cached_property
     def cut(self) -> int | None:
         """Where the search stops short of a head that flattens the margins, such as a softmax."""
+        if self.whole_output:
+            return None
         try:
             return heads.find(self.program, self.weights, FIXED_KEY)
         except Exception as error:  # the model can hold any operation

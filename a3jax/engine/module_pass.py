@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from a3jax.core import losses
-from a3jax.core.goal import Goal
+from a3jax.core.goal import Goal, Rule
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable, types_of
 from a3jax.engine.model import seed_of
@@ -53,18 +53,18 @@ def executable(model: "SearchModel", size: int, gradient: bool | None) -> Execut
     traced = model.traced
     shape = size // len(traced.devices), *traced.image_shape
     takes_log = model.probabilities and not (traced.original and traced.original.searches_logits)
-    settings = takes_log, model.targeted, model.own_losses
-    return model.cached(_compile, traced.devices, shape, traced.classes, gradient, *settings)
+    settings = takes_log, model.rule, model.own_losses
+    return model.cached(_compile, traced.devices, shape, traced.program.classes, gradient, *settings)
 
 
 @functools.lru_cache(maxsize=128)
 def _compile(
     devices: Devices,
     shape: tuple[int, ...],
-    classes: int,
+    width: int,
     gradient: bool | None,
     takes_log: bool,
-    targeted: bool,
+    rule: Rule,
     own_losses: tuple[losses.OwnLoss, ...],
 ) -> Executable:
     def slopes(_: Any, rows: tuple[Query, Goal]) -> Any:
@@ -79,9 +79,8 @@ def _compile(
         known.defvjp(lambda _: (logits, None), lambda *_: (pulled_back,))
         return observe(known, query, goal, bool(gradient), own_losses)
 
-    points, outputs = (jax.ShapeDtypeStruct(each, np.float32) for each in (shape, (shape[0], classes)))
-    labels = np.zeros(shape[0], np.int32)
-    goal = Goal(labels, labels if targeted else None)
+    points, outputs = (jax.ShapeDtypeStruct(each, np.float32) for each in (shape, (shape[0], width)))
+    goal, classes = rule.example(shape[0]), rule.classes(width)
     if gradient is None:
         return Executable(devices, slopes, (), types_of((margin_query(outputs, classes), goal)), "kernel")
     rows = margin_query(points, classes), goal, outputs, points if gradient else None

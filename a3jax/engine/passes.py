@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from a3jax.core import losses
-from a3jax.core.goal import Goal
+from a3jax.core.goal import ANY_WRONG_CLASS, Goal, Rule
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable, types_of
 from a3jax.engine.model import over_draws
@@ -36,7 +35,7 @@ class SearchPass:
     draws: int
     takes_log: bool
     for_cpu: bool
-    targeted: bool = False
+    rule: Rule = ANY_WRONG_CLASS
     own_losses: tuple[losses.OwnLoss, ...] = ()
     # The user's surrogate model, whose weights follow the model's, and whether it needs the logarithm.
     guide: Program | None = None
@@ -137,13 +136,8 @@ def _prepared(search_pass: SearchPass, notes: set[str]) -> SearchPass:
 def compile_pass(search_pass: SearchPass) -> tuple[Executable, tuple[frozen.Recipe, ...]]:
     """((the recipes' arrays, key), (query, goal)) to an observation."""
     program, devices, notes = search_pass.program, search_pass.devices, set[str]()
-    labels = np.zeros(program.images.shape[0], np.int32)
-    rows = types_of(
-        (
-            margin_query(program.images, program.classes),
-            Goal(labels, labels if search_pass.targeted else None),
-        )
-    )
+    rule, count = search_pass.rule, program.images.shape[0]
+    rows = types_of((margin_query(program.images, rule.classes(program.classes)), rule.example(count)))
     function, recipes = rewritten(search_pass, *rows, KEY_TYPE, notes=notes)
 
     def search(shared: Any, rows: Any) -> Any:

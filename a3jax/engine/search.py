@@ -141,7 +141,7 @@ class Search:
         if round_.from_witnesses:
             pairs = zip(ids, np.asarray(clean), strict=True)
             start = np.stack([ledger.witnesses.get(number, image) for number, image in pairs])
-        task = Task._make((clean, goal.label, ledger.rivals(round_, numbers), masks, goal.target))
+        task = Task.of(clean, goal, ledger.rivals(round_, numbers), masks)
         self._pool.admit(chosen, task, start)
 
     def _next_launch(self) -> tuple[np.ndarray, bool] | None:
@@ -150,7 +150,7 @@ class Search:
         left = np.where(table.status == Status.RUNNING, self._lengths[table.place] - table.step, 0)
         wants_gradient = self._schedule.wants_gradient[self._groups[table.place], table.step]
         ready = {gradient: (left > 0) & (wants_gradient == gradient) for gradient in (False, True)}
-        counts = {gradient: np.count_nonzero(mask) for gradient, mask in ready.items()}
+        counts = {gradient: int(mask.sum()) for gradient, mask in ready.items()}
         if full := [gradient for gradient in ready if counts[gradient] >= self._largest[gradient]]:
             gradient = full[0]
         elif self._waiting or not left.any():

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from a3jax.core.goal import HUGE, Goal
+from a3jax.core.goal import ANY_WRONG_CLASS, HUGE, Goal, Rule
 from a3jax.core.solvers import TINY
 from a3jax.engine import batches, module_pass
 from a3jax.engine.batches import BatchSizes
@@ -52,7 +52,7 @@ class SearchModel:
             attack that smooths then needs no second program.
         draws: The keys behind each pass of a randomised model.
         gap_error: How far the search's gaps between logits have been seen to lie from the verdict's.
-        targeted: Whether the goals have targets.
+        rule: That of the goals which it is given.
         own_losses: The user's loss functions that the queries may ask for.
         guide: The user's surrogate model. It gives the gradients, and `traced` the logits.
     """
@@ -64,7 +64,7 @@ class SearchModel:
     draws: int = 1
     precision: Precision = Precision.FLOAT32
     gap_error: float = 0.0
-    targeted: bool = False
+    rule: Rule = ANY_WRONG_CLASS
     own_losses: tuple[TracedLoss, ...] = ()
     guide: TracedModel | None = None
     guide_probabilities: bool = False
@@ -175,7 +175,7 @@ class SearchModel:
             draws=self.draws,
             takes_log=self.probabilities and self.traced.cut is None,
             for_cpu=self.traced.devices.are_cpus,
-            targeted=self.targeted,
+            rule=self.rule,
             own_losses=self.own_losses,
             guide=next(iter(guides), None),
             guide_takes_log=self.guide_probabilities and self.leader.cut is None,

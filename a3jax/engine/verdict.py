@@ -4,16 +4,21 @@ The authority is the user's PyTorch module, or else the unmodified program in fl
 """
 
 import functools
+import math
 import threading
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from a3jax.core import losses
-from a3jax.core.goal import HUGE, Goal
+from a3jax.core.goal import Goal, finite
+from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
+from a3jax.kernels.observation import CLEAR_MARGIN
+from a3jax.transforms.meshes import outside_mesh
 
 # From any number of points to their outputs, at the meter's expense.
 Pass = Callable[[np.ndarray, Meter], np.ndarray]
@@ -27,27 +32,32 @@ _LEAST_ERROR, _MOST_ERROR = 1e-5, 0.02
 _NEAR_MISS = 1 / 16
 _LEADING_CLASSES = 5
 _SPOT_CHECK_EVERY = 128
+_GOAL_BATCH = 16
 
 
 class Verdict(NamedTuple):
     """What the user's own model makes of some images."""
 
-    outputs: np.ndarray  # the mean over draws
+    outputs: np.ndarray  # the mean over draws. For a goal function g they are [0, g]
     predictions: np.ndarray  # the commonest over draws; -1 for NaN
     correct: np.ndarray  # the share of draws in which the goal is not met
-    # How far TF32, which users' own code runs by default on a GPU, may move each margin.
+    # How far TF32, which users' own code runs by default on a GPU, may move each margin. For a goal
+    # function, how far another batch size or device may.
     doubt: np.ndarray | float = 0.0
 
     @classmethod
     def of(cls, draws: np.ndarray, goal: Goal) -> "Verdict":
         """From outputs shaped (draws, images, classes)."""
+        doubt = np.zeros(draws.shape[1], np.float32)
+        if goal.rule.function is not None:
+            values, sizes, _ = map(np.stack, zip(*(measure_goal(draw, goal) for draw in draws), strict=True))
+            draws, doubt = np.stack([np.zeros_like(values), values], axis=-1), CLEAR_MARGIN * sizes.mean(0)
         votes = np.where(np.isnan(draws).any(-1), -1, draws.argmax(-1))
         commonest = votes[0]
         if len(votes) > 1:
             commonest = np.array([np.bincount(column + 1).argmax() - 1 for column in votes.T])
         with np.errstate(invalid="ignore"):
-            correct = (~goal.is_met(votes)).mean(0)
-            return cls(draws.mean(0), commonest, correct, np.zeros(len(correct), np.float32))
+            return cls(draws.mean(0), commonest, (~goal.is_met(draws)).mean(0), doubt)
 
     def logits(self, probabilities: bool) -> np.ndarray:
         """The outputs as finite logits. `probabilities` says whether that is what the model returns."""
@@ -55,10 +65,28 @@ class Verdict(NamedTuple):
 
     def margins(self, goal: Goal, probabilities: bool) -> np.ndarray:
         """How far each image meets its goal. It is infinite where a logit is NaN."""
-        undefined = np.where(goal.is_met(self.predictions), np.inf, -np.inf)
-        return np.where(
-            self.predictions < 0, undefined, goal.batch_gaps(self.logits(probabilities)).max(axis=1)
-        )
+        undefined = np.inf if goal.rule.is_met_by_nan else -np.inf
+        return np.where(self.predictions < 0, undefined, goal.gaps(self.logits(probabilities)).max(axis=1))
+
+    def sizes(self, goal: Goal, probabilities: bool) -> np.ndarray:
+        """For each image, the size that the rounding error of its margin is a share of."""
+        sizes = logit_sizes(goal.tempered(self.logits(probabilities)))
+        return sizes if goal.rule.function is None else sizes + self.doubt / CLEAR_MARGIN
+
+
+@outside_mesh()
+def measure_goal(outputs: np.ndarray, goal: Goal) -> tuple[np.ndarray, ...]:
+    """For each image: the goal function's value, the size behind its rounding, and whether it has a slope."""
+    parts = batches.split((outputs, goal), [_GOAL_BATCH] * math.ceil(len(outputs) / _GOAL_BATCH))
+    return batches.take(batches.join([_measure_goal(*part) for part in parts]), np.arange(len(outputs)))
+
+
+@jax.jit
+@jax.vmap
+def _measure_goal(outputs: jax.Array, goal: Goal) -> tuple[jax.Array, ...]:
+    direction = np.cos(np.arange(len(outputs), dtype=np.float32))
+    value, slopes, size = goal.rule.function.measure(outputs, goal.given, direction)
+    return value, size, slopes.any()
 
 
 class StandIn:
@@ -160,7 +188,7 @@ def logit_sizes(logits: np.ndarray) -> np.ndarray:
 
 
 def _as_logits(outputs: np.ndarray, probabilities: bool) -> np.ndarray:
-    return losses.logits_of(np.nan_to_num(outputs, posinf=HUGE, neginf=-HUGE), probabilities)
+    return losses.logits_of(finite(outputs), probabilities)
 
 
 def _leading(outputs: np.ndarray) -> np.ndarray:

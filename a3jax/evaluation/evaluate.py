@@ -5,6 +5,7 @@ from typing import Any
 
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.classifier import Model
+from a3jax.core.goal import GoalChoice
 from a3jax.core.threat import NormChoice
 from a3jax.evaluation.inputs.request import Arguments, Budget, Radii
 from a3jax.evaluation.reports.report import Report
@@ -30,6 +31,8 @@ def evaluate(
     bounds: Any = (0, 1),
     mask: Any = None,
     targets: Any = None,
+    goal: GoalChoice = None,
+    reject_class: int | None = None,
     surrogate: Model | None = None,
     trust_labels: bool = False,
     source: Mapping[str, Any] | None = None,
@@ -43,7 +46,8 @@ def evaluate(
         images: NHWC floats in [0, 1], or uint8 meaning value/255. Any shape after the first axis works.
             A PyTorch module gets them as they are, so for one they have channels first. With no
             `labels`, this is a `Dataset` or an iterable of (images, labels) batches.
-        labels: One class number for each image, or one-hot rows.
+        labels: One class number for each image, or one-hot rows. With a goal function, any array with a row
+            for each image, a tuple or dictionary of such arrays, or None.
         norm: "Linf", "L2", "L1", "L0", "L0-entries", "patch", or your own subclass of `Threat`.
         eps: The radius, in the units of the images. It has no default. With a list of radii, the report
             is for the largest, and `report.curve` has the robust accuracy at each. Under "L0" it is
@@ -66,6 +70,11 @@ def evaluate(
             may be infinite. With (0, 255), uint8 images are taken as they are.
         mask: Booleans that broadcast to `images`. Only the pixels that are True may change.
         targets: One wrong class for each image. An image is then broken only if it is given that class.
+        goal: A function `goal(output, label)` of one image, in `jax.numpy`, which is positive when the
+            attack has won. It decides the verdict, and the search maximises it. The model may then return
+            any arrays with a row for each image. "top-5" measures top-5 accuracy.
+        reject_class: The class that means "rejected". An image is then broken only if it is given another
+            wrong class, and a clean image that is rejected counts as misclassified.
         surrogate: Another model with the same classes, whose gradients lead the search. The logits and
             the verdict are still those of `model`.
         trust_labels: True says that the labels are right, even if another numbering of the classes fits

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from a3jax.attacks.minimal import Minimal
 from a3jax.core.classifier import Model
+from a3jax.core.goal import GoalChoice
 from a3jax.evaluation.inputs.request import Arguments
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.running.conduct import conduct
@@ -26,6 +27,8 @@ def minimal_distances(
     bounds: Any = (0, 1),
     mask: Any = None,
     targets: Any = None,
+    goal: GoalChoice = None,
+    reject_class: int | None = None,
     surrogate: Model | None = None,
     trust_labels: bool = False,
     source: Mapping[str, Any] | None = None,

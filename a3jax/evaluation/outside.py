@@ -56,8 +56,8 @@ def with_outside(report: Report, model: Model, adversarial: Any, name: str, indi
     """`report` with every valid witness in `adversarial` added. It changes nothing that it is given."""
     _refuse_unfit(report, name)
     points, indices = _aligned(report, adversarial, indices)
-    traced = own_model(report, model, "nothing was merged")
-    threat, goal = report.threat(), report.restrictions.goal(report.labels)
+    traced, goal = own_model(report, model, None, "nothing was merged")
+    threat = report.threat()
     outcomes = np.full(len(points), "", object)
     draft = _Draft(report, OUTSIDE + name)
     for start in range(0, len(points), _CHUNK):
@@ -94,9 +94,10 @@ def _refuse_unfit(report: Report, name: object) -> None:
         raise InputError(f"Name the attack in one line of 1 to {_LONGEST_NAME} characters, not {name!r}.")
     if report.partial:
         raise InputError("The run is partial. Finish it with the command that started it, then merge.")
-    if isinstance(report, Distances) or report.conditions.keys() & {"bounds", "mask"}:
+    if isinstance(report, Distances) or report.conditions.keys() & {"bounds", "mask", "goal"}:
         raise InputError(
-            "Outside images can be merged only into a run of `evaluate` on inputs in [0, 1], with no mask."
+            "Outside images can be merged only into a run of `evaluate` on inputs in [0, 1], with no mask "
+            "and no goal function."
         )
     if report.stochastic:
         raise InputError(

@@ -10,6 +10,7 @@ import numpy as np
 from a3jax.attacks import Restarts, apgd_dlr, black_box
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.classifier import Model
+from a3jax.core.goal import GoalChoice
 from a3jax.core.images import Images
 from a3jax.core.threat import NormChoice
 from a3jax.engine import batches
@@ -69,6 +70,8 @@ def check(
     bounds: Any = (0, 1),
     mask: Any = None,
     targets: Any = None,
+    goal: GoalChoice = None,
+    reject_class: int | None = None,
     surrogate: Model | None = None,
     trust_labels: bool = False,
 ) -> CheckReport:
@@ -87,7 +90,8 @@ def check(
     count = len(request.images)
     # At random, since a test set may be sorted by class or repeat with a period.
     shuffled = np.random.default_rng(0).permutation(count)
-    misfits = _check_fit(request, np.sort(shuffled[:_FIT_SAMPLE])) if count > _SAMPLE else []
+    checks_fit = count > _SAMPLE and not request.model.whole_output
+    misfits = _check_fit(request, np.sort(shuffled[:_FIT_SAMPLE])) if checks_fit else []
     ids = np.sort(shuffled[:_SAMPLE])
     sample = request._replace(
         images=Images(request.images[ids], request.images.bounds),
@@ -114,7 +118,7 @@ def _check_fit(request: Request, ids: np.ndarray) -> list[Finding]:
     findings = fit.check_images(model, images, labels)
     parts = [part for chunk in images.chunks() if len(part := ids[chunk])]
     clean = batches.join([model.verdict(images[part], labels[part]) for part in parts])
-    return findings + fit.check_labels(model, clean, labels[ids], request.trust_labels)
+    return findings + fit.check_labels(model, clean, request.goal[ids], request.trust_labels)
 
 
 def _forecast(request: Request, sample: Ledger) -> Passes | None:

@@ -8,12 +8,14 @@ import numpy as np
 
 from a3jax.core.batches import gathered
 from a3jax.core.classifier import Model
+from a3jax.core.conditions import Conditions, read_goal_labels
 from a3jax.core.errors import InputError
-from a3jax.core.goal import Goal
+from a3jax.core.goal import Goal, GoalChoice, Rule
 from a3jax.core.images import Images, read_labels
 from a3jax.engine import batches
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import are_probabilities
+from a3jax.evaluation.inputs import goals
 from a3jax.evaluation.inputs.admission import admit
 from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.model_identity import ModelIdentity
@@ -22,6 +24,9 @@ from a3jax.output.folders import StrPath
 
 _OTHER_MODEL = (
     "The model's fingerprint differs from the report's: are these the same weights? The code counts too."
+)
+_OTHER_GOAL = (
+    "The goal's hash differs from the report's: is it the same function, and the same version of JAX?"
 )
 # Two logits that differ by less than this share of their size can swap places on another device.
 _TIE = 1e-5
@@ -39,6 +44,7 @@ class Verification:
         same_fingerprint: Whether the model is the one that the report was made with.
         ties: The images that this model now classifies the other way by no more than rounding. They are
             not failures.
+        same_goal: Whether any goal function is the one that the report was made with.
     """
 
     report: Report = dataclasses.field(repr=False)
@@ -46,6 +52,7 @@ class Verification:
     same_fingerprint: bool = True
     # The images that the same model now classifies the other way, by no more than rounding.
     ties: tuple[int, ...] = ()
+    same_goal: bool = True
 
     @property
     def passed(self) -> bool:
@@ -57,13 +64,15 @@ class Verification:
 
     def __str__(self) -> str:
         doubts = [] if self.same_fingerprint else [_OTHER_MODEL]
+        if not self.same_goal:
+            doubts.append(_OTHER_GOAL)
         if self.problems:
             return "\n  ".join(["Verification failed.", *self.problems, *doubts])
         witnesses = np.sum(self.report.status == "broken")
         masked = ", change nothing outside the mask," * (self.report.mask is not None)
-        reached = "misclassified" if self.report.targets is None else "given their target class"
+        reached, _ = _outcomes(self.report)
         verified = (
-            f"Verified: all {witnesses:,} witnesses lie in the ball and the box{masked} and are {reached}, "
+            f"Verified: all {witnesses:,} witnesses lie in the ball and the box{masked} and {reached}, "
             "and the clean predictions agree."
         )
         if self.ties:
@@ -85,10 +94,13 @@ class _CleanImages:
         return self._report.clean_images(ids)
 
 
-def verify(report: Report | StrPath, model: Model, images: Any = None, labels: Any = None) -> Verification:
+def verify(
+    report: Report | StrPath, model: Model, images: Any = None, labels: Any = None, *, goal: GoalChoice = None
+) -> Verification:
     """Checks every witness, every clean prediction and the headline figures of a report or its folder.
 
     A report holds its own clean images. Pass `images` and `labels` to check that they are your test set.
+    It holds no code, so if the run had a goal function, pass that as `goal`.
     """
     report = report if isinstance(report, Report) else storage.load_report(report)
     try:
@@ -98,23 +110,61 @@ def verify(report: Report | StrPath, model: Model, images: Any = None, labels: A
             report, [f"Some saved images lie outside the box {report.restrictions.bounds or [0, 1]}."]
         )
     problems = list(_check_data(report, saved, *gathered(images, labels)))
-    traced = admit(model, saved, report.labels, report.seed + 1, is_new=False)
+    traced, fitted = _reopened(report, model, saved, goal)
     same = ModelIdentity.of(traced, saved).matches(report.description.model)
     ties: list[int] = []
-    problems += _check_verdicts(report, saved, traced, ties if same and not report.stochastic else None)
-    return Verification(report, problems, same, tuple(ties))
+    problems += _check_verdicts(
+        report, saved, traced, fitted, ties if same and not report.stochastic else None
+    )
+    function = fitted.rule.function
+    same_goal = function is None or function.signature == report.description.goal["goal"]
+    return Verification(report, problems, same, tuple(ties), same_goal)
 
 
-def own_model(report: Report, model: Model, refused: str) -> TracedModel:
-    """The model, once its fingerprint shows that it is the report's. `refused` is for the message."""
+def own_model(report: Report, model: Model, goal: GoalChoice, refused: str) -> tuple[TracedModel, Goal]:
+    """The model, once its fingerprint shows that it is the report's, and its goal. `refused` is for that."""
     images = Images(report.clean_images(slice(_SAMPLE)), report.restrictions.bounds)
-    # A randomised model gets new keys.
-    traced = admit(model, images, report.labels, report.seed + 1, is_new=False)
+    traced, fitted = _reopened(report, model, images, goal)
     if not ModelIdentity.of(traced, images).matches(report.description.model):
         raise InputError(
             f"The model's fingerprint differs from the run's, so {refused}. Use the same weights and code."
         )
-    return traced
+    return traced, fitted
+
+
+def _reopened(report: Report, model: Model, images: Images, goal: GoalChoice) -> tuple[TracedModel, Goal]:
+    conditions, given, has_function = (
+        report.restrictions,
+        Rule.read(goal, None, False),
+        report.has_goal_function,
+    )
+    if has_function and given.function is None:
+        raise InputError(
+            "The run was made with a goal function, which a report can't hold. Pass it as `goal`."
+        )
+    if has_function:
+        conditions = dataclasses.replace(conditions, rule=given)
+    elif goal is not None and given != conditions.rule:
+        raise InputError(
+            "The run was not made with that goal, and its report holds its own. Leave `goal` out."
+        )
+    # A randomised model gets new keys.
+    traced = admit(model, images, report.labels, report.seed + 1, is_new=False, whole_output=has_function)
+    return traced, goals.fitted(conditions, traced, report.labels).goal(report.labels)
+
+
+def _outcomes(report: Report) -> tuple[str, str]:
+    """What the witnesses do if they hold, and if they don't."""
+    rule = report.restrictions.rule
+    if report.has_goal_function:
+        return "meet the goal", "miss the goal"
+    if rule.targeted:
+        return "are given their target class", "miss their target"
+    if rule.reject_class is not None:
+        return "are misclassified and accepted", "are classified correctly or rejected"
+    if rule.top > 1:
+        return f"have their label outside the top {rule.top}", f"have their label in the top {rule.top}"
+    return "are misclassified", "are classified correctly"
 
 
 def _listed(ids: Sequence[int]) -> str:
@@ -126,33 +176,39 @@ def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iter
         yield "The saved clean images or labels are not those that were evaluated."
     if images is not None:
         given = Images(images, saved.bounds)
-        truth = read_labels(report.labels if labels is None else labels, len(given))
-        if given.fingerprint(truth) != report.data_fingerprint:
+        truth, rows = report.labels, report.goal_labels
+        if labels is not None and report.has_goal_function:
+            truth, rows = read_goal_labels(labels, len(given))
+        else:
+            truth = read_labels(truth if labels is None else labels, len(given))
+        same_rows = Conditions(goal_labels=rows).digests().get("goal_labels") == report.conditions.get(
+            "goal_labels"
+        )
+        if given.fingerprint(truth) != report.data_fingerprint or not same_rows:
             yield "The given images or labels are not those that were evaluated."
     if (report.robust != (report.status == "robust")).any():
         yield "The images' statuses and robust flags disagree."
 
 
 def _check_verdicts(
-    report: Report, clean: Images, model: TracedModel, ties: list[int] | None
+    report: Report, clean: Images, model: TracedModel, goal: Goal, ties: list[int] | None
 ) -> Iterator[str]:
     """If `ties` is a list, a prediction that differs by rounding alone goes there and is no problem."""
-    conditions = report.restrictions
-    threat, goal = report.threat(), conditions.goal(report.labels)
+    conditions, threat = report.restrictions, report.threat()
 
     def score(points: np.ndarray, ids: np.ndarray, goal: Goal, claimed_correct: np.ndarray) -> np.ndarray:
         verdict = model.verdict(points, goal[ids])
         if ties is None:
             return verdict.correct
-        probabilities = are_probabilities(verdict.outputs)
-        size = np.abs(verdict.logits(probabilities).max(axis=1))
+        probabilities = not model.whole_output and are_probabilities(verdict.outputs)
+        size = verdict.sizes(goal, probabilities)
         tied = np.abs(verdict.margins(goal[ids], probabilities)) < _TIE * size
         ties.extend(ids[tied & (verdict.correct != claimed_correct[ids])].tolist())
         return np.where(tied, claimed_correct[ids], verdict.correct)
 
     def judge(chunk: slice) -> tuple[np.ndarray, ...]:
         ids, points, moved = np.arange(report.n)[chunk], report.adversarial[chunk], report.perturbed[chunk]
-        before = score(clean[chunk], ids, Goal(report.labels), report.status != "misclassified")
+        before = score(clean[chunk], ids, goal.when_clean, report.status != "misclassified")
         after = before.copy()
         if moved.any():
             after[moved] = score(np.asarray(points[moved], np.float32), ids[moved], goal, report.robust)
@@ -168,8 +224,7 @@ def _check_verdicts(
         "witnesses are not at their recorded distance": ~np.isclose(
             report.witness_distance, true_distances, 0, 1e-9
         ),
-        "witnesses " + ("are classified correctly" if goal.target is None else "miss their target"): broken
-        & (after > 0.5 + noise),
+        f"witnesses {_outcomes(report)[1]}": broken & (after > 0.5 + noise),
         "images reported robust are misclassified": report.robust & (after < 0.5 - noise),
         "clean predictions differ from the report": np.where(
             right_before, before < 0.5 - noise, before > 0.5 + noise

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from a3jax.core import losses
 from a3jax.core.errors import InputError
-from a3jax.core.goal import Goal
+from a3jax.core.goal import ANY_WRONG_CLASS, Goal, Rule
 from a3jax.core.losses import Loss, Objective
 from a3jax.core.sparse import Sparse
 from a3jax.core.threat import Threat
@@ -27,9 +27,12 @@ class Task(NamedTuple):
     Attributes:
         clean: The image as it was given.
         label: Its true class.
-        rivals: The wrong classes, likeliest first. With a target, every entry is the target.
+        rivals: The wrong classes, likeliest first. With a target, every entry is the target. A
+            reject class is left out, and the likeliest is repeated at the end.
         mask: The pixels that may change, or None. The threat and the gradient already allow for it.
         target: The only class that counts as a break, or None. `aim` already allows for it.
+        given: What a goal function gets as its label. The classes are then 0, the label, and 1, a break.
+        rule: The rest of the goal, which `aim` allows for too.
     """
 
     clean: jax.Array
@@ -37,6 +40,13 @@ class Task(NamedTuple):
     rivals: jax.Array
     mask: jax.Array | None = None
     target: jax.Array | None = None
+    given: Any = None
+    rule: Rule = ANY_WRONG_CLASS
+
+    @classmethod
+    def of(cls, clean: Any, goal: Goal, rivals: Any, mask: Any) -> "Task":
+        """For one image or for a batch."""
+        return cls(clean, goal.label, rivals, mask, goal.target, goal.given, goal.rule)
 
     @property
     def classes(self) -> int:
@@ -45,7 +55,7 @@ class Task(NamedTuple):
 
     @property
     def goal(self) -> Goal:
-        return Goal(self.label, self.target)
+        return Goal(self.label, self.target, self.given, self.rule)
 
     def aim(self, loss: Any = Loss.MARGIN, target_rank: ArrayLike = 0) -> Objective:
         """The objective of a query.
@@ -57,14 +67,19 @@ class Task(NamedTuple):
         if callable(loss):
             raise InputError("Keep a loss function in a field of the kernel, and pass that field to aim.")
         loss, rank = losses.read_loss(loss) if isinstance(loss, str) else loss, jnp.asarray(target_rank)
-        if self.target is None:
-            loss = jnp.where((loss == Loss.MARGIN) & (rank > 0), Loss.WEIGHTED, loss)
-        else:  # the goal has chosen the class already
-            loss = jnp.select(
-                [loss == Loss.WEIGHTED, loss == Loss.TARGETED_DLR], [Loss.MARGIN, Loss.DLR], loss
-            )
-        rival = self.rivals[jnp.maximum(rank, 1) - 1]
-        return losses.objective(loss, losses.gap_weights(self.label, rival, self.classes))
+        replacements = {Loss.WEIGHTED: Loss.GAP}
+        if self.rule.needs_margin:
+            replacements |= dict.fromkeys((Loss.CROSS_ENTROPY, Loss.DLR), Loss.MARGIN)
+            replacements[Loss.TARGETED_DLR] = Loss.GAP
+        elif self.target is not None:  # the goal has chosen the class already
+            replacements[Loss.TARGETED_DLR] = Loss.DLR
+        for asked, used in replacements.items():
+            loss = jnp.where(loss == asked, used, loss)
+        loss = jnp.where((loss == Loss.MARGIN) & (rank > 0), Loss.GAP, loss)
+        # Under top-k, the likeliest others go along with the class of that rank.
+        top = self.rule.top
+        rivals = jnp.append(self.rivals[: top - 1], self.rivals[jnp.maximum(rank, top) - 1])
+        return losses.objective(loss, losses.gap_weights(self.label, rivals, self.classes))
 
 
 class Query(NamedTuple):

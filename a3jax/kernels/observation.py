@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from a3jax.core import losses
-from a3jax.core.goal import Goal
+from a3jax.core import keys, losses
+from a3jax.core.goal import Goal, finite
 from a3jax.kernels.base import Query
 from a3jax.transforms import routes
 
@@ -56,8 +56,8 @@ def observe(
     outputs, pull_back = jax.vjp(model, query.point) if gradient else (model(query.point), None)
     raw, lead, route = routes.unpacked(outputs) if rerouted else (outputs, None, query.route)
     loss, weights = query.objective
-    read = jax.vmap(functools.partial(_read_logits, own_losses), (0, 0, 0 if loss.ndim else None, 0))
-    observation, slopes = read(raw, goal, loss, weights)
+    read = functools.partial(_read_logits, own_losses) if goal.rule.function is None else _read_output
+    observation, slopes = jax.vmap(read, (0, 0, 0 if loss.ndim else None, 0))(raw, goal, loss, weights)
     if lead is not None:
         observation, slopes = jax.vmap(_with_lead)(observation, slopes, lead)
         slopes = jnp.pad(slopes, [(0, 0), (0, outputs.shape[1] - slopes.shape[1])])
@@ -89,7 +89,7 @@ def _with_lead(seen: Observation, slopes: jax.Array, lead: jax.Array) -> tuple[O
 
 def with_gradient_of(logits: jax.Array, surrogate_logits: jax.Array) -> jax.Array:
     """A model's logits, exactly, with a surrogate's derivative."""
-    led = losses.finite(surrogate_logits)
+    led = finite(surrogate_logits)
     return logits + (led - jax.lax.stop_gradient(led))
 
 
@@ -120,7 +120,7 @@ def is_clear(margin: Any, logits: Any) -> Any:
 def _read_logits(
     own_losses: Sequence[losses.OwnLoss], raw: jax.Array, goal: Goal, chosen: jax.Array, weights: jax.Array
 ) -> tuple[Observation, jax.Array]:
-    logits, undefined = losses.finite(raw), jnp.isnan(raw).any()
+    logits, undefined = finite(raw), jnp.isnan(raw).any()
     loss, slopes = losses.value_and_gradient(logits, goal, losses.Objective(chosen, weights), own_losses)
     margin, met = goal.judge(raw)
     overflows = ~jnp.isfinite(raw.max())  # -inf beside finite logits only masks a class
@@ -134,6 +134,22 @@ def _read_logits(
         gradient=None,
     )
     return observation, slopes
+
+
+def _read_output(
+    output: jax.Array, goal: Goal, chosen: jax.Array, weights: jax.Array
+) -> tuple[Observation, jax.Array]:
+    """The same through a goal function, which is every loss but ODI's."""
+    # Two scores leave ODI no direction to choose, so its random weights seed one among the outputs.
+    direction = (
+        2 * keys.uniform(keys.fold(jax.lax.bitcast_convert_type(weights, np.uint32)), output.shape) - 1
+    )
+    value, slopes, size = goal.rule.function.measure(output, goal.given, direction)
+    seen, _ = _read_logits((), jnp.stack([0, value]), goal, jnp.int32(losses.Loss.MARGIN), weights)
+    # The size of the logits is what tells the rest of the search how large a rounding error can be.
+    logits = seen.logits + size
+    seen = seen._replace(logits=logits, clearly_misclassified=is_clear(seen.margin, logits))
+    return seen, jnp.where(chosen == losses.Loss.WEIGHTED, direction, slopes)
 
 
 def _add_gradient(

@@ -117,10 +117,9 @@ def advance(
     reply = Reply(seen.loss, crossed, gradient, gap_error, margin)
     asked, after = contract.following(kernel, threat, task, query, state, reply, at.kernel_step)
     asked = asked._replace(route=seen.route)
-    if task.target is not None:
-        remembered = losses.towards_target(seen.logits, task.goal, query.objective)
-        is_same = (asked.objective.loss == remembered.loss) & (remembered.loss != losses.Loss.WEIGHTED)
-        asked = asked._replace(objective=select(is_same, remembered, asked.objective))
+    if task.rule.balances:
+        objective = losses.with_memory(asked.objective, query.objective, seen.logits, task.goal)
+        asked = asked._replace(objective=objective)
     return jax.tree.map(
         lambda new, old: jnp.asarray(new, old.dtype), (new_record, asked, after), (record, query, state)
     )

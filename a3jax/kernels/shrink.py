@@ -62,7 +62,8 @@ class Shrink(Kernel):
     ) -> tuple[Query, ShrinkState]:
         offset, gradient = query.point - task.clean, reply.gradient
         distance, gap = threat.length(offset), jnp.minimum(reply.loss, reply.margin)
-        climbs, is_blind = index < self.steps, ~gradient.any()
+        # A goal such as a cosine is all but flat at the clean image, so its boundary would seem far away.
+        climbs, is_blind = index < self.steps, ~gradient.any() | (task.rule.function is not None)
         slope = threat.dual_length(jnp.where(threat.room(query.point, gradient) > 0, gradient, 0))
         state = state._replace(
             slope=jnp.where(climbs, slope, state.slope),

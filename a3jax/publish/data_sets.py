@@ -51,13 +51,18 @@ def identify(report: Report) -> Data:
 
 def class_names(report: Report, given: Sequence[str] | None) -> list[str]:
     """The given names, or the data set's, or else the classes' numbers."""
-    if given is not None and len(given) != report.classes:
+    classes = report.classes
+    if report.has_goal_function:  # of which the labels are all that is known
+        classes = max(int(report.labels.max()) + 1, 0 if given is None else len(given))
+    if given is not None and len(given) != classes:
         raise InputError(
-            f"There are {len(given)} class names, and the model has {report.classes} classes. "
+            f"There are {len(given)} class names, and the model has {classes} classes. "
             "Give one name for each, from class 0."
         )
     names = identify(report).class_names if given is None else list(given)
-    return [tables.one_line(name) for name in names or range(report.classes)]
+    if not names and report.has_goal_function and classes == 1:
+        names = ["all images"]
+    return [tables.one_line(name) for name in names or range(classes)]
 
 
 def usual_name(dataset: str | None) -> str | None:

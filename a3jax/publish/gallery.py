@@ -44,12 +44,18 @@ def _example(report: Report, image: int, names: list[str]) -> Example:
     return Example(
         image,
         names[report.labels[image]],
-        names[prediction] if prediction >= 0 else "NaN",
+        _outcome(report, prediction, names),
         str(report.broken_by[image]),
         float(report.witness_distance[image]),
         magnification,
         (_data_url(clean), _data_url(0.5 + magnification * change), _data_url(adversarial)),
     )
+
+
+def _outcome(report: Report, prediction: int, names: list[str]) -> str:
+    if report.has_goal_function:
+        return "goal met"
+    return names[prediction] if prediction >= 0 else "NaN"
 
 
 def _data_url(values: np.ndarray) -> str:

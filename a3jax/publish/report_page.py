@@ -132,7 +132,7 @@ def _circumstances(report: Report) -> dict[str, str]:
     """`source` stays out: a page gets shared, and its paths are private."""
     shape = " × ".join(map(str, report.adversarial.shape[1:]))
     return {
-        "Inputs": f"{shape}, in {report.classes:,} classes",
+        "Inputs": shape if report.has_goal_function else f"{shape}, in {report.classes:,} classes",
         "Settings": report.attack_settings,
         "Seed": str(report.seed),
         "Time": f"{duration(report.seconds)} on {report.device}",

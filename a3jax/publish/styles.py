@@ -24,7 +24,7 @@ class Style(NamedTuple):
         return self.norm(norm) + (self.radii.format(", ".join(shown)) if radii else "")
 
     def conditions(self, report: Report) -> str:
-        """What follows the threat: the bounds, mask, targets and surrogate, or nothing in a standard run."""
+        """What follows the threat: the bounds, mask, goal and surrogate, or nothing in a standard run."""
         phrases = report.condition_phrases
         return f", with {self.text(listed(phrases))}" if phrases else ""
 

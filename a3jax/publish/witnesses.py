@@ -8,6 +8,7 @@ import numpy as np
 
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
+from a3jax.core.goal import Goal, GoalChoice
 from a3jax.core.threat import Threat
 from a3jax.engine.model import TracedModel
 from a3jax.evaluation.reports.report import Report
@@ -57,7 +58,9 @@ class Witnesses:
         return "\n".join(lines)
 
 
-def write_witnesses(run: runs.RunOrFolder, model: Model, out: StrPath) -> Witnesses:
+def write_witnesses(
+    run: runs.RunOrFolder, model: Model, out: StrPath, *, goal: GoalChoice = None
+) -> Witnesses:
     """Saves each witness that survives rounding to 8 bits as a PNG file, and lists all in `witnesses.csv`.
 
     A file is written only if its pixels lie within eps of the clean image, change nothing outside the mask,
@@ -67,13 +70,14 @@ def write_witnesses(run: runs.RunOrFolder, model: Model, out: StrPath) -> Witnes
         run: A report, or the folder of one.
         model: The run's own model.
         out: A folder that is new or empty.
+        goal: The run's goal function, if it had one.
     """
     report, folder = runs.open_run(run)[0], as_folder(out)
     _refuse_unfit(report, folder)
-    traced = own_model(report, model, "nothing was saved")
+    traced, goals = own_model(report, model, goal, "nothing was saved")
     broken, rows = np.flatnonzero(report.status == "broken"), []
     for start in range(0, len(broken), _CHUNK):
-        rows += _save(report, traced, broken[start : start + _CHUNK], folder)
+        rows += _save(report, traced, goals, broken[start : start + _CHUNK], folder)
     tables.write_csv(folder / INDEX, rows)
     return Witnesses(folder, rows)
 
@@ -95,9 +99,10 @@ def _refuse_unfit(report: Report, folder: Folder) -> None:
         )
 
 
-def _save(report: Report, model: TracedModel, ids: np.ndarray, folder: Folder) -> list[dict[str, Any]]:
+def _save(
+    report: Report, model: TracedModel, goal: Goal, ids: np.ndarray, folder: Folder
+) -> list[dict[str, Any]]:
     """Saves the first rounding of each witness that the verdict confirms."""
-    goal = report.restrictions.goal(report.labels)
     rows = {
         image: {"image": image, "label": int(report.labels[image]), "outcome": INADMISSIBLE}
         for image in ids.tolist()

@@ -119,6 +119,7 @@ def _qualifications(report: Report) -> list[str]:
         )
     if report.targets is not None:
         sentences.append("An adversarial image counted only if the model gave it its target class.")
+    sentences += _on_goal(report)
     if report.stochastic:
         gradients = f"gradients were averaged over {report.search_draws} draws and " * (
             report.backward_passes > 0
@@ -134,6 +135,27 @@ def _qualifications(report: Report) -> list[str]:
     if codes := [finding.code for finding in report.findings if finding.code != "randomised"]:
         sentences.append(f"The evaluation's checks flagged: {', '.join(codes)}.")
     return sentences + [note for note in report.notes if OUTSIDE not in note]
+
+
+def _on_goal(report: Report) -> list[str]:
+    rule, sentences = report.restrictions.rule, []
+    if rule.reject_class is not None:
+        sentences.append(
+            f"An adversarial image counted only if it was both misclassified and accepted, with class "
+            f"{rule.reject_class} standing for rejection. A rejected clean image counted as misclassified."
+        )
+    if rule.top > 1:
+        sentences.append(
+            f"Accuracies are top-{rule.top}, so an adversarial image counted only if its label was not among "
+            f"the {rule.top} highest logits."
+        )
+    if report.has_goal_function:
+        sentences.append(
+            "An image counted as misclassified where the goal function of the model's output was positive."
+        )
+    if rule.needs_margin or report.has_goal_function:
+        sentences.append("In place of cross-entropy or DLR, any attack maximised the margin of this goal.")
+    return sentences
 
 
 def _result(report: Report) -> str:

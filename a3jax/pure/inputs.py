@@ -1,5 +1,6 @@
 """Reads the arguments of `perturb` and `pgd`. It refuses what `evaluate` does, as far as it can be seen."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core.bounds import Bounds, check_bounds_shape, read_bounds, rounding_of
-from a3jax.core.conditions import read_mask, read_targets
+from a3jax.core.conditions import read_mask, read_rows, read_targets
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import without_torch
-from a3jax.core.goal import Goal
+from a3jax.core.goal import Goal, Rule
 from a3jax.core.images import Images, as_array, pixel_divisor, read_labels
+from a3jax.core.losses import refuse_loss_beside_goal
+from a3jax.core.outputs import as_tree
 from a3jax.core.threat import NormChoice, Threat, make_threat, norm_named
 
 _ROUNDING = 1e-3  # a pixel this near to the bounds was meant to lie within them
@@ -36,21 +39,29 @@ def read_inputs(
     bounds: Any,
     mask: Any,
     targets: Any,
+    rule: Rule,
     own_loss: bool,
 ) -> Inputs:
-    """With `own_loss`, the labels may be any arrays that have a row for each image."""
+    """With `own_loss` or a goal function, the labels may be any arrays that have a row for each image."""
+    refuse_loss_beside_goal(rule, own_loss)
     bounds = read_bounds(bounds)
     clean = _read_images(without_torch(images), bounds)
     count, given = len(clean), None
-    if own_loss:
-        labels = given = _read_rows(labels, count)
-    label = _classes_in(labels, count) if own_loss else _read_classes(labels, count, "label")
+    if rule.function is not None:
+        label, given = np.zeros(count, np.int32), read_rows(as_tree(labels), count)
+    elif own_loss and labels is not None:
+        given = read_rows(labels, count)
+        label = _classes_in(given, count)
+    else:
+        label = _read_classes(labels, count, "label")
     if targets is not None:
         known = label if isinstance(label, np.ndarray) else None
         seen = can_be_seen(targets)
         targets = read_targets(targets, known, count) if seen else _read_classes(targets, count, "target")
     threat = _read_threat(norm, without_torch(eps), bounds, count)
-    return Inputs(clean, Goal(label, targets, given), threat, read_mask(mask, clean.shape), _read_key(key))
+    # The function joins once the model's output is known. It may be a new lambda at each call.
+    goal = Goal(label, targets, given, dataclasses.replace(rule, function=None))
+    return Inputs(clean, goal, threat, read_mask(mask, clean.shape), _read_key(key))
 
 
 def can_be_seen(values: Any) -> bool:
@@ -76,18 +87,6 @@ def _read_classes(labels: Any, count: int, noun: str) -> Any:
     if labels.shape[:1] != (count,) or labels.ndim > 2:
         raise InputError(f"Pass one {noun} for each of {count} images, not an array shaped {labels.shape}.")
     return (labels.reshape(count) if labels.size == count else labels.argmax(axis=1)).astype(jnp.int32)
-
-
-def _read_rows(labels: Any, count: int) -> Any:
-    def rows(values: Any) -> Any:
-        array = values if isinstance(values, jax.Array) else as_array(values, "labels")
-        if array.shape[:1] != (count,):
-            raise InputError(
-                f"The labels need a row for each of {count} images, and are shaped {array.shape}."
-            )
-        return array
-
-    return jax.tree.map(rows, labels, is_leaf=lambda node: isinstance(node, list) or node is None)
 
 
 def _classes_in(labels: Any, count: int) -> Any:

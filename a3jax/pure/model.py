@@ -24,7 +24,7 @@ from a3jax.transforms.precision import Precision, at_highest
 Traced = tuple[Any, list[jax.Array]]
 
 
-def trace(classifier: Classifier, images: Any, key: jax.Array) -> Traced:
+def trace(classifier: Classifier, images: Any, key: jax.Array, whole_output: bool = False) -> Traced:
     def model(images: jax.Array, key: jax.Array) -> jax.Array:
         outputs = classifier(images, keys.fold(key[-2:]) if classifier.stochastic else None)
         return tracing.checked_logits(outputs, len(images))
@@ -41,7 +41,7 @@ def trace(classifier: Classifier, images: Any, key: jax.Array) -> Traced:
     except Exception as error:  # the user's code can raise anything
         raise failure_on(images.shape[1:], error) from error
     jaxpr = jaxprs.without_constants(closed)
-    if sigmoids.has_one_output(jaxpr) and not sigmoids.output_is_unbounded(jaxpr):
+    if not whole_output and sigmoids.has_one_output(jaxpr) and not sigmoids.output_is_unbounded(jaxpr):
         if not sigmoids.output_is_sigmoid(jaxpr):
             raise InputError(
                 "The model returns one number for each image, and not from a linear layer or a sigmoid, so "
@@ -54,13 +54,14 @@ def trace(classifier: Classifier, images: Any, key: jax.Array) -> Traced:
 class PureModel:
     """The model and, if there is one, the surrogate whose gradients lead the search.
 
-    The search uses the logits behind a final softmax or sigmoid, unless the loss is the user's own.
+    The search uses the logits behind a final softmax or sigmoid, unless the loss or the goal is the user's.
 
     Args:
         trace_for: Both of them, traced for a batch like this one.
         on_one_device: Whether it is outside any mesh, so that all the rewrites apply.
         precision: That of the search.
         draws: The keys behind each pass, if the model is randomised.
+        whole_output: Whether a goal function reads the outputs.
     """
 
     def __init__(
@@ -70,11 +71,12 @@ class PureModel:
         on_one_device: bool,
         precision: Precision = Precision.FLOAT32,
         draws: int = 1,
+        whole_output: bool = False,
     ) -> None:
         self._trace_for, self._on_one_device = trace_for, on_one_device
         self._precision, self._draws = precision, draws
         self._own_losses = tuple(losses.own_loss(function) for function in functions)
-        self._devices = Devices.local()
+        self._devices, self._keeps_head = Devices.local(), whole_output or bool(functions)
 
     def logits(self, points: jax.Array, key: jax.Array) -> jax.Array:
         """Those that the search climbs, from one draw and with nothing rewritten for speed."""
@@ -121,7 +123,7 @@ class PureModel:
         return tracing.unnamed(jaxpr)
 
     def _behind_head(self, jaxpr: Any) -> Any:
-        return jaxpr if self._own_losses else sigmoids.without_sigmoid_or_softmax(jaxpr) or jaxpr
+        return jaxpr if self._keeps_head else sigmoids.without_sigmoid_or_softmax(jaxpr) or jaxpr
 
 
 def _reads_key(jaxpr: Any) -> bool:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from a3jax.adapters import refuse_encoder
 from a3jax.attacks.base import refuse_unfit
 from a3jax.attacks.fixed import Restarting
 from a3jax.attacks.registry import AttackChoice, resolve
 from a3jax.core import losses
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
+from a3jax.core.goal import Goal, GoalChoice, Rule
 from a3jax.core.threat import NormChoice, Threat, norm_named
 from a3jax.engine.ledger import Problem
 from a3jax.pure import setting, tensors
@@ -25,8 +27,9 @@ class Perturbation(NamedTuple):
 
     Attributes:
         points: Each image's worst point, broken or not. It is the clean image if none was worse.
-        broken: Whether the point is misclassified or, with targets, is given its target.
-        margin: The best wrong logit less the true one there or, with targets, the target's lead.
+        broken: Whether the point is misclassified, or meets the goal that was given instead.
+        margin: The value that was reached there: the goal function's, or the best wrong logit less the true
+            one, or the like for targets, a reject class or top-k.
     """
 
     points: jax.Array
@@ -46,6 +49,8 @@ def perturb(
     bounds: Any = (0, 1),
     mask: Any = None,
     targets: Any = None,
+    goal: GoalChoice = None,
+    reject_class: int | None = None,
     surrogate: Model | None = None,
     precision: str = "auto",
 ) -> Perturbation:
@@ -61,9 +66,10 @@ def perturb(
         images: Floats within the bounds, or uint8 meaning value/255. Other values are refused, except
             under `jit`, where they can't be seen. Even there, no image moves further than eps. If they
             are a tensor, so are the results, on its device.
-        labels: One class number for each image, or one-hot rows. If the attack's loss is a function, any
-            array with a row for each image. The worst point is then the one with the highest loss.
-            If those rows are neither classes nor scores, `broken` says that the prediction has changed.
+        labels: One class number for each image, or one-hot rows. With a goal function, or if the attack's
+            loss is a function, any array with a row for each image. Under such a loss the worst point is the
+            one with the highest, and the outputs are still read as logits: if the rows are neither classes
+            nor scores, `broken` says that the prediction has changed. For an embedding, give a goal.
         key: A JAX random key. With tensors, a `torch.Generator` or a seed will also do.
         eps: The radius, or one for each image. It may be traced, to ramp it up during training.
         norm: "Linf", "L2", "L1", "L0", "L0-entries", "patch", or your own subclass of `Threat`.
@@ -72,6 +78,9 @@ def perturb(
         bounds: The range of the inputs, as two numbers or two arrays that broadcast to one image.
         mask: Booleans that broadcast to `images`. Only the pixels that are True may change.
         targets: One wrong class for each image. An image is then broken only if it is given that class.
+        goal: A function `goal(output, label)` of one image, which the attack maximises, and which is positive
+            when it has won. The model may then return any arrays. "top-5" is for top-5 accuracy.
+        reject_class: The class that means "rejected", which breaks no image.
         surrogate: Another model with the same classes, whose gradients lead the search.
         precision: With "auto", an accelerator searches in bfloat16, or in TF32 for AutoAttack's parts and
             your own kernels. Nothing checks that the model tolerates it. "float32" turns that off.
@@ -79,7 +88,9 @@ def perturb(
     Raises:
         InputError: An argument can't be used.
     """
-    attacks = resolve(attack)
+    attacks, rule = resolve(attack), Rule.read(goal, reject_class, targets is not None)
+    if rule.function is None:
+        refuse_encoder(model)
 
     def parts(problem: Problem) -> list[Any]:
         return [part for chosen in attacks for part in chosen.parts(problem)]
@@ -88,7 +99,7 @@ def perturb(
     functions = losses.numbered([list(part.kernels(outline)) for part in parts(outline)])[1]
 
     def search(batch: PureSearch, model: PureModel, inputs: Inputs) -> Perturbation:
-        problem = Problem(batch.threat, batch.size, batch.classes, targeted=targets is not None)
+        problem = Problem(batch.threat, batch.size, batch.classes, rule=batch.given.task.rule)
         found = batch.clean_pass()
         for part in parts(problem):
             refuse_unfit(part.name, part.kernels(problem), problem, None)
@@ -104,25 +115,32 @@ def perturb(
 
     def run(model: Model, surrogate: Model | None, inputs: Inputs, fastest: Precision) -> Perturbation:
         return setting.run(
-            search, model, surrogate, inputs, functions, fastest, max(a.draws for a in attacks)
+            search, model, surrogate, inputs, rule.function, functions, fastest, max(a.draws for a in attacks)
         )
 
     key = tensors.read_key(key, images)
     return tensors.run(
         run,
         (model, surrogate),
-        read_inputs(images, labels, key, norm, eps, bounds, mask, targets, bool(functions)),
-        settings=attacks,
+        read_inputs(images, labels, key, norm, eps, bounds, mask, targets, rule, bool(functions)),
+        settings=(attacks, rule.function),
+        whole_output=rule.function is not None,
         precision=precision,
         allows_bfloat16=all(chosen.allows_bfloat16 for chosen in attacks),
         like=images,
     )
 
 
-def _judged(batch: PureSearch, points: jax.Array, logits: jax.Array) -> Perturbation:
+def _judged(batch: PureSearch, points: jax.Array, outputs: jax.Array) -> Perturbation:
     def is_admissible(threat: Threat, point: jax.Array, task: Any) -> jax.Array:
         threat = threat.around(task.clean, task.mask)
         return threat.holds(point, task.clean) & jnp.all(threat.clip(point) == point)
 
-    margin, met = jax.vmap(lambda goal, z: goal.judge(z))(batch.given.goal, logits)
+    def judge(goal: Goal, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if goal.rule.function is None:
+            return goal.judge(row)
+        value = goal.rule.function.value(row, goal.given)
+        return value, value > 0
+
+    margin, met = jax.vmap(judge)(batch.given.task.goal, outputs)
     return Perturbation(points, met & batch.for_each_image(is_admissible, points, batch.given.task), margin)

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from a3jax.adapters import refuse_encoder
 from a3jax.core import losses
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import without_torch
+from a3jax.core.goal import GoalChoice, Rule
 from a3jax.core.threat import NormChoice, Threat
 from a3jax.kernels import Pgd, Task, UniformNoise
 from a3jax.kernels.plans import Choice
@@ -37,6 +39,8 @@ def pgd(
     bounds: Any = (0, 1),
     mask: Any = None,
     targets: Any = None,
+    goal: GoalChoice = None,
+    reject_class: int | None = None,
     surrogate: Model | None = None,
     precision: str = "auto",
 ) -> Any:
@@ -49,7 +53,8 @@ def pgd(
         steps: How many gradients to take.
         loss: "cross-entropy", "margin", "dlr", or a function `loss(logits, label)` of one image, to be
             maximised. With a function, `labels` may be any array with a row for each image, such as the
-            clean logits, or a tuple or dictionary of such arrays.
+            clean logits, or a tuple or dictionary of such arrays. With a `goal` or a `reject_class`, the
+            built-in losses all stand for that goal's margin.
         step_size: The size of every step, such as 2/255. By default it falls from eps along a cosine.
         random_start: Whether to start from uniform noise within eps, or from the clean images.
         start: Points to start from in place of either. They are projected first.
@@ -60,10 +65,12 @@ def pgd(
     kernel = Pgd(steps, loss=losses.read_loss(loss), step_size=step_size)
     if kernel.loss == losses.Loss.TARGETED_DLR and targets is None:
         raise InputError("The loss 'targeted-dlr' needs targets. Pass them, or use the loss 'dlr'.")
-    functions = losses.numbered(kernel)[1]
+    functions, rule = losses.numbered(kernel)[1], Rule.read(goal, reject_class, targets is not None)
+    if rule.function is None and not functions:
+        refuse_encoder(model)
     kernel.passes(classes=2)  # which checks its settings
     key = tensors.read_key(key, images)
-    inputs = read_inputs(images, labels, key, norm, eps, bounds, mask, targets, bool(functions))
+    inputs = read_inputs(images, labels, key, norm, eps, bounds, mask, targets, rule, bool(functions))
     if start is not None:
         inputs = inputs._replace(start=jnp.asarray(without_torch(start), jnp.float32))
         if inputs.start.shape != inputs.clean.shape:
@@ -83,14 +90,15 @@ def pgd(
 
     def attack(model: Model, surrogate: Model | None, inputs: Inputs, fastest: Precision, size: Any) -> Any:
         sized = functools.partial(search, dataclasses.replace(kernel, step_size=size))
-        return setting.run(sized, model, surrogate, inputs, functions, fastest)
+        return setting.run(sized, model, surrogate, inputs, rule.function, functions, fastest)
 
     return tensors.run(
         attack,
         (model, surrogate),
         inputs,
         step_size,
-        settings=("pgd", steps, kernel.loss, random_start),
+        settings=("pgd", steps, kernel.loss, random_start, rule.function),
+        whole_output=rule.function is not None,
         precision=precision,
         allows_bfloat16=True,
         like=images,

@@ -36,7 +36,6 @@ class Given(NamedTuple):
     """What is given for each image."""
 
     task: Task
-    goal: Goal
     threat: Threat  # with each image's own eps and bounds, where they differ
 
 
@@ -101,7 +100,7 @@ class PureSearch:
     def clean_pass(self) -> Found:
         """What is known before any attack. From then on, the clean logits rank the wrong classes."""
         clean, none = self.given.task.clean, jnp.zeros(self.size, bool)
-        seen = self._observe(margin_query(clean, self.classes), self.given.goal, self._key, False, False)
+        seen = self._observe(margin_query(clean, self.classes), self.given.task.goal, self._key, False, False)
         self.given = self._ranked_by(seen.logits)
         counts, directions = jnp.zeros(self.size, jnp.int32), jnp.zeros((self.size, 2), jnp.float32)
         self._clean = Found(
@@ -206,7 +205,7 @@ class PureSearch:
             if type(kernel).__module__.startswith("a3jax."):  # one loss for all rows, which is far cheaper
                 query = query._replace(objective=query.objective._replace(loss=query.objective.loss[0]))
             model_key = ~jax.random.key_data(keys.fold(key, image=ids[0], step=index))
-            seen = self._observe(query, given.goal, model_key, gradient, kernel.smooths)
+            seen = self._observe(query, given.task.goal, model_key, gradient, kernel.smooths)
             return seen if gradient else seen._replace(gradient=jnp.zeros_like(query.point))
 
         # The task and the kernel's settings stay out of the loop's state, since they never change.
@@ -241,7 +240,7 @@ class PureSearch:
             return array if axis is None else array[chosen]
 
         threat = jax.tree.map(take, self._axes.threat, given.threat, is_leaf=lambda axis: axis is None)
-        return Given(jax.tree.map(functools.partial(take, 0), given.task), given.goal[chosen], threat)
+        return Given(jax.tree.map(functools.partial(take, 0), given.task), threat)
 
     def _enter(self, found: Found, plans: Sequence[Plan | None], tried: Tried) -> Found:
         record, present = tried.rows.record, list(filter(None, plans))

@@ -1,5 +1,6 @@
 """Puts a model and a batch together, wherever they are placed, and hands them to a search."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,9 +12,9 @@ from a3jax.adapters import classifier_for
 from a3jax.core import losses
 from a3jax.core.bounds import Bounds
 from a3jax.core.classifier import Model
-from a3jax.core.conditions import check_target_range
+from a3jax.core.conditions import check_goal
 from a3jax.core.errors import InputError
-from a3jax.core.goal import Goal
+from a3jax.core.goal import Goal, Rule
 from a3jax.core.images import check_label_range
 from a3jax.core.threat import TOLERANCE, Threat
 from a3jax.engine.devices import Devices
@@ -23,6 +24,7 @@ from a3jax.pure.inputs import Inputs, widened
 from a3jax.pure.model import PureModel, Traced, trace
 from a3jax.pure.restarts import Given, PureSearch
 from a3jax.transforms import meshes
+from a3jax.transforms.goals import GoalFunction
 from a3jax.transforms.precision import Precision
 
 T = TypeVar("T")
@@ -42,18 +44,28 @@ def run(
     model: Model,
     surrogate: Model | None,
     inputs: Inputs,
+    goal_function: Callable[..., Any] | None,
     functions: Sequence[losses.LossFunction],
     precision: Precision,
     draws: int = 1,
 ) -> T:
     """`search`'s result, as a constant for differentiation."""
-    clean, key = inputs.clean, inputs.key[-2:]
-    classifiers = [classifier_for(each, clean.shape[1:]) for each in (model, surrogate) if each is not None]
-    whole = [trace(classifier, clean, key) for classifier in classifiers]
-    classes, *others = (jaxpr.outvars[0].aval.shape[1] for jaxpr, _ in whole)
-    if others not in ([], [classes]):
-        raise InputError(f"The surrogate has {others[0]} classes, and the model {classes}.")
-    check_classes(inputs, classes)
+    clean, key, whole_output = inputs.clean, inputs.key[-2:], goal_function is not None
+    models = [each for each in (model, surrogate) if each is not None]
+    classifiers: list[Any] = [classifier_for(each, clean.shape[1:], whole_output) for each in models]
+    whole = [trace(classifier, clean, key, whole_output) for classifier in classifiers]
+    if goal_function is None:
+        classes, *others = (jaxpr.outvars[0].aval.shape[1] for jaxpr, _ in whole)
+        if others not in ([], [classes]):
+            raise InputError(f"The surrogate has {others[0]} classes, and the model {classes}.")
+        check_classes(inputs, classes)
+    else:
+        layout, *others = (classifier.apply.output_layout for classifier in classifiers)
+        if others not in ([], [layout]):
+            raise InputError("The surrogate returns other arrays than the model does.")
+        given = jax.tree.map(jnp.asarray, inputs.goal.given)
+        rule = Rule(function=GoalFunction.of(goal_function, layout, given))
+        inputs = inputs._replace(goal=Goal(inputs.goal.label, None, given, rule))
 
     inputs = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, inputs)
     arrays = jax.tree.leaves((inputs, [weights for _, weights in whole]))
@@ -64,7 +76,7 @@ def run(
         def trace_for(points: jax.Array) -> list[Traced]:
             if len(points) == len(clean) and not mesh.manual_axes:
                 return whole
-            return [trace(classifier, points, inputs.key[-2:]) for classifier in classifiers]
+            return [trace(classifier, points, inputs.key[-2:], whole_output) for classifier in classifiers]
 
         def takes_groups(size: int) -> bool:
             if set(mesh.axis_names) != set(mesh.manual_axes):  # images would travel between devices
@@ -75,7 +87,7 @@ def run(
                 return False
             return True
 
-        pure = PureModel(trace_for, functions, mesh.empty, precision, draws)
+        pure = PureModel(trace_for, functions, mesh.empty, precision, draws, whole_output)
         return search(_batch(pure, inputs, functions, takes_groups, _DOUBT[precision]), pure, inputs)
 
     if not mesh.explicit_axes:
@@ -94,7 +106,7 @@ def run(
 def check_classes(inputs: Inputs, classes: int) -> None:
     if isinstance(inputs.goal.label, np.ndarray):
         check_label_range(inputs.goal.label, classes)
-    check_target_range(inputs.goal.target, classes)
+    check_goal(inputs.goal, classes)
 
 
 def rounded_inwards(batch: PureSearch, points: jax.Array) -> jax.Array:
@@ -116,12 +128,13 @@ def _batch(
 ) -> PureSearch:
     clean, goal, threat, mask, key, _ = inputs
     logits = model.logits(clean, key[-2:])
+    logits = logits[:, : goal.rule.classes(logits.shape[1])]
     has_classes: Any = True
     if goal.label is None:
         label, has_classes = _classes_behind(goal.given, logits)
-        goal = Goal(label, goal.target, goal.given)
+        goal = dataclasses.replace(goal, label=label)
     label, target = jax.tree.map(lambda array: jnp.asarray(array, jnp.int32), (goal.label, goal.target))
-    goal = Goal(label, target, jax.tree.map(jnp.asarray, goal.given))
+    goal = Goal(label, target, jax.tree.map(jnp.asarray, goal.given), goal.rule)
 
     def observe(query: Query, goal: Goal, key: jax.Array, gradient: bool, smooth: bool) -> Observation:
         seen = model.observe(query, goal, key, gradient, smooth)
@@ -139,7 +152,7 @@ def _batch(
     mask = None if mask is None else jnp.broadcast_to(mask, clean.shape)
     axes = type(threat)(0 if jnp.ndim(threat.eps) else None, Bounds(0, 0, None))
     threat = type(threat)(jnp.asarray(threat.eps, jnp.float32), widened(threat, clean))
-    rows = Given(Task(clean, label, rivals, mask, target), goal, threat)
+    rows = Given(Task.of(clean, goal, rivals, mask), threat)
     return PureSearch(observe, rows, axes, key, functions, takes_groups, logits)
 
 

@@ -17,6 +17,7 @@ from a3jax.adapters import is_pytorch
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import ancestors_of
+from a3jax.core.outputs import WholeOutput
 from a3jax.engine.model import seed_of
 from a3jax.pure import setting
 from a3jax.pure.inputs import Inputs
@@ -47,6 +48,7 @@ def run(
     inputs: Inputs,
     *varying: Any,
     settings: Any,
+    whole_output: bool,
     precision: str,
     allows_bfloat16: bool,
     like: Any,
@@ -55,6 +57,7 @@ def run(
 
     Args:
         settings: All else that the attack depends on.
+        whole_output: Whether a goal function reads the models' outputs.
     """
     fastest, given = (
         setting.fastest_precision(precision, allows_bfloat16),
@@ -72,6 +75,7 @@ def run(
         wanted = (
             list(Precision)[0 if allows_bfloat16 else 1 :] if precision == "auto" else [Precision.FLOAT32]
         )
+        given = list(map(WholeOutput, given)) if whole_output else given
         result = _in_pytorch(attack, given, arguments, settings, wanted)
     else:
         result = attack(*models, inputs, fastest, *varying)

@@ -25,11 +25,12 @@ class Loan:
         leaves: The copies.
         copies_each_time: Whether each call gets copies of those, for a model that writes to them.
         kept_training: The layers that were left in training mode.
-        returns_vector: Whether the model has returned one number for each image, shaped (n,) and not (n, 1).
+        output_layout: That of the model's output at the last call.
     """
 
     def __init__(self, model: Any, *, on_cpu: bool = False, in_float32: bool = False) -> None:
-        self.copies_each_time = self.returns_vector = self._is_lent = False
+        self.copies_each_time = self._is_lent = False
+        self.output_layout: Any = None
         self._network = Network(model, on_cpu)
         with generators.LOCK, torch.inference_mode(False):
             self.reach = reach = Reach(self._network)
@@ -62,7 +63,7 @@ class Loan:
     def carry_on(self, images: torch.Tensor) -> torch.Tensor:
         """While the model is lent: a call from whatever state the last one left."""
         logits = self._network(images)
-        self.returns_vector |= self._network.returned_vector
+        self.output_layout = self._network.output_layout
         return logits
 
     @contextlib.contextmanager

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
+from a3jax.core.outputs import OutputLayout, WholeOutput
 from a3jax.pytorch import callback
 from a3jax.pytorch.borrowing import Loan
 from a3jax.pytorch.conversion import runner_for
@@ -33,6 +35,7 @@ class LiveModel:
 
     def __init__(self, model: Any, image_shape: tuple[int, ...]) -> None:
         self._inputs, loan = Inputs(image_shape, channels_first=True), Loan(model)
+        self._is_whole = isinstance(model, WholeOutput)
 
         def learn() -> Runner:
             habits = copy.copy(runner_for(model, self._inputs))
@@ -53,7 +56,9 @@ class LiveModel:
 
         traits = self.traits
         apply = callback.as_function(call, traits._replace(returns_vector=False), self._inputs)
-        if traits.ending == "linear":
+        if self._is_whole:
+            apply = functools.partial(_as_returned, apply, traits.output_layout)
+        elif traits.ending == "linear":
             apply = functools.partial(_as_two_logits, apply)
         return Classifier(apply, None, traits.is_random)
 
@@ -88,6 +93,10 @@ class LiveModel:
         (points, logits), self._graph = self._graph, None
         with self._in_search_precision():
             return [as_array(self.runner.gradient(points, logits, as_tensor(slopes, logits.device)), images)]
+
+
+def _as_returned(apply: Any, layout: OutputLayout, *arguments: Any) -> Any:
+    return jax.vmap(layout.read)(apply(*arguments))
 
 
 def _as_two_logits(apply: Any, *arguments: Any) -> Any:

@@ -4,30 +4,34 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from a3jax.core.errors import InputError
+from a3jax.core.outputs import OutputLayout, WholeOutput, as_tree
 
 CPU = torch.device("cpu")
 _CASTS = {getattr(torch.Tensor, name) for name in ("half", "bfloat16", "double", "to", "type")}
 
 
 class Network(nn.Module):
-    """`module` may be any function of a tensor.
+    """`module` may be any function of a tensor. Of a `WholeOutput`, the matrix holds all that it returns.
 
     Attributes:
         others: The modules that it calls and has not registered, so that an export knows their weights.
         widened: The types of the weights that have been turned into float32.
-        returned_vector: Whether the last call gave one number for each image, shaped (n,) and not (n, 1).
+        output_layout: That of what the last call took from the module.
     """
 
     others: nn.ModuleList
 
     def __init__(self, module: Any, on_cpu: bool) -> None:
         super().__init__()
-        self.module, self._on_cpu, self.returned_vector = module, on_cpu, False
+        self._is_whole = isinstance(module, WholeOutput)
+        self.module, self._on_cpu = module.model if self._is_whole else module, on_cpu
+        self.output_layout: Any = None
         self.widened: frozenset[torch.dtype] = frozenset()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -37,13 +41,14 @@ class Network(nn.Module):
             if self._on_cpu:
                 modes.enter_context(_OnCpu())
                 modes.enter_context(_TraceableData())
-            logits = self._matrix(self.module(images.clone()), len(images))  # the module may work in place
+            outputs = self.module(images.clone())  # the module may work in place
+            logits = (self._flattened if self._is_whole else self._matrix)(outputs, len(images))
         # An older export records even a needless cast, which would hide a final softmax.
         return logits if logits.dtype == torch.float32 else logits.float()
 
     def _matrix(self, outputs: Any, count: int) -> torch.Tensor:
         logits = _logits(outputs)
-        self.returned_vector = logits.numel() == count and logits.ndim < 2
+        is_vector = logits.numel() == count and logits.ndim < 2
         if logits.ndim < 2 and count == 1:  # after a bare squeeze()
             logits = logits[None] if logits.ndim else logits[None, None]
         elif logits.shape == (count,):
@@ -53,7 +58,13 @@ class Network(nn.Module):
                 f"For {count} images the module returns {logits.dtype} shaped {tuple(logits.shape)}. "
                 f"It must return floating-point logits shaped ({count}, classes)."
             )
+        self.output_layout = OutputLayout.of(logits[:, 0] if is_vector else logits, count)
         return logits
+
+    def _flattened(self, outputs: Any, count: int) -> torch.Tensor:
+        outputs = as_tree(outputs)
+        self.output_layout = OutputLayout.of(outputs, count)
+        return torch.cat([part.reshape(count, -1).float() for part in jax.tree.leaves(outputs)], 1)
 
 
 def _logits(outputs: Any) -> torch.Tensor:
@@ -64,7 +75,7 @@ def _logits(outputs: Any) -> torch.Tensor:
         first = next(iter(outputs), 0) if isinstance(outputs, Mapping) else 0
         raise InputError(
             f"The module returns a {type(outputs).__name__}, and a3jax can't tell which part is the logits. "
-            f"Pick them out, as in `lambda x: model(x)[{first!r}]`."
+            f"Pick them out, as in `lambda x: model(x)[{first!r}]`, or evaluate the module with a goal."
         )
     return logits.dequantize() if logits.is_quantized else logits
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from a3jax.core.original import Original
+from a3jax.core.outputs import OutputLayout
 from a3jax.pytorch.inputs import Inputs
 from a3jax.pytorch.runner import Runner
 
@@ -27,6 +28,7 @@ class TorchOriginal(Original):
     inputs: Inputs
     is_translated: bool = False
     is_probability: bool = False
+    keeps_ending: bool = False
 
     def __call__(self, params: Any, images: Any, key: jax.Array | None = None) -> jax.Array:
         return self.function(params, images, *() if key is None else (key,))
@@ -40,6 +42,9 @@ class TorchOriginal(Original):
 
     def as_pair(self, function: Callable[..., jax.Array]) -> Original:
         return dataclasses.replace(self, function=function, in_evaluation=function, is_probability=True)
+
+    def for_goal_function(self) -> Original:
+        return dataclasses.replace(self, keeps_ending=True)
 
     def outputs(self, points: np.ndarray, seed: int, draws: int) -> np.ndarray:
         with self.runner.running(seed):
@@ -68,6 +73,10 @@ class TorchOriginal(Original):
         return free / (_BYTES_PER_SAVED_BYTE * self.runner.saved_bytes())
 
     @property
+    def output_layout(self) -> OutputLayout:
+        return self.runner.output_layout
+
+    @property
     def is_on_host(self) -> bool:
         return self.runner.loan.device.type == "cpu"
 
@@ -77,7 +86,7 @@ class TorchOriginal(Original):
 
     @property
     def searches_logits(self) -> bool:
-        return self.runner.ends_in_probabilities
+        return self.runner.ends_in_probabilities and not self.keeps_ending
 
     @property
     def coarse_rounding(self) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from a3jax.core.errors import InputError
+from a3jax.core.outputs import OutputLayout
 from a3jax.pytorch import digests
 from a3jax.pytorch.borrowing import Loan
 from a3jax.pytorch.endings import LastLayer
@@ -40,6 +41,7 @@ class Traits(NamedTuple):
     ending: str | None  # see `LastLayer.ending`
     returns_vector: bool
     is_random: bool
+    output_layout: OutputLayout
 
 
 class Runner:
@@ -129,7 +131,7 @@ class Runner:
 
     @property
     def traits(self) -> Traits:
-        return Traits(self.classes, self.ending, self.returns_vector, self.is_random)
+        return Traits(self.classes, self.ending, self.returns_vector, self.is_random, self.output_layout)
 
     @property
     def ends_in_probabilities(self) -> bool:
@@ -231,7 +233,8 @@ class Runner:
         before = digests.parts([leaf for leaf in loan.leaves if id(leaf) in copies])
         writes = not all(map(np.array_equal, before, digests.parts(copies)))
         loan.copies_each_time = self.changes_state = remembers or writes
-        self.returns_vector = loan.returns_vector
+        self.output_layout: OutputLayout = loan.output_layout
+        self.returns_vector = self.output_layout.shapes == ((),)
 
     def _should_run_alone(self, probe: Probe, effect: float) -> bool:
         """Whether the batch matters by accident, as to a quantiser's range, a branch or the order of draws.

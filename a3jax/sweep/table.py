@@ -6,6 +6,7 @@ from typing import Any
 
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.bounds import read_bounds
+from a3jax.core.goal import GoalChoice, Rule
 from a3jax.engine.hosts import Hosts
 from a3jax.evaluation.inputs.request import Budget
 from a3jax.evaluation.running.progress import ProgressChoice
@@ -31,6 +32,8 @@ def sweep(
     bounds: Any = (0, 1),
     mask: Any = None,
     targets: Any = None,
+    goal: GoalChoice = None,
+    reject_class: int | None = None,
     trust_labels: bool = False,
 ) -> list[Row]:
     """Evaluates each subject under each attack, at each of its norms and radii, and with each seed.
@@ -46,8 +49,8 @@ def sweep(
         out_dir: A folder or an object store's URL, for the table and each cell's report.
         seeds: One cell for each.
         budget: As in `evaluate`, for the cells of "a3-plus".
-        batch_size: As in `evaluate`, and so are `progress`, `bounds`, `mask`, `targets` and `trust_labels`.
-            They hold for every cell.
+        batch_size: As in `evaluate`, and so are `progress`, `bounds`, `mask`, `targets`, `goal`,
+            `reject_class` and `trust_labels`. They hold for every cell.
         table: The name of the CSV file in `out_dir`. It is rewritten as cells finish.
 
     Returns:
@@ -63,6 +66,7 @@ def sweep(
     with hosts.in_step():
         folder = folders.as_folder(out_dir)
         planned = cells.plan(distinct(subjects), attacks, budget, seeds, read_bounds(bounds))
+        Rule.read(goal, reject_class, targets is not None)
         if batch_size is not None:
             checked_count(batch_size, "The batch size")
         enter(cell.row(cells.PENDING) for cell in planned)
@@ -70,6 +74,7 @@ def sweep(
 
     mine = sharing.deal(planned, hosts.index, hosts.count)
     common = {"bounds": bounds, "mask": mask, "targets": targets, "trust_labels": trust_labels}
+    common |= {"goal": goal, "reject_class": reject_class}
     results = cells.fill(mine, folder, progress, common | {"batch_size": batch_size})
     sharing.pool(_announced(results, len(mine)) if progress is True else results, enter, hosts)
     return list(rows.values())

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from a3jax.core.goal import Goal
 from a3jax.core.images import Images
 from a3jax.core.solvers import TINY
 from a3jax.core.threat import Threat
@@ -26,6 +27,7 @@ _BLACK_BOX_SHARE = 0.002  # RobustBench's threshold
 _PUBLISHED_SLACK, _PUBLISHED_SIGMAS = 0.01, 4
 _ONE_CLASS_SHARE, _FEWEST_IMAGES = 0.9, 10  # on fewer, a sound model can give one class by chance
 _MANY_LEVELS = 100  # bounds this wide suggest pixels from 0 to 255
+_MET_SHARE = 0.5
 _REPEATED_SHARE = 0.25  # real test sets have a few duplicates
 
 _OVERSTATED = "so gradient attacks may overstate its robustness"
@@ -91,9 +93,9 @@ def check_outputs(model: TracedModel, outputs: np.ndarray) -> Iterator[Finding]:
         )
 
 
-def check_predictions(clean: Verdict, labels: np.ndarray) -> Iterator[Finding]:
+def check_predictions(clean: Verdict, goal: Goal) -> Iterator[Finding]:
     """Whether the model does better than one that ignores the images."""
-    accuracy, chance = clean.correct.mean(), 1 / clean.outputs.shape[1]
+    labels, accuracy, chance = goal.label, clean.correct.mean(), goal.rule.top / clean.outputs.shape[1]
     favourite = np.bincount(clean.predictions + 1).argmax() - 1
     given, others = clean.predictions == favourite, labels != favourite
     if accuracy < chance + 0.1 * (1 - chance):
@@ -112,6 +114,15 @@ def check_predictions(clean: Verdict, labels: np.ndarray) -> Iterator[Finding]:
             f"The model gives class {favourite} to {given.sum():,} of the {len(labels):,} images, so its "
             "accuracy only shows how common that label is. A model that ignores its input is also robust. "
             "Suspect the preprocessing or the weights.",
+        )
+
+
+def check_goal_values(clean: Verdict) -> Iterator[Finding]:
+    if (met := 1 - clean.correct.mean()) > _MET_SHARE:
+        yield Finding(
+            "goal-already-met",
+            f"The goal is positive on {met:.0%} of the clean images, which count as misclassified. It should "
+            "be positive only once the attack has won. Suspect its sign, the labels or the preprocessing.",
         )
 
 
@@ -254,5 +265,6 @@ def _check_health(counts: np.ndarray, where: str) -> Iterator[Finding]:
     if count := counts[Health.NON_FINITE_LOGITS]:
         yield Finding(
             "non-finite-logits",
-            f"{count} passes {where} gave NaN or infinite logits. An image with a NaN counts as broken.",
+            f"{count} passes {where} gave NaN or infinite logits. A NaN breaks an image, unless the goal is "
+            "a target, an accepted class or a function.",
         )

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import special
 
 from a3jax.core.errors import InputError
+from a3jax.core.goal import Goal
 from a3jax.core.images import Images
 from a3jax.engine.model import TracedModel, Verdict
 from a3jax.evaluation.checks import relabelling
@@ -120,14 +121,14 @@ def _flattens_first(model: TracedModel) -> bool:
     return all(e.primitive.name != "conv_general_dilated" for e in jaxprs.equations(model.program.jaxpr))
 
 
-def check_labels(
-    model: TracedModel, clean: Verdict, labels: np.ndarray, trust_labels: bool = False
-) -> list[Finding]:
+def check_labels(model: TracedModel, clean: Verdict, goal: Goal, trust_labels: bool = False) -> list[Finding]:
     """From the clean pass alone."""
+    labels = goal.label
     findings = _check_threshold(model, clean, labels) if sigmoids.has_one_output(model.program.jaxpr) else []
     if trust_labels:
         return findings
-    return findings + check_order(labels, clean.predictions, model.classes)
+    accepted = np.where(clean.predictions == goal.rule.reject_class, -1, clean.predictions)
+    return findings + check_order(labels, accepted, model.classes)
 
 
 def check_order(labels: np.ndarray, predictions: np.ndarray, classes: int) -> list[Finding]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from a3jax.adapters import classifier_for
+from a3jax.adapters import classifier_for, refuse_encoder
 from a3jax.core.bounds import limits
 from a3jax.core.classifier import Classifier, Model, undeclared_randomness
 from a3jax.core.errors import InputError
@@ -39,26 +39,41 @@ _SAMPLE, _NOISE = 64, 8 / 255  # for a stand-in's error. The noise is a share of
 
 
 def admit(
-    model: Model, images: Images, labels: np.ndarray, seed: int, *, exact: bool = True, is_new: bool = True
+    model: Model,
+    images: Images,
+    labels: np.ndarray,
+    seed: int,
+    *,
+    exact: bool = True,
+    is_new: bool = True,
+    whole_output: bool = False,
 ) -> TracedModel:
     """Without `exact`, a cheaper pass may give verdicts, and the caller must heed `has_unsafe_verdicts`.
 
     A model that is not new is being held to a report, and only has to give what that report says.
+    With `whole_output`, its outputs are for a goal function, and are not read as logits.
     """
     _refuse_other_bounds(model, images)
-    traced = _open(classifier_for(model, images.shape[1:]), images.shape, seed, exact)
-    if (labels.min(), labels.max()) == (1, traced.classes):
+    if not whole_output:
+        refuse_encoder(model)
+    classifier: Any = classifier_for(model, images.shape[1:], whole_output)
+    traced = _open(classifier, images.shape, seed=seed, exact=exact, whole_output=whole_output)
+    if whole_output:
+        traced.output_layout = classifier.apply.output_layout
+    elif (labels.min(), labels.max()) == (1, traced.classes):
         raise InputError(
             f"The model has {traced.classes} classes, and the labels run from 1 to that number. {FROM_ONE}"
         )
-    check_label_range(labels, traced.classes)
+    else:
+        check_label_range(labels, traced.classes)
     try:
         _refuse_unstable(traced, images)
         if is_new and traced.original:
             call = functools.partial(traced.original.outputs, seed=0, draws=1)
             for note in check_normalisation(call, traced.image_shape, images.bounds):
                 traced.add_note(note)
-        traced = binary.with_two_classes(traced, images)
+        if not whole_output:
+            traced = binary.with_two_classes(traced, images)
         if traced.wants_stand_in:
             outputs = traced.outputs(sample := _sample(images))[0]
             traced.appoint_stand_in(sample, outputs, are_probabilities(outputs))
@@ -74,10 +89,12 @@ def admit(
 
 def admit_surrogate(surrogate: Model, model: TracedModel, images: Images) -> TracedModel:
     try:
-        guide = admit(surrogate, images, np.zeros(1, int), model.seed)
+        guide = admit(surrogate, images, np.zeros(1, int), model.seed, whole_output=model.whole_output)
     except InputError as error:
         raise InputError(f"The surrogate can't be used. {error}") from error
     faults = {
+        "returns other arrays than the model does": model.whole_output
+        and guide.output_layout != model.output_layout,
         f"has {guide.classes} classes, and the model {model.classes}": guide.classes != model.classes,
         f"can't be differentiated ({guide.gradient_error})": guide.gradient_error,
         "is randomised, and the model is not": guide.classifier.stochastic
@@ -110,9 +127,9 @@ def _sample(images: Images) -> np.ndarray:
     return sample
 
 
-def _open(classifier: Classifier, shape: tuple[int, ...], seed: int, exact: bool) -> TracedModel:
+def _open(classifier: Classifier, shape: tuple[int, ...], **options: Any) -> TracedModel:
     try:
-        return TracedModel(classifier, shape[1:], seed, exact=exact)
+        return TracedModel(classifier, shape[1:], **options)
     except Exception as error:  # the user's code can raise anything
         if accepts(classifier, shape[1:]) and not isinstance(error, InputError):
             raise InputError(
@@ -120,7 +137,7 @@ def _open(classifier: Classifier, shape: tuple[int, ...], seed: int, exact: bool
                 "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
             ) from error
         if len(shape) == 3 and accepts(classifier, (*shape[1:], 1)):
-            return TracedModel(_with_channel_axis(classifier), shape[1:], seed, exact=exact)
+            return TracedModel(_with_channel_axis(classifier), shape[1:], **options)
         if len(shape) == 4 and accepts(classifier, (shape[2], shape[3], shape[1])):
             raise InputError(NCHW.format(shape=shape)) from error
         if len(shape) == 4 and accepts(classifier, (shape[3], shape[1], shape[2])):

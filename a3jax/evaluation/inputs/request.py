@@ -15,16 +15,17 @@ from a3jax.core import losses
 from a3jax.core.batches import gathered
 from a3jax.core.bounds import Bounds, read_bounds
 from a3jax.core.classifier import Model
-from a3jax.core.conditions import Conditions, check_target_range, read_mask, read_targets
+from a3jax.core.conditions import Conditions, read_goal_labels, read_mask, read_targets
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import without_torch
-from a3jax.core.goal import Goal
+from a3jax.core.goal import Goal, GoalChoice, Rule
 from a3jax.core.images import Images, read_labels
 from a3jax.core.settings import is_users
 from a3jax.core.threat import NormChoice, Threat, make_threat
 from a3jax.engine.ledger import Problem
 from a3jax.engine.model import TracedModel
 from a3jax.engine.platform import CPU
+from a3jax.evaluation.inputs import goals
 from a3jax.evaluation.inputs.admission import admit, admit_surrogate
 from a3jax.evaluation.inputs.own_threat import check_threat
 from a3jax.kernels import Kernel
@@ -55,6 +56,8 @@ class Arguments:
     bounds: Any = None
     mask: Any = None
     targets: Any = None
+    goal: GoalChoice = None
+    reject_class: int | None = None
     surrogate: Model | None = None
     trust_labels: bool = False
 
@@ -110,7 +113,7 @@ class Request(NamedTuple):
             draws=max(attack.draws for attack in self.attacks) if model.classifier.stochastic else 1,
             radii=len(self.threats),
             masked=self.conditions.mask is not None,
-            targeted=self.conditions.targets is not None,
+            rule=self.conditions.rule,
             one_hot=self.one_hot,
             minimises=any(attack.minimises for attack in self.attacks),
         )
@@ -143,26 +146,34 @@ def read(given: Arguments) -> Request:
     seed = checked_count(given.seed, "The seed", least=0)
     batch_size = None if given.batch_size is None else checked_count(given.batch_size, "The batch size")
     CPU.allowed(given.precision, allows_bfloat16=False)  # refuses a mistake before the model is traced
+    rule = Rule.read(given.goal, given.reject_class, given.targets is not None)
 
     stored, given_labels = gathered(given.images, given.labels, beside=(given.mask, given.targets))
     images = Images(stored, bounds)
     if not minimises:
         _refuse_radius_for_each_image(given.eps, len(images))
-    labels = read_labels(given_labels, len(images))
+    if rule.function is None:
+        labels, goal_labels = read_labels(given_labels, len(images)), None
+    else:
+        labels, goal_labels = read_goal_labels(given_labels, len(images))
     mask, targets = read_mask(given.mask, images.shape), read_targets(given.targets, labels, len(images))
     if is_users(threats[0]):
         check_threat(threats[0], images.shape[1:])
 
-    model = admit(given.model, images, labels, seed, exact=given.precision == "float32")
-    check_target_range(targets, model.classes)
+    exact, whole_output = given.precision == "float32", rule.function is not None
+    model = admit(given.model, images, labels, seed, exact=exact, whole_output=whole_output)
+    conditions = goals.fitted(Conditions(bounds, mask, targets, rule, goal_labels), model, labels)
+    if whole_output:
+        goals.refuse_flat(conditions.goal(labels), model, images)
     surrogate = None if given.surrogate is None else admit_surrogate(given.surrogate, model, images)
     if minimises:
         threats = (threats[0].with_eps(min(threats[0].diameter(images.shape[1:]), _UNBOUNDED)),)
     attacks = choose_attacks(given.attack, given.budget, threats, model.classifier.stochastic)
-    if model.classifier.stochastic and (len(threats) > 1 or targets is not None or minimises):
+    needs_witness = len(threats) > 1 or minimises or rule.targeted or rule.reject_class is not None
+    if model.classifier.stochastic and needs_witness:
         raise InputError(
             "A randomised model's accuracy is a mean, which one witness can't settle. Give one eps and no "
-            "targets, and use evaluate."
+            "targets or reject_class, and use evaluate."
         )
     request = Request(
         model=model,
@@ -174,10 +185,10 @@ def read(given: Arguments) -> Request:
         batch_size=batch_size,
         precision=given.precision,
         published_accuracy=getattr(given.model, "published_accuracy", None),
-        conditions=Conditions(bounds, mask, targets),
+        conditions=conditions,
         surrogate=surrogate,
         notes=tuple(getattr(given.labels, "notes", ())),
-        one_hot=math.prod(np.shape(given_labels)) > len(labels),
+        one_hot=not whole_output and math.prod(np.shape(given_labels)) > len(labels),
         trust_labels=given.trust_labels,
     )
     _refuse_unfit_attacks(request)
@@ -189,7 +200,9 @@ def _refuse_unfit_attacks(request: Request) -> None:
     for attack in request.attacks:
         kernels = [kernel for part in attack.parts(problem) for kernel in part.kernels(problem)]
         refuse_unfit(attack.name, kernels, problem, request.leader.gradient_error)
-    for loss in losses.numbered(request.kernels)[1]:
+    functions = losses.numbered(request.kernels)[1]
+    losses.refuse_loss_beside_goal(problem.rule, bool(functions))
+    for loss in functions:
         problem.traced_loss(loss)
 
 

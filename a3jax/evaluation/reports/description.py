@@ -66,12 +66,14 @@ class Description:
         model: The hashes and predictions by which the model is known.
         data: A SHA-256 of the labels, and of the images with their channels last.
         threat: The `norm` and `radii`, and hashes of any `bounds` and `mask`.
-        goal: What counts as a break. It is empty for any wrong class, or has a hash of the `targets`.
+        goal: What counts as a break. It is empty for any wrong class. It may have the `reject_class`, the
+            `top_k`, or hashes of the `targets`, of a `goal` function and of its `goal_labels`.
         attacks: For each in turn, its `name`, `version` and `settings`.
         surrogate: The model whose gradients led the search, or None.
         seed: The seed of the random draws.
         precision: The one that was asked for.
         image_shape: How each image was laid out. It is not compared.
+        goal_name: That of a goal function, which is not compared either.
     """
 
     model: ModelIdentity
@@ -83,6 +85,7 @@ class Description:
     seed: int
     precision: str
     image_shape: tuple[int, ...]
+    goal_name: str = ""
 
     @property
     def attack_name(self) -> str:
@@ -107,6 +110,8 @@ class Description:
     def has_model_of(self, other: Self) -> bool:
         if self.data != other.data:  # so nothing that the models output can be compared
             return self.model.fingerprint == other.model.fingerprint
+        if any(self.goal.get(name) != other.goal.get(name) for name in ("goal", "goal_labels", "top_k")):
+            return self.model.with_predictions(None).matches(other.model)  # which are scored by the goal
         return self.model.matches(other.model)
 
     def differences(self, other: Self, where: str = "now") -> dict[str, str]:

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from a3jax.core import losses
 from a3jax.core.bounds import limits
+from a3jax.core.goal import finite
 from a3jax.core.images import Images, laid_out
 from a3jax.core.settings import array_bytes
 from a3jax.engine.cost import Passes
@@ -204,10 +204,10 @@ def _gradient_sketch(model: TracedModel, points: np.ndarray) -> np.ndarray:
     ):
         return np.zeros(0)
 
-    slopes = np.cos(np.arange(model.classes, dtype=np.float32))
+    slopes = np.cos(np.arange(program.classes, dtype=np.float32))
 
     def gain(images: jax.Array, weights: Any) -> jax.Array:
-        outputs = losses.finite(program(weights, images, FIXED_KEY))
+        outputs = finite(program(weights, images, FIXED_KEY))
         return jnp.sum(outputs * slopes)
 
     batch = points if model.original else np.resize(points, program.images.shape)

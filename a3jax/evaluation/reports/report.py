@@ -10,6 +10,7 @@ from scipy import special
 from a3jax.core.bounds import UNIT_RANGE, read_bounds
 from a3jax.core.conditions import Conditions
 from a3jax.core.errors import InputError
+from a3jax.core.goal import Rule
 from a3jax.core.images import as_pixels
 from a3jax.core.sparse import Sparse
 from a3jax.core.threat import BUILT_IN_NORMS, BUILT_IN_THREATS, Threat, make_threat, norm_named, within
@@ -63,10 +64,11 @@ class Report:
         bounds: The range of the inputs.
         mask: The pixels that could change, or None for all.
         targets: Each image's target class, or None.
+        goal_labels: What a goal function was given for each image, or None.
         attack_settings: All of the attack's parameters, as text.
         stochastic: Whether the model is randomised.
         search_draws: The number of keys over which the search averaged a randomised model's gradient.
-        classes: The number of classes.
+        classes: The number of classes. A goal function has two: 1 where it is met, and otherwise 0.
         batch_size: The most images in one pass of the search.
         precision: The precision in which the search ran.
         shares: For each attack in turn, its `name`, the number of images `broken`, its `forward_passes`,
@@ -83,13 +85,13 @@ class Report:
         versions: The versions of a3jax and its main dependencies.
         device: The hardware that it ran on.
         source: The command line's model and data flags, with absolute paths, or what you passed as `source`.
-        labels: The true classes.
+        labels: The true classes. They are all 0 if a goal function's labels were not class numbers.
         robust: Whether the image is classified correctly and has no witness.
         status: "robust", "broken", or "misclassified" if the clean image already is.
         clean_predictions: The class predicted for the clean image, or -1 for NaN logits.
         adversarial_predictions: The same for `adversarial`.
-        best_margin: The most by which a wrong logit came to exceed the true one. The search leaves an
-            image once this is clearly positive.
+        best_margin: The most by which a wrong logit came to exceed the true one, or the highest value of
+            another goal. The search leaves an image once this is clearly positive.
         broken_by: The name of the attack that broke the image, "outside:NAME" for a merged attack, or "".
         broken_at_forward: The run's total of forward passes when the witness was verified, or -1.
         broken_at_backward: The same for backward passes.
@@ -145,6 +147,7 @@ class Report:
     bounds: tuple[Any, Any] = UNIT_RANGE
     mask: np.ndarray | None = None
     targets: np.ndarray | None = None
+    goal_labels: Any = None
 
     @property
     def norm(self) -> str:
@@ -163,8 +166,8 @@ class Report:
 
     @property
     def conditions(self) -> dict[str, str]:
-        """A hash of each of the bounds, mask, targets and surrogate that was given. It is empty for a
-        standard run."""
+        """A hash or the value of each of the bounds, mask, targets, goal, reject class and surrogate that
+        was given. It is empty for a standard run."""
         return self.description.conditions
 
     @property
@@ -203,8 +206,15 @@ class Report:
         return [share for share in self.shares if share.name.startswith(OUTSIDE)]
 
     @property
+    def has_goal_function(self) -> bool:
+        """Whether a goal function decided the verdicts. A report doesn't hold it, so `verify` needs it."""
+        return "goal" in self.description.goal
+
+    @property
     def restrictions(self) -> Conditions:
-        return Conditions(read_bounds(self.bounds), self.mask, self.targets)
+        goal = self.description.goal
+        rule = Rule(self.targets is not None, goal.get("reject_class"), goal.get("top_k", 1))
+        return Conditions(read_bounds(self.bounds), self.mask, self.targets, rule, self.goal_labels)
 
     @property
     def is_standard(self) -> bool:
@@ -217,8 +227,15 @@ class Report:
         phrases = [f"inputs in {self.restrictions.bounds}"] if "bounds" in self.conditions else []
         if self.mask is not None:
             phrases.append(f"a mask that lets {100 * self.mask.mean():.3g}% of the input change")
-        phrases += ["a given target class for each image"] * (self.targets is not None)
-        return phrases + ["gradients from a surrogate model"] * ("surrogate" in self.conditions)
+        rule, name = self.restrictions.rule, self.description.goal_name
+        others = {
+            "a given target class for each image": rule.targeted,
+            f"class {rule.reject_class} as rejection": rule.reject_class is not None,
+            f"top-{rule.top} accuracy": rule.top > 1,
+            f"the goal function {name}" if name else "a goal function": self.has_goal_function,
+            "gradients from a surrogate model": "surrogate" in self.conditions,
+        }
+        return [*phrases, *filter(others.get, others)]
 
     def threat(self, eps: float | None = None) -> Threat:
         """The run's threat model, at its largest radius or at another."""

@@ -1,16 +1,20 @@
 """A report as a folder: `report.json`, `arrays.npz` and `adversarial.npy`."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import json
 import zipfile
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from a3jax.core.errors import InputError
+from a3jax.core.outputs import Fields
 from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.reports import old_formats
 from a3jax.evaluation.reports.description import Description
@@ -62,6 +66,8 @@ def save_report(report: Report, folder: Folder) -> None:
     """Whenever this is cut short, the claimed folder holds either the report before or this one."""
     summary = {name: getattr(report, name) for name in (*_DERIVED, *_DESCRIBED, *_SUMMARY_FIELDS)}
     summary["description"] = report.description.as_json()
+    if report.goal_labels is not None:
+        summary["goal_labels"] = _outline(report.goal_labels)
     kind = next(name for name, kind in _KINDS.items() if type(report) is kind)
     text = json.dumps(
         {"format_version": FORMAT_VERSION, "kind": kind, **summary}, indent=2, default=dataclasses.asdict
@@ -85,9 +91,28 @@ def save_report(report: Report, folder: Folder) -> None:
 def _optional_arrays(report: Report) -> dict[str, np.ndarray]:
     low, high = report.bounds if "bounds" in report.conditions else (None, None)
     arrays = {"low": low, "high": high, "mask": report.mask, "targets": report.targets}
+    arrays |= {f"goal_labels_{place}": rows for place, rows in enumerate(jax.tree.leaves(report.goal_labels))}
     if predictions := report.description.model.predictions:
         arrays["clean_scores"] = predictions.scores
     return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _outline(tree: Any) -> Any:
+    """A goal's labels as JSON, with "array" in the place of each array."""
+    if isinstance(tree, dict):
+        return {"dict": [[key, _outline(value)] for key, value in tree.items()]}
+    if isinstance(tree, tuple):
+        return {"tuple": list(map(_outline, tree)), "fields": getattr(tree, "_fields", None)}
+    return None if tree is None else "array"
+
+
+def _filled(outline: Any, arrays: Iterator[np.ndarray]) -> Any:
+    if outline in (None, "array"):
+        return outline and next(arrays)
+    if "dict" in outline:
+        return Fields({key: _filled(value, arrays) for key, value in outline["dict"]})
+    parts = [_filled(part, arrays) for part in outline["tuple"]]
+    return collections.namedtuple("Label", outline["fields"])(*parts) if outline["fields"] else tuple(parts)
 
 
 def _current(folder: Folder, name: str) -> Folder:
@@ -134,6 +159,8 @@ def load_report(out_dir: StrPath) -> Report:
             fields |= {name: arrays[name] for name in ("mask", "targets") if name in summary["conditions"]}
             if "bounds" in summary["conditions"]:
                 fields["bounds"] = arrays["low"], arrays["high"]
+            rows = (arrays[f"goal_labels_{place}"] for place in itertools.count())
+            fields["goal_labels"] = _filled(summary.get("goal_labels"), rows)
             scores = arrays.get("clean_scores")
         predictions = Predictions(fields["clean_predictions"], scores, fields["clean_accuracy"])
         description = dataclasses.replace(description, model=description.model.with_predictions(predictions))
@@ -183,8 +210,13 @@ def _check_agreement(report: Report, summary: dict[str, Any]) -> None:
 
 
 def _check_conditions(report: Report) -> None:
-    named = {
-        name: digest for name, digest in report.conditions.items() if name in ("bounds", "mask", "targets")
-    }
+    saved = "bounds", "mask", "targets", "goal_labels"
+    named = {name: digest for name, digest in report.conditions.items() if name in saved}
     if report.restrictions.digests(report.adversarial.shape[1:]) != named:
-        raise ValueError(f"the bounds, mask or targets in {ARRAYS} are not those that {SUMMARY} names")
+        raise ValueError(
+            f"the bounds, mask, targets or labels in {ARRAYS} are not those that {SUMMARY} names"
+        )
+    for name in ("reject_class", "top_k"):
+        number = report.description.goal.get(name, 0)
+        if not isinstance(number, int) or not 0 <= number < report.classes:
+            raise ValueError(f"{name} is {number!r}")

@@ -24,7 +24,7 @@ def per_image(run: Run) -> dict[str, Any]:
     broken = clean_correct & ~robust
     perturbed = np.isin(np.arange(len(ledger)), list(ledger.witnesses))
     return {
-        "labels": ledger.labels,
+        "labels": run.request.labels,
         "robust": robust,
         "status": np.select([robust, broken], ["robust", "broken"], "misclassified"),
         "clean_predictions": ledger.clean_predictions,
@@ -40,6 +40,7 @@ def per_image(run: Run) -> dict[str, Any]:
         "bounds": limits(ledger.conditions.bounds),
         "mask": ledger.conditions.mask,
         "targets": ledger.conditions.targets,
+        "goal_labels": ledger.conditions.goal_labels,
     }
 
 

@@ -134,10 +134,10 @@ class WantedRun:
 
     @functools.cached_property
     def _predictions(self) -> Predictions:
-        request, parts = self.request, []
+        request, goal, parts = self.request, self.request.goal.when_clean, []
         for chunk in request.images.chunks():
             meter = Meter(("identity", chunk.start))
-            parts.append(request.model.verdict(request.images[chunk], request.labels[chunk], meter))
+            parts.append(request.model.verdict(request.images[chunk], goal[chunk], meter))
             self.hosts.pulse()
         return Predictions.of(batches.join(parts), self.description.model.randomised)
 

@@ -54,7 +54,8 @@ class Run:
         self._progress.announce("compiling")
         hosts, journal = hosts or Hosts(together=False), journal or Journal()
         self.driver = Driver(self._search_model(), self.images, hosts, journal, interrupts or Interrupts())
-        self._add(fit.check_images(request.model, self.images, request.labels))
+        if not request.model.whole_output:
+            self._add(fit.check_images(request.model, self.images, request.labels))
 
         self._progress.announce("clean pass")
         self._clean = self._judge_all(CLEAN_PASS, self.images.__getitem__, owed=request.model.meter)
@@ -144,7 +145,7 @@ class Run:
             probabilities=self._gives_probabilities(traced),
             always_smooth=all(any(kernel.smooths for kernel in own) for own in kernels),
             draws=problem.draws,
-            targeted=problem.targeted,
+            rule=problem.rule,
             guide=request.surrogate,
             guide_probabilities=request.surrogate is not None
             and self._gives_probabilities(request.surrogate),
@@ -157,7 +158,9 @@ class Run:
         return model
 
     def _gives_probabilities(self, model: TracedModel) -> bool:
-        return findings.are_probabilities(model.outputs(self.images[:8]).mean(axis=0))
+        return not model.whole_output and findings.are_probabilities(
+            model.outputs(self.images[:8]).mean(axis=0)
+        )
 
     @property
     def _spare_gradients(self) -> float:
@@ -166,19 +169,33 @@ class Run:
         each = request.budget / request.problem.draws / len(request.threats) - 1
         return each * len(self.images) - request.model.meter.passes.backward
 
-    def _check_clean_pass(self) -> None:
+    def _check_logits(self) -> None:
         request, clean = self.request, self._clean
         if (clean.predictions < 0).all():
             raise InputError(
                 "The model returns NaN for every clean image. Check its weights and normalisation."
             )
-        accuracy = float(clean.correct.mean())
-        self._add(fit.check_labels(request.model, clean, request.labels, request.trust_labels))
+        self._add(fit.check_labels(request.model, clean, request.goal, request.trust_labels))
         self._notes |= dict.fromkeys(findings.notes_on_outputs(request.model, clean.outputs))
         self._add(findings.check_outputs(request.model, clean.outputs))
-        self._add(findings.check_predictions(clean, request.labels))
-        self._add(findings.check_repeats(request.model, clean.outputs, self.images))
+        self._add(findings.check_predictions(clean, request.goal))
+        is_top_1 = request.conditions.rule.top == 1
+        accuracy = float(np.mean(clean.correct if is_top_1 else clean.predictions == request.labels))
         self._add(findings.check_published(accuracy, len(self.images), request.published_accuracy))
+
+    def _check_clean_pass(self) -> None:
+        request, clean = self.request, self._clean
+        if not request.model.whole_output:
+            self._check_logits()
+        elif (undefined := clean.predictions < 0).any():
+            raise fit.Misfit(
+                f"The goal is NaN on {undefined.sum():,} clean images, from index {undefined.argmax()}, "
+                "so they are neither right nor wrong. Look for NaN in the outputs or the labels, a division "
+                "by 0, or a square root or arccos that rounding has pushed out of its range."
+            )
+        else:
+            self._add(findings.check_goal_values(clean))
+        self._add(findings.check_repeats(request.model, clean.outputs, self.images))
         if not request.problem.minimises:
             self._add(findings.check_threat(request.threats[-1], self.images, request.conditions.mask))
         self._add(findings.check_structure(request.model, request.surrogate is not None))
@@ -225,8 +242,10 @@ class Run:
     def _judge_all(
         self, title: str, points: Callable[[np.ndarray], np.ndarray], owed: Meter | None = None
     ) -> Verdict:
+        goal = self.request.goal.when_clean
+
         def judge(ids: np.ndarray, meter: Meter) -> Arrays:
-            return self.request.model.verdict(points(ids), self.request.labels[ids], meter)._asdict()
+            return self.request.model.verdict(points(ids), goal[ids], meter)._asdict()
 
         return Verdict(**self.driver.for_every_image(title, judge, owed))
 
