@@ -76,6 +76,10 @@ class Original(abc.ABC):
     def coarse_rounding(self) -> float:
         """The relative spacing of the model's numbers if it computes in less than float32, and else 0."""
 
+    @abc.abstractmethod
+    def makes_hard_choices(self) -> bool:
+        """Whether it picks an expert, an exit or a branch by what its layers compute."""
+
     @property
     @abc.abstractmethod
     def kept_training(self) -> list[str]:

@@ -246,7 +246,8 @@ class TracedModel:
     def choices(self) -> routes.Survey:
         """Its hard choices, such as a gate's argmax."""
         if self.module_use is ModuleUse.EVERYTHING:
-            return routes.Survey()
+            chooses = self.original is not None and self.original.makes_hard_choices()
+            return routes.Survey(blind=frozenset(["an index or a branch in PyTorch"] if chooses else []))
         program = self.program if self.cut is None else self.at_size(self.verdict_size)[0]
         try:
             return _survey(program)

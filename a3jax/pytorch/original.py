@@ -12,6 +12,7 @@ import torch
 
 from a3jax.core.original import Original
 from a3jax.core.outputs import OutputLayout
+from a3jax.pytorch import choices
 from a3jax.pytorch.inputs import Inputs
 from a3jax.pytorch.runner import Runner
 
@@ -91,6 +92,9 @@ class TorchOriginal(Original):
     @property
     def coarse_rounding(self) -> float:
         return self.runner.coarse_rounding
+
+    def makes_hard_choices(self) -> bool:
+        return choices.makes_hard_choices(self.runner)
 
     @property
     def kept_training(self) -> list[str]:
