@@ -235,7 +235,7 @@ def test_a_modules_whole_output_reaches_the_goal(translated):
     if translated:
         x, y = torch.tensor(IMAGES), torch.tensor(LINEAR.labels)
         points, broken, _ = a3jax.perturb(module, x, y, 0, eps=eps, attack=attack, goal=unlikely)
-        assert torch.equal(broken, module(points)[0] != y) and broken.sum() > 20
+        assert torch.equal(broken, layer(points.flatten(1)).argmax(1) != y) and broken.sum() > 20
 
 
 def test_one_probability_is_read_as_it_is():
