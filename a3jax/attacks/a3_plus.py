@@ -50,7 +50,7 @@ class A3Plus(Attack):
         if self.pairs and self.polish:
             allowed.append(recipes.ENDGAME)
         if self.breadth or not self.pairs:
-            allowed.append(recipes.UNTARGETED)
+            allowed += recipes.UNTARGETED
         search = waves.Waves(ledger, spending, allowed, self.smoothing)
         if ledger.problem.has_gradient(self.smoothing):
             yield from search.rounds()

@@ -62,7 +62,7 @@ def rounds(ledger: NearestLedger, attack: str, steps: int) -> Iterator[Round]:
 
 def _lengths(steps: int, classes: int) -> list[int]:
     """The steps of each turn, which add up to `steps`."""
-    lengths = []
+    lengths: list[int] = []
     for wanted in [_FIRST_STEPS] + [_SCOUT_STEPS] * classes + [_RETRY_STEPS] * (steps // _RETRY_STEPS):
         if (left := steps - sum(lengths)) > 0:
             lengths.append(min(wanted, left))

@@ -20,9 +20,6 @@ _CLASSES, _MOST_REPEATS = 16, 4  # for each image, and for each pair in one wave
 _FIRST_GAIN, _LATER_GAIN, _PRECISE_GAIN = 0.3, 0.05, 0.02
 # A class that has only been seen in passing will gain about this much over its clean gap once it is attacked.
 _HOPE, _NEAREST_HOPE = 0.8, 0.02
-# The nearest misses are often the luckiest so far, so their gains understate what a random start would do
-# for a far image. So an untargeted try has at least this chance, which halves so many places further down.
-_LUCK, _LUCKY_PLACES = 0.04, 10
 # The odds are scaled by the breaks that came over those foreseen. Both start here, and fade with each wave.
 _EVIDENCE, _FADING = 2.0, 0.7
 
@@ -115,7 +112,8 @@ class Odds:
             odds = self._gains[recipe].odds(distances, earlier)
             if not recipe.targeted:
                 places = np.searchsorted(np.sort(-self._ledger.best_margin[self._ledger.survivors]), -gaps)
-                odds = np.maximum(odds, _LUCK / (1 + places / _LUCKY_PLACES) / (1 + earlier) ** 2)
+                chance, halving = recipe.luck
+                odds = np.maximum(odds, chance / (1 + places / halving) / (1 + earlier) ** 2)
             return Offer(ids, targets, gaps, earlier, odds).take(np.argsort(-odds, kind="stable")[:most])
 
         pairs = best(*self._candidates(recipe, nearest))

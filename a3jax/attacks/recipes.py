@@ -17,6 +17,9 @@ class Recipe(NamedTuple):
     start: Literal["clean", "noise", "odi"]
     targeted: bool = True
     precise: bool = False  # whether it is for margins too thin for bfloat16
+    # The least chance of an untargeted try on the nearest miss, and the places in the ranking that halve it.
+    # The nearest misses are often the luckiest so far, so their gains understate those of far images.
+    luck: tuple[float, int] = 0.0, 1
 
 
 class Style(NamedTuple):
@@ -28,7 +31,8 @@ class Style(NamedTuple):
 
 
 TARGETED = Recipe(6, "clean"), Recipe(20, "noise"), Recipe(20, "odi")
-UNTARGETED, ENDGAME = Recipe(20, "odi", targeted=False), Recipe(80, "noise", precise=True)
+UNTARGETED = Recipe(20, "odi", False, luck=(0.04, 10)), Recipe(10, "odi", False, luck=(0.008, 150))
+ENDGAME = Recipe(80, "noise", precise=True)
 
 # The first of each serves until there are results. A width of 0 is the true gradient.
 WIDENINGS = 0.4, 1.5, 0.0
@@ -37,7 +41,7 @@ _ENDGAME_STYLES = Style(0.0, first_step=2.0), Style(1.0), Style(0.3, first_step=
 # Large changes to a few pixels reach much further into a ReLU's range.
 SPARSE_SMOOTHINGS = 1.5, 0.4, 3.0, 0.1
 
-_ODI_STEPS = 4
+_ODI_SHARE = 0.2  # of the steps
 _SPARSE_NOISE = {"clean": 0.0, "noise": 0.25, "odi": 0.5}
 # A retry's inertia carries it over small bumps. The endgame's tries end on all but the true gradient.
 _INERTIA, _ENDGAME_INERTIA, _ENDGAME_LAST_SMOOTHING = 0.3, 0.4, 0.002
@@ -61,8 +65,9 @@ def kernels(problem: Problem, recipe: Recipe, style: Style, widening: float = 0.
     start: list[Kernel] = [] if recipe.start == "clean" else [UniformNoise()]
     if recipe.start == "odi" and problem.differentiable and Odi.suits(problem.threat):
         # It leans towards a target as ADI does.
-        start.append(Odi(_ODI_STEPS, adi.Signs().bias(rank=1) if recipe.targeted else Bias()))
-        steps -= _ODI_STEPS
+        odi_steps = round(_ODI_SHARE * steps)
+        start.append(Odi(odi_steps, adi.Signs().bias(rank=1) if recipe.targeted else Bias()))
+        steps -= odi_steps
     momentum = _RANDOMISED_MOMENTUM if problem.draws > 1 else 0.0
     search = SmoothedPgd(steps, rank, style.smoothing, widening, momentum, first_step=style.first_step)
     if recipe.precise:
@@ -74,7 +79,7 @@ def kernels(problem: Problem, recipe: Recipe, style: Style, widening: float = 0.
 
 def every_kernel(problem: Problem) -> list[Kernel]:
     """One of each type that the recipes may use."""
-    recipe = TARGETED[0] if problem.draws > 1 else UNTARGETED
+    recipe = TARGETED[0] if problem.draws > 1 else UNTARGETED[0]
     tries = (
         kernels(problem, recipe, style) for style in styles(problem.threat, smooths=False, precise=False)
     )

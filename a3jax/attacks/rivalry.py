@@ -26,7 +26,7 @@ class Rivalry(Generic[T]):
 
     @property
     def best(self) -> T:
-        return self.candidates[self.shares.argmax()]
+        return self.candidates[int(self.shares.argmax())]
 
     def deal(self, count: int) -> np.ndarray:
         """A candidate's place for each of so many tries. An irrational stride spreads them evenly."""

@@ -51,6 +51,11 @@ class Spending:
         return self._patience_left() > _LAST_OF_PATIENCE * self._patience
 
     @property
+    def is_losing_patience(self) -> bool:
+        """Whether it has gone well on the way from its last break to stopping. A budget has no such rule."""
+        return self._limit is None and self._patience_left() < 0.6 * self._patience
+
+    @property
     def has_budget(self) -> bool:
         return self._limit is not None
 

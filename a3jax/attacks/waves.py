@@ -49,6 +49,7 @@ class Waves:
             Rivalry(recipes.styles(ledger.threat, RELU in replaced, precise), stride=2**0.5)
             for precise in (False, True)
         )
+        self._survivors_at_endgame = 0  # when its latest round began
         self._widenings = Rivalry(recipes.WIDENINGS if self._suspects else (0.0,), stride=3**0.5)
 
     def rounds(self) -> Iterator[Round]:
@@ -86,7 +87,12 @@ class Waves:
         if ENDGAME not in self._recipes:
             return wave
         endgame = odds.plan([ENDGAME], min(_ENDGAME_TRIES * ENDGAME.steps, _ENDGAME_SIZE * size, wanted))
-        return endgame if endgame.rate > _ENDGAME_COST * wave.last_rate else wave
+        # The odds can be wrong, so the attack never stops without an endgame since its last break.
+        is_owed = spending.is_losing_patience and self._survivors_at_endgame != len(self._ledger.survivors)
+        if not endgame.offers or not (is_owed or endgame.rate > _ENDGAME_COST * wave.last_rate):
+            return wave
+        self._survivors_at_endgame = len(self._ledger.survivors)
+        return endgame
 
     def _race(
         self, rivalry: Rivalry, settings: Callable[[Any], tuple[Style, float]], note: str | None = None

@@ -1,7 +1,7 @@
 """Random search for threats that limit where an image changes, after Sparse-RS (Croce et al. 2022)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +102,7 @@ def _swap_or_recolour(
 
 
 def _move_or_repaint(
-    threat: Patch,
+    threat: Any,
     clean: jax.Array,
     best: Candidate,
     boldness: jax.Array,
