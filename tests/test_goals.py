@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import optimize
+from scipy import optimize, special
 
 import a3jax
 from a3jax import InputError, attacks, publish, sweep
 from a3jax.cli.main import main
+from a3jax.core import losses
 from a3jax.core.goal import Goal, Rule
 from a3jax.subjects import Subject
 from tests.linear import Linear, codes
@@ -92,6 +93,25 @@ def test_a_reject_class_equals_a_linear_programmes_answer(tmp_path):
     options = {"eps": eps, "attack": attacks.mt_pgd(30, 8, 8), "reject_class": 9}
     found = a3jax.perturb(LINEAR.model, IMAGES, ACCEPTED, KEY, **options)
     np.testing.assert_array_equal(found.broken[exact > 0], exact[exact > 0] < eps)
+
+
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e9])
+def test_a_reject_logit_that_is_a_switch_leaves_the_way_to_a_confident_mistake_uphill(size):
+    logits = np.linspace(-4, 4, 41, dtype=np.float32)[:, None] * np.float32([-0.5, 0.5, 0]) - np.float32(
+        [0, 0, 5]
+    )
+    accepted = special.softmax(logits, axis=1).max(1) > 0.9
+    logits = np.column_stack([logits, np.where(accepted, -size, size)]).astype(np.float32)
+    goal = Goal(np.zeros(41, np.int32), rule=Rule(reject_class=3))
+    margins = goal.gaps(logits).max(1)
+    np.testing.assert_array_equal(margins > 0, accepted & (logits.argmax(1) == 1))
+    assert (np.diff(margins[~accepted]) > 0).all()
+    assert margins[20:].min() > margins[:20][accepted[:20]].max()
+
+    # Past the label, the search climbs the class's probability, and not the switch.
+    objective = losses.objective(losses.Loss.MARGIN, np.zeros(4, np.float32))
+    _, slopes = losses.value_and_gradient(jnp.asarray(logits[25]), goal[25], objective)
+    assert slopes[1] > 0 > slopes[3] > slopes[0]
 
 
 def test_top_k_equals_a_linear_programmes_answer(tmp_path):

@@ -128,8 +128,9 @@ def test_clip_returns_its_image_embedding_and_serves_the_page_on_encoders(reposi
     found = np.asarray(outputs(model))
     assert model.is_encoder and model.class_names is None
     np.testing.assert_allclose(found / np.linalg.norm(found, axis=1, keepdims=True), expected, atol=1e-4)
-    with pytest.raises(a3jax.InputError, match="is an encoder"):
-        a3jax.evaluate(model, np.zeros((1, 16, 16, 3), np.uint8), [0], eps=0.1)
+    for encoder in (model, model.module):
+        with pytest.raises(a3jax.InputError, match="is an encoder"):
+            a3jax.evaluate(encoder, np.zeros((1, 16, 16, 3), np.uint8), [0], eps=0.1)
 
     tokens = {"input_ids": torch.tensor([[1, 5, 49407], [1, 6, 49407], [1, 7, 49407]])}
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: lambda *_, **__: tokens)
