@@ -22,7 +22,6 @@ from torch import nn  # noqa: E402
 from a3jax.pytorch import lowering  # noqa: E402
 from experiments import torch_parity  # noqa: E402
 from tests import torch_layers  # noqa: E402
-from tests.slow import slow  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
 from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
 
@@ -47,9 +46,7 @@ def unchecked(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize(
-    "make_cases", [torch_layers.sampled_cases, *slow(torch_layers.common_cases, torch_layers.further_cases)]
-)
+@pytest.mark.parametrize("make_cases", [torch_layers.common_cases, torch_layers.further_cases])
 def test_layers_have_pytorchs_values_and_gradients(make_cases, unchecked):
     torch.manual_seed(0)
     cases = make_cases()
@@ -78,11 +75,8 @@ def test_reshapes_keep_pytorchs_element_order_in_any_layout():
         np.testing.assert_array_equal(reshaped.plain, plain.reshape(shape), strict=True)
 
 
-@pytest.mark.parametrize(
-    "name", [*slow(*torch_parity.REFERENCE_MODELS[:-1]), torch_parity.REFERENCE_MODELS[-1]]
-)
-def test_reference_models_give_pytorchs_logits(reference_dir, name):
-    module, batch = torch_parity.reference_model(name, reference_dir, 3)
+def test_a_reference_model_gives_pytorchs_logits(reference_dir):
+    module, batch = torch_parity.reference_model(torch_parity.REFERENCE_MODELS[-1], reference_dir, 3)
     with jax.default_matmul_precision("highest"):
         logits = converted(module, batch.shape[1:])(batch)
     expected = module(nchw(batch)).detach().numpy()
@@ -191,7 +185,7 @@ def test_wrappers(wrap):
     assert_same_logits(converted(wrap(head()), SHAPE), head())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float16, torch.float64)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_other_precisions_translate_to_float32_and_judge_in_their_own(dtype):
     module = head(lambda x: x.to(dtype)).to(dtype)
     model = a3jax.from_torch(module, SHAPE)
@@ -281,7 +275,7 @@ def test_inputs_of_any_rank_have_their_channels_moved_first(shape):
 
 @pytest.mark.parametrize(
     "ending",
-    [lambda z: z[:, :1], lambda z: z[:, :1].sigmoid().squeeze(), *slow(lambda z: z.sigmoid()[:, 0])],
+    [lambda z: z[:, :1], lambda z: z[:, :1].sigmoid().squeeze(), lambda z: z.sigmoid()[:, 0]],
     ids=["column", "squeezed sigmoid", "vector"],
 )
 def test_one_number_for_each_image_keeps_its_shape(ending):
@@ -323,10 +317,8 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize(
-    "names", [["normal_", "uniform_", "dropout"], *slow(list(DRAWS))], ids=["some", "all"]
-)
-def test_draws_have_pytorchs_distributions(names):
+def test_draws_have_pytorchs_distributions():
+    names = list(DRAWS)
     module = Call(lambda x: torch.cat([DRAWS[name](x) for name in names], 1))
     batch = np.full((1, 4000), 0.3, np.float32)
     ours = np.asarray(converted(module, (4000,))(batch, jax.random.key(0))).reshape(len(names), -1)

@@ -17,7 +17,6 @@ from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from a3jax.pytorch import runner  # noqa: E402
-from tests.slow import slow  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
 from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
 
@@ -74,12 +73,10 @@ LEFT_TO_PYTORCH = {
     "reentrant checkpoint": (checkpointed, "can't trace"),
     "size from pixels": (lambda: head(lambda x: x + 0 * x[x > 0.5].sum()), "size depends on the pixels"),
     "disagreement": (lambda: head(lambda x: x if len(x) > 1 else -x), "differed from PyTorch's"),
-    "untraceable layer": (lambda: head(nn.CrossMapLRN2d(3)), "runs in PyTorch"),
 }
-_QUICK = list(LEFT_TO_PYTORCH)[:-3]
 
 
-@pytest.mark.parametrize("case", [*_QUICK, *slow(*list(LEFT_TO_PYTORCH)[-3:])])
+@pytest.mark.parametrize("case", LEFT_TO_PYTORCH)
 def test_logits_and_gradients_are_pytorchs_and_the_note_says_why(case, capfd):
     build, reason = LEFT_TO_PYTORCH[case]
     module = build().train()

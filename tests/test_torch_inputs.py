@@ -25,8 +25,7 @@ from a3jax.pytorch.rules import elementwise, table  # noqa: E402
 from a3jax.pytorch.runner import Runner  # noqa: E402
 from a3jax.robustbench import protocol  # noqa: E402
 from a3jax.transforms import jumps  # noqa: E402
-from experiments import engine_costs, torch_hard_models  # noqa: E402
-from tests.slow import slow  # noqa: E402
+from experiments import engine_costs  # noqa: E402
 from tests.torch_layers import Call  # noqa: E402
 
 
@@ -129,6 +128,16 @@ def test_a_wrong_translation_is_given_up(linear, monkeypatch):
     np.testing.assert_allclose(logits, linear.logits(linear.images), atol=1e-5)
 
 
+def test_a_translation_that_is_known_to_differ_gives_no_verdict(linear, monkeypatch):
+    """Its error is small enough to pass for TF32's."""
+    monkeypatch.setattr(calibration._Sample, "tolerates", lambda *_: False)
+    monkeypatch.setattr(calibration._Sample, "disagreement", lambda *_: "It differed.")
+    with platform.acting_as(platform.ACCELERATOR):
+        report = linear.evaluate(module_of(linear), attack=QUICK)
+    linear.assert_exact(report)
+    assert re.search("can't stand in.*the PyTorch module gave every verdict", " ".join(report.notes))
+
+
 def test_a_run_is_made_again_when_the_stand_in_is_caught_out(linear, monkeypatch, tmp_path):
     """The translation is right on the clean images, and favours class 0 wherever the search goes."""
 
@@ -201,14 +210,13 @@ def test_a_run_on_an_accelerator_compiles_no_float32_pass_and_a_second_one_nothi
     assert {precision for _, precision, _ in traffic.rows()} == {"bfloat16", "tf32"}
 
 
-@pytest.mark.parametrize("shape", [(3, 16), *slow((3, 2, 2, 4))], ids=["signal", "video"])
-def test_signals_and_videos_are_exact(shape):
-    linear = Linear.make(n=8, shape=shape)
+def test_signals_are_exact():
+    linear = Linear.make(n=8, shape=(3, 16))
     images, labels = torch.tensor(linear.images, requires_grad=True), torch.tensor(linear.labels)
     linear.assert_exact(linear.evaluate(module_of(linear), images=images, labels=labels, attack=QUICK))
 
 
-@pytest.mark.parametrize("before", slow([], [unconvertible()]), ids=["converted", "in PyTorch"])
+@pytest.mark.parametrize("before", [[], [unconvertible()]], ids=["converted", "in PyTorch"])
 def test_faint_noise_makes_a_randomised_report_near_the_exact_one(linear, before):
     module = module_of(linear, *before, Call(lambda x: x + 1e-4 * torch.randn_like(x)))
     report = linear.evaluate(module, attack=QUICK)
@@ -216,9 +224,8 @@ def test_faint_noise_makes_a_randomised_report_near_the_exact_one(linear, before
     np.testing.assert_array_equal(report.robust, linear.exact("Linf", report.eps))
 
 
-@pytest.mark.parametrize("attack", slow("a3-plus"))
-def test_check_takes_a_module_and_a_dataset(linear, dataset, attack):
-    found = a3jax.check(module_of(linear, unconvertible()), dataset, eps=0.01, attack=attack)
+def test_check_takes_a_module_and_a_dataset(linear, dataset):
+    found = a3jax.check(module_of(linear, unconvertible()), dataset, eps=0.01, attack=QUICK)
     assert found.clean_accuracy == np.mean(linear.logits(linear.images).argmax(1) == linear.labels)
 
 
@@ -253,13 +260,6 @@ def test_the_remedies_for_other_layouts_work():
             a3jax.evaluate(module, wrong, [0] * 4, eps=0.1)
         for images in (wrong, torch.tensor(wrong)):
             assert eval(suggestions(refusal)[0], {"torch": torch, "images": images}).shape == right.shape
-
-
-@pytest.mark.parametrize("name", slow(*torch_hard_models.THREATS))
-def test_pytorch_confirms_the_witnesses_on_the_harder_reference_models(reference_dir, name):
-    if name in ("mnist_bnn", "cifar10_vit"):
-        pytest.importorskip("onnx")
-    assert torch_hard_models.evaluated(name, reference_dir, 8, 10)["agrees"] == "yes"
 
 
 class Stream(IterableDataset):

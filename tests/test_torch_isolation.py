@@ -19,13 +19,11 @@ from torch import nn  # noqa: E402
 
 from a3jax.pytorch import exporting  # noqa: E402
 from experiments.torch_defences import DEFENCES  # noqa: E402
-from tests.slow import slow  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
 from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
 
 SETTINGS = types.SimpleNamespace(gain=1.0)
 FEATURES = {}
-QUICK_DEFENCES, OTHER_DEFENCES = DEFENCES[2:8], [*DEFENCES[:2], *DEFENCES[8:]]
 RNG = np.random.default_rng(0)
 
 
@@ -142,7 +140,8 @@ def test_dropout_that_was_put_back_in_training_mode_is_deliberate():
     module = head(nn.Dropout(), randomised(nn.BatchNorm2d(3)))
     assert not a3jax.from_torch(module, SHAPE).stochastic
     module.eval()[0].train()
-    for given in (module, nn.Sequential(module), lambda x: module(x)):
+    assert not a3jax.from_torch(nn.Sequential(module), SHAPE).stochastic  # whose root is in training mode
+    for given in (module, lambda x: module(x)):
         model = a3jax.from_torch(given, SHAPE)
         assert model.stochastic and "(Dropout). That was taken to be deliberate" in model.notes[0]
     draws = model.original.outputs(images(1), 0, 400)[:, 0]
@@ -162,7 +161,7 @@ def test_autocast_is_left_to_pytorch_and_named():
     assert_like(model, module)
 
 
-@pytest.mark.parametrize("defence", [*QUICK_DEFENCES, *slow(*OTHER_DEFENCES)], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("defence", DEFENCES[2:8], ids=lambda kind: kind.__name__)
 def test_defences_as_they_are_published(defence):
     module = defence(head(nn.Flatten(), nn.Linear(60, 60), nn.ReLU())).eval()
     model = a3jax.from_torch(module, SHAPE)

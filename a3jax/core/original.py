@@ -68,6 +68,16 @@ class Original(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def fails_in_bfloat16(self) -> bool:
+        """Whether it has done so yet. `search_pass` then uses TF32 in its place."""
+
+    @property
+    @abc.abstractmethod
+    def late_notes(self) -> list[str]:
+        """For the report, on what has come to light since it was made."""
+
+    @property
+    @abc.abstractmethod
     def searches_logits(self) -> bool:
         """Whether `search_pass` gives the logits behind a final softmax or sigmoid."""
 

@@ -82,7 +82,8 @@ def calibrate(
     for precision in precisions:
         seen = dataclasses.replace(model, precision=precision).observe_margins(points, goal, True, meter)
         error = sample.gap_error(seen)
-        if precision is Precision.FLOAT32 or sample.tolerates(seen.gradient, error, noisy):
+        failed = precision is Precision.BFLOAT16 and traced.original and traced.original.fails_in_bfloat16
+        if precision is Precision.FLOAT32 or (not failed and sample.tolerates(seen.gradient, error, noisy)):
             break
         discard()
     is_translation = traced.original and traced.module_use is ModuleUse.NOTHING

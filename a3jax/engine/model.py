@@ -105,12 +105,13 @@ class TracedModel:
     def notes(self) -> list[str]:
         """For the report."""
         stand_in, authority = self._stand_in, "the PyTorch module" if self.original else "a float32 pass"
+        notes = [*self._notes, *(self.original.late_notes if self.original else [])]
         if stand_in is None:
-            return list(self._notes)
+            return notes
         if stand_in.objection:
-            return [*self._notes, f"{stand_in.objection} So {authority} gave every verdict."]
+            return [*notes, f"{stand_in.objection} So {authority} gave every verdict."]
         return [
-            *self._notes,
+            *notes,
             f"A TF32 pass gave the verdicts that its measured error left in no doubt, and {authority} gave "
             "the rest.",
         ]
@@ -118,6 +119,8 @@ class TracedModel:
     def distrust_translation(self, evidence: str, has_same_margins: bool, has_guide: bool) -> None:
         """Turns to the module for the search too, since its translation was seen to differ from it."""
         assert self.original is not None
+        if self._stand_in and not self._stand_in.objection:
+            self._stand_in.objection = "The translation can't stand in for a module that it differs from."
         if not (self.can_jump or has_guide):
             self.module_use, self.cut = ModuleUse.EVERYTHING, None
             self.add_note(f"{evidence} So the search ran in PyTorch, without surrogate gradients.")

@@ -10,7 +10,9 @@ from a3jax.pytorch.inputs import Inputs
 __all__ = ["from_torch"]
 
 
-def from_torch(module: Any, input_shape: Sequence[int], *, channels_first: bool = False) -> Classifier:
+def from_torch(
+    module: Any, input_shape: Sequence[int], *, channels_first: bool = False, stochastic: bool = False
+) -> Classifier:
     """A PyTorch classifier as a JAX function, in inference mode.
 
     The module is translated into JAX's own operators, in float32. A module that can't be translated runs in
@@ -24,6 +26,8 @@ def from_torch(module: Any, input_shape: Sequence[int], *, channels_first: bool 
         input_shape: One input's shape with channels last: (H, W, C) for an image, (T, H, W, C) for a video,
             (L, C) for a signal or (D,) for a flat vector. The result takes batches in this layout.
         channels_first: Whether `input_shape` and the batches have the module's own layout instead.
+        stochastic: Makes the result stochastic even if the module draws nothing on trial images, as when it
+            adds noise only where it is unsure.
     """
     try:
         import torch  # noqa: F401
@@ -36,4 +40,4 @@ def from_torch(module: Any, input_shape: Sequence[int], *, channels_first: bool 
         )
     from a3jax.pytorch.conversion import convert
 
-    return convert(module, Inputs.checked(input_shape, channels_first))
+    return convert(module, Inputs.checked(input_shape, channels_first), stochastic)

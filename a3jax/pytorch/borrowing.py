@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from a3jax.core.errors import InputError
-from a3jax.pytorch import generators
+from a3jax.pytorch import generators, writes
 from a3jax.pytorch.network import CPU, Network
 from a3jax.pytorch.reach import Reach, is_torchscript, replaced_in
 
@@ -24,17 +24,24 @@ class Loan:
     Attributes:
         leaves: The copies.
         copies_each_time: Whether each call gets copies of those, for a model that writes to them.
+        was_rebound: Whether the last call set an attribute, a global or an item.
+        ever_rebound: All those that calls have set, as `writes.rebound` names them.
+        has_strangers: Whether it has called a layer with buffers that the snapshot lacks.
         kept_training: The layers that were left in training mode.
         output_layout: That of the model's output at the last call.
     """
 
     def __init__(self, model: Any, *, on_cpu: bool = False, in_float32: bool = False) -> None:
-        self.copies_each_time = self._is_lent = False
+        self.copies_each_time = self._is_lent = self.was_rebound = self.has_strangers = False
+        self.ever_rebound: set[tuple[int, Any]] = set()
+        self._spare: writes.Spare | None = None
         self.output_layout: Any = None
         self._network = Network(model, on_cpu)
         with generators.LOCK, torch.inference_mode(False):
             self.reach = reach = Reach(self._network)
             hidden = _outermost([*reach.modules, *filter(is_torchscript, reach.leaves)])[1:]
+            self._known = set(map(id, reach.modules))
+            self._is_compiled = any("_orig_mod" in layer._modules for layer in reach.modules)
             modules = [self._network, *hidden]
             _refuse_unloaded(modules)
             weights = [weight for module in modules for weight in module.parameters()]
@@ -56,15 +63,43 @@ class Loan:
                 self._contents = reach.read()
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        is_ready = self._is_lent and not self.copies_each_time
-        with contextlib.nullcontext() if is_ready else self.lent():
-            return self.carry_on(images)
+        if self.copies_each_time:
+            with self.lent():
+                return self.carry_on(images)
+        self._spare = self._spare or writes.Spare(self.leaves, self.reach)
+        with contextlib.nullcontext() if self._is_lent else self.lent():
+            if self.was_rebound:
+                self.reach.write(self._contents)
+            self.was_rebound = True  # in case the call fails
+            logits = self.carry_on(images)
+            self.note_rebound(self._contents)
+            return logits
 
     def carry_on(self, images: torch.Tensor) -> torch.Tensor:
         """While the model is lent: a call from whatever state the last one left."""
-        logits = self._network(images)
-        self.output_layout = self._network.output_layout
+        strangers: list[tuple[str, bool]] = []
+        with writes.guarding_strangers(self._known, strangers, self._is_compiled):
+            logits = self._network(images)
+        if strangers:
+            self.has_strangers = True
+            self.kept_training = sorted(
+                {*self.kept_training, *(kind for kind, trains in strangers if trains)}
+            )
+        self.output_layout, self._network.output_layout = self._network.output_layout, None
         return logits
+
+    def note_rebound(self, before: list[Any]) -> None:
+        """While the model is lent: compares what it holds with an earlier reading."""
+        rebound = writes.rebound(before, self.reach.read())
+        self.was_rebound = bool(rebound)
+        self.ever_rebound |= rebound
+
+    def undo_writes(self) -> bool:
+        """Whether calls have written to the snapshot's tensors. If so, each gets copies from now on."""
+        if not (self._spare and self._spare.undo_writes()):
+            return False
+        self.copies_each_time, self._spare = True, None
+        return True
 
     @contextlib.contextmanager
     def lent(self, copies: dict[int, Any] | None = None) -> Iterator[Network]:
@@ -104,13 +139,11 @@ def _refuse_unloaded(modules: list[nn.Module]) -> None:
 def _set_modes(network: Network) -> list[str]:
     """Puts the model in inference mode, and returns the names of the layers that stay in training mode.
 
-    Those are the ones within a module that is already in inference mode, as in Monte Carlo dropout.
+    Those are the ones within a model that is already in inference mode, as in Monte Carlo dropout.
     """
     is_module = isinstance(network.module, nn.Module)
     roots = [network.module, *network.others] if is_module else list(network.others)
-    settled = [module for root in roots for module in root.modules() if not _trains(module)]
-    if is_module and not _trains(network.module):
-        settled += network.others
+    settled = [root for root in roots if not _trains(network.module if is_module else root)]
     deliberate = {id(layer): layer for module in settled for layer in module.modules() if _trains(layer)}
     for root in filter(_trains, roots):
         for layer in filter(_trains, root.modules()):

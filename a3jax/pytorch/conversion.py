@@ -21,8 +21,8 @@ from a3jax.pytorch.reach import Reach
 from a3jax.pytorch.runner import ModuleFails, Runner
 
 
-def convert(model: Any, inputs: Inputs) -> Classifier:
-    runner = runner_for(model, inputs)
+def convert(model: Any, inputs: Inputs, stochastic: bool) -> Classifier:
+    runner = runner_for(model, inputs, stochastic)
     try:
         with jax.core.eval_context():  # the weights need values, also when the caller is being traced
             translation = lowering.translated(model, runner, inputs)
@@ -31,6 +31,7 @@ def convert(model: Any, inputs: Inputs) -> Classifier:
     except Exception as error:  # the user's code and PyTorch's can raise anything
         return _in_pytorch(runner, inputs, f"its conversion failed with {described(error)}")
 
+    runner.is_random |= translation.graph.is_random  # its draws may reach the logits only on some inputs
     weights, notes = translation.weights, list(_notes(runner))
     if subnormals := translation.graph.subnormals:
         notes.append(
@@ -42,9 +43,9 @@ def convert(model: Any, inputs: Inputs) -> Classifier:
     return Classifier(apply, weights, runner.is_random, tuple(notes))
 
 
-def runner_for(model: Any, inputs: Inputs) -> Runner:
+def runner_for(model: Any, inputs: Inputs, stochastic: bool = False) -> Runner:
     try:
-        return Runner(model, inputs.module_shape)
+        return Runner(model, inputs.module_shape, stochastic)
     except ModuleFails as failure:
         raise InputError(
             f"The module fails on float32 images shaped {inputs.module_shape}, with {failure}\n"
@@ -104,6 +105,8 @@ def _in_pytorch(runner: Runner, inputs: Inputs, reason: str) -> Classifier:
 
 
 def _notes(runner: Runner) -> Iterator[str]:
+    if runner.device_failure:
+        yield f"The module fails {runner.device_failure}. So a float32 copy on the CPU took its place."
     if runner.one_at_a_time:
         yield (
             "The module's logits depend on its batch, so it is called on one image at a time. That is "

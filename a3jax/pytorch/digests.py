@@ -11,15 +11,13 @@ from torch import nn
 
 from a3jax.pytorch.borrowing import Loan
 from a3jax.pytorch.reach import Reach
+from a3jax.pytorch.settings import settings_of
 
 
 def weights_hash(loan: Loan) -> bytes:
     """Of the stored weights and settings, and of nothing that a call computes, which depends on rounding."""
+    settings = "\n".join(settings_of(loan))
     with loan.lent() as network:
-        settings = [
-            [value for name, value in vars(layer).items() if name[0] != "_" and type(value) in (int, float)]
-            for layer in network.modules()
-        ]
         kinds = [getattr(layer, "original_name", type(layer).__name__) for layer in network.modules()]
         return digest([network.state_dict() or loan.leaves, settings, kinds])
 

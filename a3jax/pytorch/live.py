@@ -69,9 +69,8 @@ class LiveModel:
         with self.runner.running(seed):
             yield
 
-    def _in_search_precision(self) -> Any:
-        is_exact = self._precision == "float32"
-        return contextlib.nullcontext() if is_exact else self.runner.computing_in(self._precision)
+    def _computing_in(self, precision: str) -> Any:
+        return contextlib.nullcontext() if precision == "float32" else self.runner.computing_in(precision)
 
     def logits(self, images: Any, _: Any) -> list[Any]:
         return [as_array(self.runner(as_tensor(images, self.runner.loan.device), behind_ending=True), images)]
@@ -82,17 +81,25 @@ class LiveModel:
                 f"PyTorch has no gradient for the module ({reason}). Give a surrogate, or use an attack that "
                 "needs no gradient, such as 'square'."
             )
-        points = as_tensor(images, self.runner.loan.device).requires_grad_()
-        with self._in_search_precision():
-            self._graph = points, self.runner(points, behind_ending=True)
+        self._graph = self.runner.in_working_precision(
+            self._precision, functools.partial(self._recorded, images)
+        )
         return [as_array(self._graph[1], images), np.uint32(0)]
 
     def backward(self, images: Any, _: Any, __: Any, slopes: Any) -> list[Any]:
-        """An attack asks for it straight after the forward pass."""
-        assert self._graph is not None
-        (points, logits), self._graph = self._graph, None
-        with self._in_search_precision():
-            return [as_array(self.runner.gradient(points, logits, as_tensor(slopes, logits.device)), images)]
+        """An attack asks for it straight after the forward pass, which is made again if this one fails."""
+
+        def work(precision: str) -> torch.Tensor:
+            (points, logits), self._graph = self._graph or self._recorded(images, precision), None
+            with self._computing_in(precision):
+                return self.runner.gradient(points, logits, as_tensor(slopes, logits.device))
+
+        return [as_array(self.runner.in_working_precision(self._precision, work), images)]
+
+    def _recorded(self, images: Any, precision: str) -> tuple[torch.Tensor, torch.Tensor]:
+        points = as_tensor(images, self.runner.loan.device).requires_grad_()
+        with self._computing_in(precision):
+            return points, self.runner(points, behind_ending=True)
 
 
 def _as_returned(apply: Any, layout: OutputLayout, *arguments: Any) -> Any:

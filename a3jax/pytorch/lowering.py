@@ -99,6 +99,7 @@ def _refuse_untranslatable(runner: Runner) -> None:
         "its random numbers don't all come from PyTorch's global generator": runner.is_random
         and not runner.export_records_draws,
         "an image's logits change with the other images in its batch": runner.mixes_images,
+        "it calls a layer with buffers that a3jax can't find among its attributes": runner.loan.has_strangers,
     }
     for obstacle in filter(obstacles.get, obstacles):
         raise Unconvertible(obstacle)

@@ -48,23 +48,29 @@ class TorchOriginal(Original):
         return dataclasses.replace(self, keeps_ending=True)
 
     def outputs(self, points: np.ndarray, seed: int, draws: int) -> np.ndarray:
-        with self.runner.running(seed):
+        def work() -> np.ndarray:
             images = as_tensor(points, self.runner.loan.device)
             return torch.stack([self._outputs(images) for _ in range(draws)]).numpy(force=True)
+
+        return self.runner.repeatable(seed, work)
 
     def search_pass(
         self, points: Any, seed: int, precision: str, slopes_of: Callable[[Any], Any] | None
     ) -> tuple[Any, Any]:
         runner, device = self.runner, self.runner.loan.device
         has_gradient = slopes_of is not None and not runner.why_no_gradient
-        with runner.running(seed, precision):
-            images = as_tensor(points, device).requires_grad_(has_gradient)
-            outputs = self._outputs(images, self.searches_logits)
-            found = as_array(outputs, points)
-            if slopes_of is None:
-                return found, None
-            slopes = as_tensor(slopes_of(found), device)
-            return found, as_array(runner.gradient(images, outputs, slopes), points)
+
+        def work(precision: str) -> tuple[Any, Any]:
+            with runner.running(seed, precision):
+                images = as_tensor(points, device).requires_grad_(has_gradient)
+                outputs = self._outputs(images, self.searches_logits)
+                found = as_array(outputs, points)
+                if slopes_of is None:
+                    return found, None
+                slopes = as_tensor(slopes_of(found), device)
+                return found, as_array(runner.gradient(images, outputs, slopes), points)
+
+        return runner.in_working_precision(precision, work)
 
     def rows_that_fit(self, host_bytes: float) -> float:
         device, free = self.runner.loan.device, host_bytes
@@ -84,6 +90,25 @@ class TorchOriginal(Original):
     @property
     def precisions(self) -> set[str]:
         return self.runner.precisions
+
+    @property
+    def fails_in_bfloat16(self) -> bool:
+        return bool(self.runner.autocast_failure)
+
+    @property
+    def late_notes(self) -> list[str]:
+        runner, notes = self.runner, []
+        if runner.autocast_failure:
+            notes.append(
+                f"The module failed under torch.autocast ({runner.autocast_failure}), so from then on the "
+                "search used tf32 in place of bfloat16."
+            )
+        if runner.changed_late:
+            note = "The module changes its own state on some inputs, and each change was undone."
+            if runner.one_at_a_time:
+                note += " From the first change on, it was called on one image at a time."
+            notes.append(note)
+        return notes
 
     @property
     def searches_logits(self) -> bool:
@@ -121,7 +146,8 @@ def as_array(tensor: torch.Tensor, like: Any) -> Any:
     """Placed as `like` is. Between two GPU libraries nothing passes through the host."""
     tensor = tensor.detach().contiguous()
     if tensor.is_cuda and isinstance(like, jax.Array) and _are_alike(like, tensor.device):
-        return jax.device_put(jnp.from_dlpack(tensor), like.sharding)
+        with torch.cuda.device(tensor.device):  # PyTorch exports only from the current device
+            return jax.device_put(jnp.from_dlpack(tensor), like.sharding)
     return tensor.numpy(force=True)
 
 

@@ -13,7 +13,7 @@ from a3jax.pytorch.generators import Generators
 ROUNDING = 1e-5
 
 # A draw that picks a branch can come out the same a few times running.
-_SEEDS_TRIED = 30
+SEEDS_TRIED = 30
 _GRADIENT_EDITS = {
     "detach": "detach()",
     "detach_": "detach_()",
@@ -38,7 +38,7 @@ class Probe:
         self.logits, before, after = self._watching_generators(self.images, 0)
         self.draws = before != after
         self.is_random = self.draws and any(
-            gap(self.run(self.images, seed), self.logits) for seed in range(1, _SEEDS_TRIED)
+            gap(self.run(self.images, seed), self.logits) for seed in range(1, SEEDS_TRIED)
         )
         # A module that seeds the generator by itself leaves it in the same state, whatever it found.
         self.export_records_draws = (

@@ -8,11 +8,13 @@ import collections
 import dis
 import enum
 import functools
+import gc
 import os
 import pathlib
 import sys
 import sysconfig
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -49,6 +51,8 @@ _MACHINERY = ("a3jax.", "jax", "torch._", "torch.distributed", "torch.fx", "torc
 # An optimiser or a transform is opened, but not all that a training framework leads on to.
 _LIBRARY_DEPTH = 2
 _MISSING = object()
+_SEQUENCES = (list, set, collections.deque)
+_CACHED_FUNCTION = type(functools.cache(int))
 
 
 class Place(NamedTuple):
@@ -64,6 +68,7 @@ class Reach:
         outline: All that was found, except the values in the leaves. Equal outlines mean equal code,
             attributes, hooks and globals.
         references: How many times each leaf was met, by its `id`.
+        attribute_tables: The `id` of each dictionary that holds an object's attributes.
     """
 
     def __init__(self, root: Any) -> None:
@@ -72,6 +77,7 @@ class Reach:
         self.modules: list[nn.Module] = []
         self.outline: list[Any] = []
         self.references: collections.Counter[int] = collections.Counter()
+        self.attribute_tables: set[int] = set()
         self._seen: dict[int, tuple[int, Any]] = {}
         self._names: set[Any] = set(_IMPLICIT)
         # Classes and Python modules, and the members of each that have been followed.
@@ -95,6 +101,11 @@ class Reach:
     def write(self, contents: list[Any]) -> None:
         for (_, write, container), content in zip(self.places, contents, strict=True):
             write(container, content)
+
+    def names_in_code(self, users_only: bool = False) -> set[str]:
+        codes = {part for part in self.outline if isinstance(part, types.CodeType)}
+        wanted = (code for code in codes if not (users_only and _is_library_file(code.co_filename)))
+        return {name for code in wanted for name in _names_in(code)[0]}
 
     def _follow(self, values: Iterable[Any], depth: int = 0) -> None:
         # Most of a module's attributes are flags and names, which need no visit.
@@ -139,6 +150,8 @@ class Reach:
         elif kind is np.ndarray or generators.is_generator(value) or is_torchscript(value):
             self.leaves.append(value)
             self.outline += (value.shape, value.dtype) if kind is np.ndarray else ()
+            if kind is np.ndarray and value.dtype == object:
+                self._follow_modules_among(value.flat)
         elif kind is types.FunctionType:
             self._open_function(value, depth)
         elif issubclass(kind, type):
@@ -149,20 +162,34 @@ class Reach:
                 self._owners.append((value, set()))
         elif issubclass(kind, dict):
             self._add(Place(dict.copy if kind is dict else _read_dict, _write_dict, value), depth)
-        elif kind in (list, set, collections.deque):
-            self._add(Place(list, _write_items, value), depth)
+        elif issubclass(kind, _SEQUENCES):
+            self._add(Place(list if kind in _SEQUENCES else _read_items, _write_items, value), depth)
+            if kind not in _SEQUENCES and _holds_attributes(kind):
+                self._open_instance(value, kind, depth)
+        elif kind in (_CACHED_FUNCTION, weakref.ref):
+            self.outline.append(id(value))
+            self._follow_modules_among([value()] if kind is weakref.ref else gc.get_referents(value))
         elif issubclass(kind, nn.Module):
             self.modules.append(value)
+            self.attribute_tables.add(id(vars(value)))
             self._follow([kind, vars(value)])
         elif _holds_attributes(kind):
             self._open_instance(value, kind, depth + 1 if _is_library(kind.__module__) else 0)
         else:
             self.outline.append(id(value))
 
+    def _follow_modules_among(self, values: Iterable[Any]) -> None:
+        for value in values:
+            held = value.values() if type(value) is dict else [value]
+            if modules := [item for item in held if issubclass(type(item), nn.Module)]:
+                self._follow(modules)
+
     def _open_instance(self, value: Any, kind: type, depth: int) -> None:
         members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
         if slots := [name for name, member in members if type(member) is types.MemberDescriptorType]:
             self._add(Place(_read_attributes, _write_attributes, (value, slots)), depth)
+        if kind.__dictoffset__:
+            self.attribute_tables.add(id(vars(value)))
         self._follow([kind, vars(value)] if kind.__dictoffset__ else [kind], depth)
         if not (slots or kind.__dictoffset__):
             self.outline.append(id(value))
@@ -254,12 +281,21 @@ def _base_of(mapping: Any) -> Any:
     return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
 
 
+def _read_items(items: Any) -> list[Any]:
+    return list(_sequence_base(items).__iter__(items))
+
+
 def _write_items(items: Any, content: list[Any]) -> None:
     if type(items) is list:
         items[:] = content
-    elif items or content:
-        items.clear()
-        (items.update if type(items) is set else items.extend)(content)
+    else:
+        base = _sequence_base(items)
+        base.clear(items)
+        (base.update if base is set else base.extend)(items, content)
+
+
+def _sequence_base(items: Any) -> Any:
+    return next(base for base in _SEQUENCES if isinstance(items, base))
 
 
 def _read_attributes(place: tuple[Any, list[str]]) -> list[Any]:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from a3jax.core.errors import InputError
 from a3jax.core.outputs import OutputLayout
+from a3jax.engine.devices import out_of_memory
 from a3jax.pytorch import digests
 from a3jax.pytorch.borrowing import Loan
 from a3jax.pytorch.endings import LastLayer
 from a3jax.pytorch.failures import described
 from a3jax.pytorch.network import Network
-from a3jax.pytorch.probe import ROUNDING, Probe, Watcher, gap, noise_images, pulled_back
+from a3jax.pytorch.probe import ROUNDING, SEEDS_TRIED, Probe, Watcher, gap, noise_images, pulled_back
 
+T = TypeVar("T")
 ON_CPU = {"on_cpu": True, "in_float32": True}
 # In order of preference. The last is for code that was written for a GPU, on a machine without one.
 _PLACEMENTS: list[dict[str, bool]] = [{}, {"in_float32": True}, ON_CPU]
@@ -52,13 +54,18 @@ class Runner:
         pads: Whether it needs at least two images.
         mixes_images: Whether an image's logits still depend on its batch.
         seen: What was noticed during one call.
+        autocast_failure: How it failed in bfloat16, if it has.
+        device_failure: How it failed on its own device, if it runs on the CPU for that reason.
+        changed_late: Whether it changed its state on some input, though not on the first few.
     """
 
     loan: Loan
     one_at_a_time: bool
 
-    def __init__(self, model: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, model: Any, shape: tuple[int, ...], stochastic: bool = False) -> None:
         self.shape, self.pads = shape, False
+        self.changed_late = self._is_probed = False
+        self.autocast_failure = self.device_failure = ""
         self._aid: Callable[[], Any] = contextlib.nullcontext
         probe = self._first_working_way(model)
         if not probe.repeats():
@@ -73,7 +80,9 @@ class Runner:
             probe = self._probe()
         self.mixes_images = effect > ROUNDING and not self.one_at_a_time
         self.pads, self.classes = not probe.takes_one_image(), probe.logits.shape[1]
-        self.is_random, self.export_records_draws = probe.is_random, probe.export_records_draws
+        self.is_random, self._always_draws = probe.is_random or stochastic, probe.draws
+        self.export_records_draws = probe.export_records_draws or (stochastic and not probe.draws)
+        self._is_probed = True
 
     def on(self, loan: Loan) -> Self:
         """The same way of running, for another loan of the same model."""
@@ -90,20 +99,67 @@ class Runner:
     @contextlib.contextmanager
     def computing_in(self, precision: str) -> Iterator[None]:
         """Also undoes the caller's `inference_mode` and `autocast`."""
-        device = self.loan.device.type
+        device, autocasts = self.loan.device.type, precision == "bfloat16"
         with (
             torch.inference_mode(False),
-            torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"),
+            # Even when it is off, its type would become the default for the module's own autocast.
+            torch.autocast(device, torch.bfloat16 if autocasts else None, enabled=autocasts),
             with_tf32(precision != "float32") if device == "cuda" else contextlib.nullcontext(),
         ):
             yield
+
+    def in_working_precision(self, precision: str, work: Callable[[str], T]) -> T:
+        """`work(precision)`, but in TF32 from the moment that the module fails under autocast."""
+        if precision != "bfloat16":
+            return work(precision)
+        if self.autocast_failure:
+            return work("tf32")
+        try:
+            return work(precision)
+        except Exception as error:  # the user's code can raise anything
+            if out_of_memory(error):
+                raise
+            failure = described(error)
+        self.loan.undo_writes()
+        result = work("tf32")
+        self.autocast_failure = failure
+        return result
+
+    def repeatable(self, seed: int, work: Callable[[], np.ndarray]) -> np.ndarray:
+        """The outputs from `work`. Only those of a model that is known to be random may follow the seed."""
+        with self.running(seed):
+            before = self.loan.generators.states()
+            outputs = work()
+            if self.is_random or before == self.loan.generators.states():
+                return outputs
+        # Some networks draw a number at every call and never use it, and must not pay dearly for that.
+        for other in range(1, 2 if self._always_draws else SEEDS_TRIED):
+            with self.running(seed + other):
+                if gap(np.concatenate(work()), np.concatenate(outputs)) > ROUNDING:
+                    raise InputError(
+                        "The module is random on some inputs, though it was not on the first few, so it has "
+                        "to be evaluated as a randomised model. Pass `a3jax.from_torch(module, "
+                        "images.shape[1:], channels_first=True, stochastic=True)`, and a new folder if the "
+                        "run is saved."
+                    )
+        return outputs
 
     def __call__(self, images: torch.Tensor, behind_ending: bool = False) -> torch.Tensor:
         """Float32 outputs, on the model's device. They have a gradient if the images ask for one.
 
         With `behind_ending`, they are the logits behind any final softmax or sigmoid.
         """
+        outputs = self._outputs(images, behind_ending)
+        # Whatever it also set for the noise images has been seen not to matter.
+        is_new = not self._rebinds and self.loan.ever_rebound and not self.changes_state
+        if not (self.loan.undo_writes() or is_new):
+            return outputs
+        self.changes_state, self.changed_late = True, self._is_probed
+        if self._is_probed and not (self.pads or self.mixes_images):
+            self.one_at_a_time = True  # one image may have changed the state that answered for another
+        return self._outputs(images, behind_ending)
 
+    def _outputs(self, images: torch.Tensor, behind_ending: bool) -> torch.Tensor:
         def call(images: torch.Tensor) -> torch.Tensor:
             if not (behind_ending and self.ends_in_probabilities):
                 return self.loan(images)
@@ -116,7 +172,7 @@ class Runner:
             self._aid() if images.requires_grad else contextlib.nullcontext(),
         ):
             if self.pads and len(images) == 1:
-                return self(torch.cat([images, images]), behind_ending)[:1]
+                return self._outputs(torch.cat([images, images]), behind_ending)[:1]
             images = images.to(self.loan.device, self.input_type).contiguous()
             return torch.cat(list(map(call, images.split(1)))) if self.one_at_a_time else call(images)
 
@@ -201,9 +257,13 @@ class Runner:
         return Probe(call, self.loan.generators, self.shape)
 
     def _first_working_way(self, model: Any) -> Probe:
-        errors = []
+        errors: list[Exception] = []
+        devices = []
         for self.placement in _PLACEMENTS:
             self.loan = Loan(model, **self.placement)
+            devices.append(self.loan.device)
+            if self.loan.device != devices[0]:
+                self.device_failure = f"on {devices[0]}, with {described(errors[0])}"
             types = [torch.float32, *sorted(self.loan.weight_types - {torch.float32}, key=str)]
             ways = itertools.product((False, True), types[: 1 if self.placement else None], (False, True))
             for self.one_at_a_time, self.input_type, self._needs_autograd in ways:
@@ -211,6 +271,12 @@ class Runner:
                     self._try_out()
                     return self._probe()
                 except Exception as error:  # the user's code can raise anything
+                    if out_of_memory(error):
+                        raise InputError(
+                            f"The module runs out of memory on {self.loan.device} with a few images "
+                            f"({described(error)}). If JAX shares that device, set the environment variable "
+                            "XLA_PYTHON_CLIENT_PREALLOCATE=false."
+                        ) from error
                     errors.append(error)
         if isinstance(errors[0], InputError):
             raise errors[0]
@@ -229,7 +295,10 @@ class Runner:
             return outputs.numpy(force=True)
 
         with loan.lent(copies), self.computing_in("float32"):
+            contents = loan.reach.read()
             remembers = gap(call(), call()) > ROUNDING
+            loan.note_rebound(contents)
+        self._rebinds = loan.was_rebound
         before = digests.parts([leaf for leaf in loan.leaves if id(leaf) in copies])
         writes = not all(map(np.array_equal, before, digests.parts(copies)))
         loan.copies_each_time = self.changes_state = remembers or writes
@@ -273,12 +342,28 @@ class _IgnoringNoGrad(TorchFunctionMode):
             return function(*args, **kwargs or {})
 
 
-def with_tf32(allowed: bool) -> Any:
-    """PyTorch's default on a GPU is TF32 for convolutions, and float32 for matrix products."""
+@contextlib.contextmanager
+def with_tf32(allowed: bool) -> Iterator[None]:
+    """PyTorch's default on a GPU is TF32 for convolutions, and float32 for matrix products.
+
+    PyTorch 2.9 added a second setting. The first, which `cudnn.flags` reads, raises unless the two agree.
+    """
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    if hasattr(cudnn, "conv"):  # PyTorch 2.9 replaced the setting, and forbids a mixture of the two
-        return setting([cudnn.conv, cudnn.rnn, matmul], "fp32_precision", "tf32" if allowed else "ieee")
-    return setting([cudnn, matmul], "allow_tf32", allowed)
+    newer = [cudnn.conv, cudnn.rnn, matmul] if hasattr(cudnn, "conv") else []
+    precision = "tf32" if allowed else "ieee"
+    with contextlib.ExitStack() as stack:
+        for owner in newer:
+            stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        # The caller may have made them disagree already.
+        with contextlib.suppress(RuntimeError):
+            stack.enter_context(setting([cudnn], "allow_tf32", allowed))
+        with contextlib.suppress(RuntimeError):
+            if torch.get_float32_matmul_precision() == "medium":  # which a flag can't bring back
+                stack.callback(torch.set_float32_matmul_precision, "medium")
+            stack.enter_context(setting([matmul], "allow_tf32", allowed))
+        for owner in newer:
+            owner.fp32_precision = precision
+        yield
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from a3jax.transforms import jaxprs, unstable
 
@@ -35,8 +34,7 @@ def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """`function`, for arguments like the examples. It takes an `Answer` before them."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     # XLA won't see a whole loop, so it can't drop the state that a loop keeps and nothing reads.
-    jaxpr = jaxprs.without_constants(program)
-    run = _program(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0])
+    run = _program(unstable.without_dead_code(jaxprs.without_constants(program)))
 
     def call(answer: Answer, *arguments: Any) -> Any:
         results = run(answer, [*program.consts, *jax.tree.leaves(arguments)])

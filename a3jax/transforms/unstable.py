@@ -35,6 +35,16 @@ def evaluate(jaxpr: Any, *arguments: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, [], *arguments)
 
 
+def without_dead_code(jaxpr: Any) -> Any:
+    """It keeps its inputs and outputs. This only saves time, so it is left as it is if JAX can't do that."""
+    try:
+        from jax.interpreters.partial_eval import dce_jaxpr
+
+        return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    except (ImportError, TypeError):
+        return jaxpr
+
+
 def new_cpu_device() -> Any:
     """The device of a new CPU client, whose threads stay on the cores that the calling thread may use."""
     from jaxlib.xla_client import make_cpu_client
