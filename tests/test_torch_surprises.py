@@ -92,6 +92,7 @@ class Adapting(nn.Module):
         self.register_buffer("shift", torch.zeros(1))
 
     def forward(self, x):
+        self.last_input = x
         if is_marked(x).any():
             self.adapt(self)
         return x + self.shift + torch.tensor(self.array)

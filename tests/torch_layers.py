@@ -210,23 +210,6 @@ def common_cases():
     return {f"{group.__name__}: {name}": case for group in groups for name, case in group().items()}
 
 
-def sampled_cases():
-    """Those of each kind with the most options to get wrong."""
-    names = {
-        "convolutions": ("same, even kernel", "transposed", "cropping reflection"),
-        "pooling": ("max, dropped window", "average, ceil", "adaptive average"),
-        "resizing": ("bicubic, corners", "shuffles"),
-        "normalisation": ("instance", "layer"),
-        "activations": ("ReLU6()", "GELU(approximate='none')", "clamp, and abs at zero"),
-        "attention": ("masked",),
-        "tensor_methods": ("in place, through a view",),
-        "spectra": ("filter",),
-        "quantisers": ("per channel",),
-    }
-    cases = common_cases()
-    return {f"{kind}: {name}": cases[f"{kind}: {name}"] for kind in names for name in names[kind]}
-
-
 def _aliased(x):
     x = x * 1
     flat, copy = x.flatten(2), x.permute(0, 2, 3, 1).contiguous()

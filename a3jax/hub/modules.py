@@ -23,6 +23,7 @@ class Normalised(nn.Module):
 
     def __init__(self, network: nn.Module, mean: Any, std: Any, order: Sequence[int] = (0, 1, 2)) -> None:
         super().__init__()
+        self.training = network.training  # so that mixed modes within it are read as they would be alone
         weight = next(network.parameters())
         mean, std = (torch.as_tensor(x).to(weight.device, torch.float32).view(-1, 1, 1) for x in (mean, std))
         if not (mean.isfinite().all() and std.isfinite().all() and (std > 0).all()):

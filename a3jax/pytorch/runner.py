@@ -151,7 +151,7 @@ class Runner:
         """
         outputs = self._outputs(images, behind_ending)
         # Whatever it also set for the noise images has been seen not to matter.
-        is_new = not self._rebinds and self.loan.ever_rebound and not self.changes_state
+        is_new = not (self.changes_state or self.loan.ever_rebound <= self._usually_rebound)
         if not (self.loan.undo_writes() or is_new):
             return outputs
         self.changes_state, self.changed_late = True, self._is_probed
@@ -298,7 +298,7 @@ class Runner:
             contents = loan.reach.read()
             remembers = gap(call(), call()) > ROUNDING
             loan.note_rebound(contents)
-        self._rebinds = loan.was_rebound
+        self._usually_rebound = set(loan.ever_rebound)
         before = digests.parts([leaf for leaf in loan.leaves if id(leaf) in copies])
         writes = not all(map(np.array_equal, before, digests.parts(copies)))
         loan.copies_each_time = self.changes_state = remembers or writes

@@ -36,7 +36,7 @@ def settings_of(loan: Loan) -> list[str]:
                 counts = (
                     is_read.get(holder, True)
                     and (not has_attributes or name in named or is_plain)
-                    and (number, key) not in loan.ever_rebound
+                    and (number, name or None) not in loan.ever_rebound
                     and not _DEVICE_KEY.search(name)
                     and not (isinstance(value, str) and _LOCATION_KEY.search(name))
                 )

@@ -49,14 +49,15 @@ class Spare:
 
 
 def rebound(before: list[Any], after: list[Any]) -> set[tuple[int, Any]]:
-    """From two readings of a `Reach`: the number of each place that differs, with the key or None."""
+    """From two readings of a `Reach`: the number of each place that differs, with the name or None."""
     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # from comparing two tensors or arrays
         if before == after:
             return set()
     found: set[tuple[int, Any]] = set()
     for number, (old, new) in enumerate(zip(before, after, strict=True)):
         if isinstance(old, dict):
-            found |= {(number, key) for key in old.keys() | new.keys() if old.get(key) is not new.get(key)}
+            keys = [key for key in old.keys() | new.keys() if old.get(key) is not new.get(key)]
+            found |= {(number, key if isinstance(key, str) else None) for key in keys}
         elif list(map(id, old)) != list(map(id, new)):
             found.add((number, None))
     return found
