@@ -61,6 +61,7 @@ class Runner:
 
     loan: Loan
     one_at_a_time: bool
+    changes_state: bool
 
     def __init__(self, model: Any, shape: tuple[int, ...], stochastic: bool = False) -> None:
         self.shape, self.pads = shape, False
