@@ -3,7 +3,6 @@
 Each side uses a GPU if it has one. Keep the machine otherwise idle.
 """
 
-import dataclasses
 import importlib.util
 import math
 import os
@@ -93,17 +92,6 @@ def _answers(setting: Setting, folder: Path, *choices: dict[str, Any]) -> Iterat
         }
 
 
-def overhead(setting: Setting, folder: Path) -> Row:
-    """The share of a compiled run of the default attack that its bare passes don't account for."""
-    with Worker() as us:
-        us(ours.run, setting, folder, budget=1)
-        shares = []
-        for _ in range(FLAGS.repeats):
-            result = us(ours.run, setting, folder)
-            shares.append(1 - us(ours.bare_seconds, setting, folder, result, FLAGS.seconds) / result.seconds)
-    return {"Outside the passes": _spread(shares, ".1%"), "Padding": f"{result.padding / result.forward:.1%}"}
-
-
 def compilation(setting: Setting, folder: Path) -> Row:
     """What the default attack compiles, and what that costs beside compiling one bare gradient."""
     runs = []
@@ -117,21 +105,6 @@ def compilation(setting: Setting, folder: Path) -> Row:
         "First run, s": _spread(first, ".1f"),
         "Beyond a second run, s": _spread(extra, ".1f"),
         "In bare gradients": _ratios(extra, bare),
-    }
-
-
-def scale(setting: Setting, folder: Path) -> Row:
-    """The default attack on a memory-mapped set, and on ten times as many images."""
-    runs = []
-    for n in (setting.n, 10 * setting.n):
-        with Worker() as us:
-            runs.append(us(ours.memory_mapped, dataclasses.replace(setting, n=n), folder))
-    (small, small_bytes), (large, large_bytes) = runs
-    return {
-        "Seconds": f"{small.seconds:.0f} and {large.seconds:.0f}",
-        "Time ×": f"{large.seconds / small.seconds:.1f}",
-        "Gradients ×": f"{large.backward / small.backward:.1f}",
-        "MB on the device": f"{small_bytes / 1e6:.0f} and {large_bytes / 1e6:.0f}",
     }
 
 
@@ -167,8 +140,6 @@ MEASURES: dict[str, tuple[Callable[[Setting, Path], Any], list[str]]] = {
     "autoattack": (lambda *given: _answers(*given, {"attack": "autoattack"}, _PLUS), [_RESNET3B2]),
     "default": (lambda *given: _answers(*given, _PLUS, _PLUS | {"budget": "quick"}), [_RESNET20]),
     "compilation": (compilation, [_RESNET20, _RESNET3B2]),
-    "overhead": (overhead, [_RESNET20]),
-    "scale": (scale, ["mnist_madry_tiny:Linf:0.3:10000"]),
     "hosts": (hosts, ["cifar10_resnet3b2_bn:Linf:4/255:10000"]),
 }
 

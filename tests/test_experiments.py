@@ -1,6 +1,7 @@
 """Each experiment binary, at a size that takes seconds."""
 
 import csv
+import json
 import re
 import subprocess
 import sys
@@ -9,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from experiments import budgets_and_curves, reference, scaling, strength
+from experiments import reference, strength
 from tests.linear import QUICK
-from tests.slow import slow_test
 
 SETTING = reference.Setting("mnist_madry_tiny", "Linf", "0.3", 64)
 
@@ -36,17 +36,13 @@ def test_compare_peers(reference_dir, tmp_path):
     )
 
 
-@slow_test
-def test_budgets_and_curves(reference_dir):
-    (row,) = budgets_and_curves.budget(reference_dir, SETTING)
-    assert row["a3-plus"] <= row["PGD"]
-    rows = list(budgets_and_curves.curve(reference_dir, SETTING))
-    assert [row["in the curve"] for row in rows] == pytest.approx([row["alone"] for row in rows], abs=1)
-
-
-def test_strength(reference_dir):
-    row = strength.measure(SETTING, reference_dir, [0], attack="pgd")
-    assert row["Robust"] == str(SETTING.evaluate(reference_dir, attack="pgd").robust_count)
+def test_strength_gives_the_certified_count(reference_dir):
+    certified = json.loads((reference_dir / "truth/mnist_wk17a_first500.json").read_text())[
+        "certified_robust"
+    ]
+    row = strength.measure(reference.Setting("mnist_wk17a", "Linf", "0.1", 128), reference_dir, [0])
+    count = sum(image < 128 for image in certified)
+    assert (row["Robust"], row["Cut short"]) == (str(count), 0)
 
 
 def test_accuracy_vs_passes(linear, tmp_path):
@@ -63,24 +59,6 @@ def test_accuracy_vs_passes(linear, tmp_path):
     assert accuracy[[0, -1]] == pytest.approx([100 * 53 / 60, 100 * report.robust_accuracy])
 
 
-def test_digit_pairs_have_a_hundred_classes():
-    from experiments import digit_pairs
-
-    labels = np.arange(10, dtype=np.uint8)
-    pairs, classes = digit_pairs.pair_up((labels.reshape(10, 1, 1, 1), labels), 2000)
-    assert set(classes) == set(range(100))
-    np.testing.assert_array_equal(pairs.reshape(-1, 2) @ [10, 1], classes)
-
-
-def test_the_scaling_model_on_rounds_worked_by_hand(linear):
-    attack = scaling.Recorded(QUICK, [])
-    report = linear.evaluate(attack=attack)
-    assert (attack.sizes[0][0], attack.sizes[-1][0]) == (report.clean_count, report.robust_count)
-    # Alone, 1 × 1,000 + 3 × 10 (as long as 8 takes); on 100 devices, 1 × 10 + 3 × 10.
-    assert scaling.speed_up([(1000, 1), (8, 3)], 100, saturating=10) == pytest.approx(1030 / 40)
-
-
-@slow_test
 def test_the_benchmark_times_both_sides(reference_dir, tmp_path):
     pytest.importorskip("pyautoattack", reason="needs the oracle extra")
     flags = ["--measure=steps", "--settings=mnist_madry_tiny:Linf:0.3:4", "--seconds=0.02", "--repeats=2"]

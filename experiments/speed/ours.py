@@ -2,15 +2,12 @@
 
 import contextlib
 import functools
-import math
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,34 +87,6 @@ def compilation(setting: Setting, folder: Path) -> dict[str, float]:
     first, second = (run(setting, folder).seconds for _ in range(2))
     with_model = sum(name in ("jit(search)", "jit(verdict)") for name in names)
     return {"all": len(names), "model": with_model, "extra": first - second, "bare": bare, "first": first}
-
-
-def bare_seconds(setting: Setting, folder: Path, result: Result, seconds: float) -> float:
-    """How long that run's passes take at the rate of a long search, in which every batch is full."""
-    rate, _ = steps(setting, folder, "smoothed", 2)
-    rate, _ = steps(setting, folder, "smoothed", math.ceil(seconds * rate / setting.n))
-    # A forward pass alone takes about half a gradient.
-    return (result.forward + result.backward) / 2 / rate
-
-
-def memory_mapped(setting: Setting, folder: Path) -> tuple[Result, int]:
-    """A run on the test set repeated to n images, and the most bytes seen on the device."""
-    images, labels = Setting(setting.model, setting.norm, setting.eps, min(setting.n, 10_000)).data(folder)
-    rows, most, ended = np.arange(setting.n) % len(images), [0], threading.Event()
-
-    def watch() -> None:
-        while not ended.wait(0.1):
-            most[0] = max(most[0], sum(array.nbytes for array in jax.live_arrays()))
-
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
-        np.save(path := Path(scratch, "images.npy"), images[rows])
-        watching = pool.submit(watch)
-        try:
-            result = run(setting, folder, (np.load(path, mmap_mode="r"), labels[rows]))
-        finally:
-            ended.set()
-        watching.result()
-    return result, most[0]
 
 
 def on_single_cores(
