@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import os
 import tempfile
@@ -6,7 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from a3jax.engine import platform
+from a3jax.engine import devices, platform
 from tests.linear import Linear
 
 # The tests expect a CPU's rounding and one device, and the workers could not share a GPU's memory.
@@ -38,6 +39,19 @@ def reference_dir():
 @pytest.fixture(scope="session")
 def linear():
     return Linear.make()
+
+
+@pytest.fixture(scope="module")
+def wide_batches():
+    """One thread, and batches of 32 alone. For a tiny model that halves both the launches and the programs.
+
+    An attack's plan and draws don't depend on either. It lasts to the end of a file, so name it in
+    `pytestmark`. The tests of the engine keep a CPU's own sizes.
+    """
+    wide = dataclasses.replace(platform.CPU, batch_range=(32, 32))
+    with platform.acting_as(wide), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "cores", lambda: 1)
+        yield
 
 
 @pytest.fixture

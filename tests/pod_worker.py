@@ -19,7 +19,7 @@ from a3jax.engine.search_model import SearchModel
 from tests.linear import QUICK, Linear
 
 # Neither 2 nor 4 divides these.
-LINEAR_IMAGES, REFERENCE = 203, "mnist_madry_tiny:Linf:0.1:1001"
+LINEAR_IMAGES, REFERENCE = 203, "mnist_madry_tiny:Linf:0.1:251"
 SEARCH = [attacks.pgd(steps=20, restarts=2).with_osd(attacks.Osd((1, 0.3), floor=1)), QUICK]
 
 

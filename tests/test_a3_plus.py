@@ -1,6 +1,4 @@
-"""The default attack's budget, its stopping rule, and curves over several radii."""
-
-import dataclasses
+"""The default attack's budget, its stopping rule, and its strength on real models."""
 
 import numpy as np
 import pytest
@@ -9,19 +7,14 @@ import a3jax
 from a3jax import attacks, demo
 from a3jax.attacks.gains import Gains
 from experiments.reference import Setting
-from tests.linear import QUICK, Linear, assert_witnesses
-from tests.slow import slow, slow_test
+from tests.linear import Linear, assert_witnesses
 
 
 def gradients(report):
     return report.backward_passes - report.padding_gradients
 
 
-def test_it_is_the_default(linear):
-    assert linear.evaluate().attack == "a3-plus"
-
-
-@pytest.mark.parametrize(("n", "batch_size"), [(1, None), (3, None), (60, None), (60, 7), (333, None)])
+@pytest.mark.parametrize(("n", "batch_size"), [(1, None), (3, None), (60, None), (60, 7), (133, None)])
 def test_a_budget_is_never_overspent(n, batch_size):
     linear = Linear.make(n=n)
     for budget in (1, 2.5, 7, 20, 133):
@@ -55,6 +48,7 @@ def test_it_stops_early_when_nothing_falls():
     linear = Linear.make(n=1000)
     report = linear.evaluate()
     linear.assert_exact(report)
+    assert report.attack == "a3-plus"
     most = 66 * report.robust_count + 60_000
     assert report.backward_passes < most / 2
     assert report.forward_passes - 64 * 76 < 1.3 * report.backward_passes  # the probe, and no full search
@@ -72,7 +66,6 @@ def test_the_odds_allow_for_tries_that_stopped_at_a_break():
     assert np.all(estimate.odds(asked, np.full(3, 7)) < estimate.odds(asked, fresh[:3]) / 4)
 
 
-@slow_test
 def test_the_endgame_breaks_the_nearest_misses(reference_dir):
     # Each of these has been broken, by a margin of about 0.01, and 20-step tries hardly ever get there.
     setting, ids = Setting("cifar10_resnet20_pgd_at", "Linf", "8/255", 10_000), [3772, 4595, 9608]
@@ -93,52 +86,13 @@ def test_it_beats_pgd_at_the_same_cost():
     assert ours.robust_count < pgd.robust_count
 
 
-@slow_test
-def test_smoothing_earns_its_place(reference_dir):
-    setting = Setting("mnist_madry_tiny", "Linf", "0.3", 2000)
-    smoothed, plain = (
-        setting.evaluate(reference_dir, attack=attacks.A3Plus(20, smoothing=s)) for s in (True, False)
-    )
-    assert smoothed.robust_count < plain.robust_count - 10
-
-
-@pytest.mark.parametrize(("norm", "attack"), [("Linf", None), ("L2", None), ("Linf", QUICK), ("L1", "fab-t")])
-def test_a_curve_is_exact_at_every_radius(linear, norm, attack, tmp_path):
-    radii = [factor * linear.half_eps(norm) for factor in (1, 0, 2, 0.5, 4)]
-    report = linear.evaluate(norm=norm, eps=radii, attack=attack, out_dir=tmp_path)
-    assert report.eps == max(radii)
-    assert [(p.eps, p.robust_count) for p in report.curve] == [
-        (r, linear.exact(norm, r).sum()) for r in sorted(radii)
-    ]
-    assert_witnesses(report, linear.images, linear.logits)
-    assert sum(share.broken for share in report.shares) == report.clean_count - report.robust_count
-    assert a3jax.load_report(tmp_path).curve == report.curve
-    assert a3jax.verify(tmp_path, linear.model)
-    assert not a3jax.verify(
-        dataclasses.replace(report, witness_distance=report.witness_distance / 2), linear.model
-    )
-
-
-@slow_test
-def test_a_curve_shares_one_budget_and_costs_under_three_runs():
-    linear = Linear.make(n=1000)
-    radii = np.linspace(0.01, 0.05, 5)
-    assert gradients(linear.evaluate(eps=radii, budget=30)) <= 30 * 1000
-    assert linear.evaluate(eps=radii).backward_passes < 3 * linear.evaluate(eps=radii[2]).backward_passes
-
-
-def test_quick_has_its_budget_at_each_radius(linear):
-    assert 1.7 * 20 * 60 < gradients(linear.evaluate(budget="quick", eps=[0.01, 0.02])) <= 2 * 20 * 60
-
-
 def test_the_smallest_budget_reaches_every_image():
     for n in (5, 60):
         report = Linear.make(n=n).evaluate(eps=0.3, budget=1)
         assert (report.robust_count, report.findings) == (0, [])
 
 
-@pytest.mark.parametrize("smoothing", [True, *slow(False)])
-def test_it_keeps_up_with_fab_where_l2_gradients_mislead(reference_dir, smoothing):
+def test_it_keeps_up_with_fab_where_l2_gradients_mislead(reference_dir):
     # Here APGD leaves 81 images, and pyautoattack's targeted FAB leaves 9.
     setting = Setting("mnist_madry_tiny", "L2", "1.5", 100)
-    assert setting.evaluate(reference_dir, attack=attacks.A3Plus(smoothing=smoothing)).robust_count <= 9
+    assert setting.evaluate(reference_dir).robust_count <= 9

@@ -11,6 +11,8 @@ import a3jax
 from a3jax import attacks
 from tests.linear import QUICK, Linear, apply, assert_witnesses, codes
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 
 def unnamed_softmax(logits):
     return jnp.exp(jax.nn.log_softmax(logits)) @ np.eye(10, dtype="f")

@@ -13,6 +13,8 @@ from a3jax.transforms import choices, routes, surrogates, tracing, unstable
 from a3jax.transforms.routes import Turn
 from tests.linear import codes
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 RNG, KEY = np.random.default_rng(0), np.zeros(2, np.uint32)
 SCORES = np.float32([[0.1, 0.9, 0.4, 0.6, 0.2], [0.8, 0.3, 0.7, 0.1, 0.45], [0.3, 0.2, 0.1, 0.95, 0.5]])
 

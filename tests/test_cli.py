@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 
 import numpy as np
@@ -183,5 +184,5 @@ def test_a_terminal_gets_a_bar(linear, monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr("a3jax.evaluation.running.progress._BAR_INTERVAL", 0)
     linear.evaluate(attack="pgd", progress=True)
-    last = [line for line in sys.stderr.getvalue().split("\r") if line.strip()][-1]
-    assert all(part in last for part in ("%|", "pgd 4/4", "robust", "left"))
+    lines = sys.stderr.getvalue().split("\r")
+    assert any(re.search(r"%\|.*pgd 4/4.*robust.*left", line) for line in lines)

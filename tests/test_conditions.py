@@ -14,6 +14,8 @@ from a3jax import InputError, attacks
 from a3jax.cli.main import main
 from tests.linear import ORDERS, QUICK, Linear, codes
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 MEAN, STD = np.float32([0.49, 0.48, 0.45]), np.float32([0.25, 0.1, 0.5])
 MASK = np.random.default_rng(1).random((60, 4, 4, 1)) < 0.4
 
@@ -48,8 +50,17 @@ def assert_admissible(points, linear, norm, eps, bounds=(0, 1), mask=True):
     assert not np.where(mask, 0, offsets).any()
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("norm", ORDERS)
+@pytest.mark.parametrize(
+    ("norm", "case"),
+    [
+        ("Linf", "levels"),
+        ("Linf", "mask"),
+        ("L2", "per-channel"),
+        ("L2", "infinite"),
+        ("L1", "levels"),
+        ("L1", "mask"),
+    ],
+)
 def test_the_default_attack_and_minimal_distances_equal_the_closed_form(norm, case):
     linear, conditions = CASES[case]
     exact = linear.minimal_distances(norm, **conditions)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import a3jax
-from a3jax import demo
+from a3jax import attacks, demo
 from a3jax.core.classifier import as_classifier
 from a3jax.engine import batches, search_model, threads
 from a3jax.engine.batches import BatchSizes
@@ -25,7 +25,17 @@ from tests.test_resume import on_call
 
 
 @pytest.mark.parametrize(
-    ("attack", "expected"), [("a3-plus", "bfloat16"), ("a3", "bfloat16"), ("autoattack", "tf32")]
+    ("attack", "expected"),
+    [
+        ("a3-plus", "bfloat16"),
+        ("a3", "bfloat16"),
+        # test_accelerator_command.py runs these at their full lengths.
+        (
+            [attacks.apgd_ce(5), attacks.apgd_targeted(20), attacks.fab_targeted(5), attacks.square(20)],
+            "tf32",
+        ),
+    ],
+    ids=["a3-plus", "a3", "autoattack"],
 )
 def test_the_main_attacks_are_exact_as_on_an_accelerator_and_lower_for_one(
     accelerator, monkeypatch, attack, expected
@@ -42,14 +52,17 @@ def test_the_main_attacks_are_exact_as_on_an_accelerator_and_lower_for_one(
         )
 
 
-def test_a_real_defence_has_float32s_count_in_bfloat16(accelerator):
+def test_the_demo_model_is_defended_and_has_float32s_count_in_bfloat16(accelerator):
+    eps = 1.003 * demo.EPS  # at EPS one digit falls by 0.001, and the seed decides it in either precision
     rough, exact = (
         a3jax.evaluate(
-            demo.load_model(), *demo.load_digits(), eps=0.1, budget=20, precision=p, progress=False
+            demo.load_model(), *demo.load_digits(), eps=eps, budget=20, precision=p, progress=False
         )
         for p in ("auto", "float32")
     )
     assert (rough.precision, exact.precision, exact.notes) == ("bfloat16", "float32", [])
+    assert (exact.n, exact.findings) == (500, [])
+    assert 0.85 < exact.robust_accuracy < exact.clean_accuracy
     np.testing.assert_array_equal(rough.robust, exact.robust)
     assert all(run.backward_passes - run.padding_gradients <= 20 * 500 for run in (rough, exact))
 
@@ -113,7 +126,7 @@ def test_another_precision_is_refused(linear):
 
 def test_a_float32_run_is_never_answered_by_a_rougher_one(linear, accelerator, tmp_path):
     linear.evaluate(attack=QUICK, out_dir=tmp_path)
-    with pytest.raises(a3jax.InputError, match=r"precision \(bfloat16 there, float32 now\)"):
+    with pytest.raises(a3jax.InputError, match=r"precision \(auto there, float32 now\)"):
         linear.evaluate(attack=QUICK, out_dir=tmp_path, precision="float32")
 
 
@@ -134,10 +147,14 @@ def test_the_batch_size_follows_from_the_compiled_programs_memory(accelerator, m
         assert model.within_free_memory().sizes == BatchSizes(expected, 64)
 
 
-def test_a_few_rows_of_an_array_are_fetched_alone():
-    array = np.arange(80, dtype="f").reshape(20, 2, 2)
+def test_a_few_rows_of_an_array_are_fetched_alone(monkeypatch):
+    array, copies = (
+        np.arange(80, dtype="f").reshape(20, 2, 2),
+        on_call(monkeypatch, batches, "_row", -1, None),
+    )
     for rows in map(np.int32, ([], [7, 3], range(20))):
         np.testing.assert_array_equal(batches.fetch(jax.device_put(array), rows, False), array[rows])
+    assert [row for _, row in copies] == [7, 3]
 
 
 def run_out_above(monkeypatch, fitting, error):

@@ -114,7 +114,9 @@ class TestExamples:
 def test_every_page_with_examples_is_run():
     for page in MANUAL[1:]:
         if page.name in RUN_ELSEWHERE:
-            assert page.name in read(ROOT / "tests" / RUN_ELSEWHERE[page.name])
+            source = read(ROOT / "tests" / RUN_ELSEWHERE[page.name])
+            assert blocks(page, "python"), page.name
+            assert re.search(rf'"(docs/)?{page.name}"', source) and "exec(" in source, page.name
         elif blocks(page, "python"):
             assert hasattr(TestExamples, f"test_{page.stem}"), page.name
 

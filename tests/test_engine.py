@@ -20,7 +20,6 @@ from a3jax.engine.journal import Journal
 from a3jax.engine.search import Search
 from a3jax.evaluation.running import progress
 from tests.linear import QUICK, Linear, assert_witnesses
-from tests.slow import slow
 from tests.test_resume import Crash, assert_same_run, on_call, throw
 
 
@@ -165,18 +164,21 @@ jax.monitoring.register_event_duration_secs_listener(
     lambda event, _, **about: "backend_compile" in event and compiled.append(about["fun_name"])
 )
 executable.Executable.__call__ = lambda self, *a, **k: (called.add(self), call(self, *a, **k))[1]
+images, labels = demo.load_digits()
 for numbers in (platform.CPU, platform.ACCELERATOR):
     with platform.acting_as(numbers):
-        a3jax.evaluate(demo.load_model(), *demo.load_digits(), eps=0.1, progress=False)
+        a3jax.evaluate(demo.load_model(), images[:128], labels[:128], eps=0.1, progress=False)
     copying = {"jit(zeros)", "jit(_with_rows)", "jit(_rows)", "jit(getitem)"}
     compiled[:] = [name for name in compiled if name not in copying]
     print(len(compiled), sum(name in ("jit(search)", "jit(verdict)") for name in compiled), len(called))
     compiled.clear(), called.clear()
 """
-    for line in run_python(script).splitlines():
+    # A CPU has the verdict, and two passes at two sizes. An accelerator has no large forward pass here,
+    # and adds TF32 forms of the verdict and of the gradient.
+    for line, most in zip(run_python(script).splitlines(), (5, 6), strict=True):
         in_all, with_the_model, called = map(int, line.split())
         assert in_all == called <= 25
-        assert 3 <= with_the_model <= 5
+        assert 3 <= with_the_model <= most
 
 
 def run_python(script):
@@ -276,7 +278,7 @@ def test_progress_appears_while_the_model_is_still_being_traced(linear, monkeypa
     assert "".join(shown).startswith("checking the model, ")
 
 
-@pytest.mark.parametrize("attack", ["a3-plus", *slow("a3", "apgd-t")])
+@pytest.mark.parametrize("attack", ["a3-plus", attacks.apgd_targeted(20)], ids=["adaptive", "fixed"])
 def test_the_time_left_is_an_estimate_and_not_the_worst_case(monkeypatch, attack):
     updates = on_call(monkeypatch, progress.Progress, "update", -1, None)
     report = Linear.make(n=1000).evaluate(attack=attack, progress=True)

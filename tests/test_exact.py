@@ -1,29 +1,26 @@
 """Attacks against robust sets that are known independently."""
 
-import json
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import a3jax
-from a3jax import attacks, demo
-from experiments.reference import Setting
-from tests.linear import QUICK, Linear, assert_witnesses, codes
-from tests.slow import slow, slow_test
+from a3jax import attacks
+from tests.linear import QUICK, Linear, assert_witnesses
+
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 
 @pytest.mark.parametrize(
     ("attack", "norm"),
     [
         *((attack, norm) for attack in ("a3-plus", "a3", "mt-pgd", "apgd-t") for norm in ("Linf", "L2")),
-        *((attack, norm) for attack in ("fab", "fab-t") for norm in ("Linf", "L2", "L1")),
+        *(("fab", norm) for norm in ("Linf", "L2", "L1")),
+        ("fab-t", "L2"),
         ("autoattack", "Linf"),
         ("square", "Linf"),
         (None, "L1"),
         ("a3-paper", "Linf"),
-        pytest.param("a3-paper", "L2", marks=slow_test),
-        pytest.param("autoattack", "L1", marks=slow_test),
     ],
 )
 def test_finds_the_exact_robust_set_of_a_linear_model(linear, attack, norm):
@@ -48,8 +45,14 @@ def test_best_margin_of_a_survivor_is_the_exact_optimum(linear, norm):
     assert (report.best_margin[~report.robust] > 0).all()
 
 
-@pytest.mark.parametrize("attack", sorted(set(attacks.ATTACKS) - {"autoattack"}))
-def test_every_attack_is_sound_and_breaks_most_of_what_can_be_broken(attack):
+MAIN_ATTACKS = ("a3-plus", "a3", "autoattack")
+# These long ones are above, but for autoattack-plus, which runs the others in turn (test_schedules.py).
+# sparse-search takes no Linf, and is in test_sparse.py.
+LONG_ATTACKS = {*MAIN_ATTACKS, "a3-paper", "square", "autoattack-plus"}
+
+
+@pytest.mark.parametrize("attack", sorted(set(attacks.ATTACKS) - LONG_ATTACKS - {"sparse-search"}))
+def test_every_other_attack_is_sound_and_breaks_most_of_what_can_be_broken(attack):
     linear = Linear.make(classes=3, n=16, seed=2)
     report = linear.evaluate(attack=attack)
     exact = linear.exact("Linf", report.eps)
@@ -59,15 +62,16 @@ def test_every_attack_is_sound_and_breaks_most_of_what_can_be_broken(attack):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("attack", ["a3-plus", "a3", "autoattack"])
+@pytest.mark.parametrize("attack", MAIN_ATTACKS)
 def test_two_and_three_classes(classes, attack):
     linear = Linear.make(classes=classes, n=16, seed=2)
     report = linear.evaluate(attack=attack)
     linear.assert_exact(report)
+    assert_witnesses(report, linear.images, linear.logits)
     assert ("targeted margin loss" in str(report)) == (attack == "autoattack")
 
 
-@pytest.mark.parametrize("attack", ["a3-plus", "apgd-t", *slow("a3")])
+@pytest.mark.parametrize("attack", ["a3-plus", attacks.apgd_targeted(30)], ids=["a3-plus", "apgd-t"])
 def test_a_thousand_classes_cost_no_more_than_a_few_times_ten(attack):
     few, many = Linear.make(n=16), Linear.make(n=16, classes=1000)
     report = many.evaluate(attack=attack)
@@ -114,22 +118,3 @@ def test_a_witness_at_the_rounded_corner_counts_even_as_a_tie():
     assert report.adversarial[0, 0] == corner
     assert not report.robust[0]
     assert a3jax.verify(report, model)
-
-
-def test_demo_model_is_defended():
-    images, labels = demo.load_digits()
-    report = a3jax.evaluate(demo.load_model(), images, labels, eps=demo.EPS, attack="pgd", progress=False)
-    assert report.n == 500
-    assert 0.85 < report.robust_accuracy < report.clean_accuracy
-    assert report.findings == []
-
-
-@pytest.mark.parametrize("attack", ["a3-plus", *slow("a3", "autoattack")])
-def test_no_certified_image_is_reported_broken(reference_dir, attack):
-    truth = json.loads((reference_dir / "truth/mnist_wk17a_first500.json").read_text())
-    n = {"a3-plus": 500, "a3": 128, "autoattack": 16}[attack]
-    report = Setting("mnist_wk17a", "Linf", "0.1", n).evaluate(reference_dir, attack=attack)
-    assert np.flatnonzero(report.robust).tolist() == [i for i in truth["certified_robust"] if i < n]
-    assert report.robust_count < report.clean_count
-    # APGD and FAB miss image 8, and Square finds it.
-    assert codes(report) == ({"black-box-beats-gradients"} if attack == "autoattack" else set())

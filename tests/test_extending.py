@@ -14,6 +14,8 @@ from a3jax import InputError, attacks, kernels
 from tests.linear import Linear
 from tests.test_conditions import MASK
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.S)
 

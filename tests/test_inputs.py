@@ -10,6 +10,8 @@ import a3jax
 from a3jax import demo
 from tests.linear import QUICK, Linear, apply, assert_witnesses, codes
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 
 def read_only_map(images, folder):
     np.save(folder / "images.npy", images)
@@ -118,7 +120,7 @@ def test_channels_first_is_fine_when_the_model_is_too():
     linear.assert_exact(linear.evaluate(attack=QUICK))
 
 
-@pytest.mark.parametrize("attack", [None, "a3", "autoattack"])
+@pytest.mark.parametrize("attack", [None, "a3", "autoattack", "autoattack-plus"])
 def test_degenerate_evaluations_give_valid_reports(linear, attack):
     untouched = linear.evaluate(eps=0, attack=attack)
     assert untouched.robust_accuracy == untouched.clean_accuracy == 0.9

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,20 @@ import optax
 import pytest
 
 import a3jax
-from a3jax import InputError, attacks, demo, kernels
+from a3jax import InputError, attacks, kernels
+from a3jax.attacks import a3
 from tests.linear import ORDERS, QUICK, Linear, apply
 from tests.test_conditions import CASES, MASK, assert_admissible, clear_eps
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 KEY = jax.random.key(0)
+
+
+def shortened_a3():
+    """Every stage of A3's schedule, with at most two restarts in each."""
+    stages = tuple(stage._replace(restarts=min(stage.restarts, 2)) for stage in a3.USUAL)
+    return mock.patch.object(a3, "USUAL", stages)
 
 
 def cross_entropy(logits, label):
@@ -52,6 +62,7 @@ def test_it_reaches_each_images_optimum_with_traced_conditions_and_eps_for_each_
     ],
     ids=["a3", "adi-osd", "cascade"],
 )
+@shortened_a3()
 def test_it_makes_the_tries_that_evaluate_makes(attack, norm, eps, compilations):
     """On a wavy model the margins depend on every draw, and on which images OSD keeps."""
     linear = Linear.make(n=300)
@@ -76,9 +87,11 @@ def test_it_makes_the_tries_that_evaluate_makes(attack, norm, eps, compilations)
     assert agreeing(result.margin) > 0.9 > 0.7 > agreeing(other.margin)
 
 
-def test_fgsm_and_pgd_k_equal_the_textbook_loop():
-    model, (images, labels) = demo.load_model(), demo.load_digits()
-    clean, labels = images[:8] / np.float32(255), labels[:8]
+def test_fgsm_and_pgd_k_equal_the_textbook_loop(linear):
+    def model(x):
+        return linear.logits(x + 0.05 * jnp.sin(40 * x)) / 10
+
+    clean, labels = linear.images, linear.labels
     gradient = jax.jit(jax.grad(lambda x: cross_entropy(model(x), labels).sum()))
     steps = [clean]
     for _ in range(10):
@@ -104,7 +117,7 @@ def test_an_accelerator_searches_in_bfloat16_unless_told_not_to_and_judges_in_fl
         for precision in ("auto", "float32"):
             traced = jax.make_jaxpr(functools.partial(attack, *arguments, eps=eps, precision=precision))()
             assert ("mantissa_bits=7" in str(traced)) == (precision == "auto")
-    result = a3jax.perturb(*arguments, eps=eps, attack=QUICK)
+    result = jax.jit(lambda: a3jax.perturb(*arguments, eps=eps, attack=QUICK))()
     np.testing.assert_array_equal(result.broken, ~linear.exact("Linf", eps))
     logits = np.array(linear.logits(result.points))
     true = logits[np.arange(60), linear.labels]
@@ -167,7 +180,7 @@ def test_targets_a_surrogate_and_smoothing_work_under_vmap(linear):
         attack = functools.partial(
             a3jax.perturb, rounded, linear.images, linear.labels, KEY, eps=0.5, **options
         )
-        result = jax.vmap(lambda targets, attack=attack: attack(targets=targets))(targets)
+        result = jax.jit(jax.vmap(lambda targets, attack=attack: attack(targets=targets)))(targets)
         assert result.broken.all()
         np.testing.assert_array_equal(jax.vmap(rounded)(result.points).argmax(-1), targets)
 
@@ -189,11 +202,11 @@ def test_it_averages_a_randomised_models_draws_and_sees_through_a_softmax(linear
             1000 * (apply(params, x) + (x - jax.lax.stop_gradient(x)).reshape(60, -1) @ noise)
         )
 
-    model, eps = a3jax.Classifier(noisy, linear.params, stochastic=True), linear.half_eps("Linf")
-    result = a3jax.perturb(model, linear.images, linear.labels, KEY, eps=eps, attack=attacks.fgsm("margin"))
-    plain = a3jax.perturb(
-        linear.model, linear.images, linear.labels, KEY, eps=eps, attack=attacks.fgsm("margin")
-    )
+    def fgsm(model):
+        options = {"eps": linear.half_eps("Linf"), "attack": attacks.fgsm("margin")}
+        return jax.jit(lambda key: a3jax.perturb(model, linear.images, linear.labels, key, **options))(KEY)
+
+    result, plain = fgsm(a3jax.Classifier(noisy, linear.params, stochastic=True)), fgsm(linear.model)
     assert (
         np.mean((result.points == plain.points)[linear.logits(linear.images).argmax(1) == linear.labels])
         > 0.88
@@ -247,10 +260,13 @@ def on_four_devices():
         np.testing.assert_allclose(points, expected, atol=1e-4)
         assert points.sharding.spec[0] == "rows"
 
-    expected, specs = attack(linear.params, linear.images, linear.labels)[1], (jax.P(), *[jax.P("rows")] * 2)
+    expected = a3jax.pgd(
+        linear.model, linear.images, linear.labels, KEY, eps=eps, norm="L2", random_start=False
+    )
+    specs = jax.P(), jax.P("rows"), jax.P("rows")
     check(attack, explicit)
     check(jax.jit(attack), automatic)
-    with jax.set_mesh(explicit):
+    with jax.set_mesh(explicit), shortened_a3():
         check(jax.jit(functools.partial(attack, attack="a3")), explicit)
         cascade = functools.partial(
             attack,

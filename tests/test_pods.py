@@ -90,7 +90,7 @@ def test_a_pod_gives_the_single_device_result(pod, alone):
 def test_a_pod_agrees_on_a_real_defence(pod, reference_dir):
     folder, hosts, devices, _ = pod
     report = a3jax.load_report(folder / "reference")
-    assert abs(report.robust_accuracy - pod_worker.reference().robust_accuracy) <= 0.001
+    assert report.robust_count == pod_worker.reference().robust_count
     assert report.robust_count < report.clean_count
     assert_fair_shares(report, hosts * devices)
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import io
 import itertools
-import os
 import re
 import shutil
 import subprocess
@@ -488,10 +487,10 @@ def test_mistakes_are_named_and_nothing_is_written(command, cause, tmp_path, mon
 
 
 def test_the_manuals_examples_run(linear, tmp_path, monkeypatch, capsys):
-    if not os.environ.get("A3JAX_SLOW_TESTS"):  # the demo's network takes long to compile
-        monkeypatch.setattr(demo, "load_model", lambda: linear.model)
-        monkeypatch.setattr(demo, "load_digits", lambda: (linear.images, linear.labels))
-        monkeypatch.setattr("a3jax.evaluate", functools.partial(evaluate, batch_size=BATCH_SIZE))
+    # The demo's network takes long to compile.
+    monkeypatch.setattr(demo, "load_model", lambda: linear.model)
+    monkeypatch.setattr(demo, "load_digits", lambda: (linear.images, linear.labels))
+    monkeypatch.setattr("a3jax.evaluate", functools.partial(evaluate, batch_size=BATCH_SIZE))
     manual = (Path(__file__).parents[1] / "docs/publishing.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     saved(cifar10_run(400, n=1000), tmp_path / "runs/baseline")

@@ -14,6 +14,8 @@ from a3jax.core.images import Images
 from a3jax.evaluation.inputs.admission import admit
 from tests.linear import QUICK, suggestions
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 
 def test_a_model_that_needs_a_second_argument(linear):
     def model(images, train):

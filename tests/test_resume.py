@@ -23,7 +23,6 @@ from a3jax.evaluation.reports import storage
 from a3jax.output import folders
 from tests.linear import QUICK, Linear, apply
 from tests.saved_runs import changed
-from tests.slow import slow
 
 
 class Crash(BaseException):
@@ -100,7 +99,12 @@ def crashed(linear, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"attack": QUICK}, {"budget": 60}, {"budget": 60, "eps": [0.01, 0.03]}, *slow({"attack": "a3"})],
+    [
+        {"attack": QUICK},
+        {"budget": 60},
+        {"budget": 60, "eps": [0.01, 0.03]},
+        {"attack": attacks.pgd(3, 4).with_adi(2).with_osd(attacks.Osd(floor=1))},
+    ],
 )
 def test_a_resumed_run_is_the_unbroken_one_and_repeats_only_the_lost_step(linear, tmp_path, options):
     with pytest.MonkeyPatch.context() as patch:
@@ -140,6 +144,15 @@ def test_a_long_round_resumes_from_its_middle(linear, tmp_path):
     assert len(later) < len(steps)
 
 
+@pytest.fixture
+def ctrl_c_is_heard():
+    """A shell's background jobs start with SIGINT ignored, and a3jax would leave it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c_is_heard")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_a_partial_report_and_the_run_resumes(linear, unbroken, tmp_path, number):
     handler = signal.getsignal(number)

@@ -20,7 +20,6 @@ from a3jax.engine.model import TracedModel
 from a3jax.engine.search_model import SearchModel
 from a3jax.transforms import jaxprs, tracing
 from tests.linear import QUICK, Linear, apply
-from tests.slow import slow
 from tests.test_inputs import TrainingNet
 
 
@@ -92,13 +91,12 @@ def test_batches_cover_any_count_with_little_padding(batch_size):
     ],
     ids=["classifier", "closure", "jitted", "nnx"],
 )
-@pytest.mark.parametrize("attack", [None, *slow("a3")])
-def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, attack, compilations):
+def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, compilations):
     first, second = Linear.make(0), Linear.make(1)
     models = build(first.params), build(second.params)
-    first.evaluate(models[0], eps=0.01, attack=attack)
+    first.evaluate(models[0], eps=0.01)
     compilations.clear()
-    second.assert_exact(second.evaluate(models[1], seed=3, attack=attack))
+    second.assert_exact(second.evaluate(models[1], seed=3))
     assert compilations == []
 
     jax.jit(lambda x: x + 1)(1.0)

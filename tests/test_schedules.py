@@ -15,6 +15,8 @@ from a3jax.engine.model import Verdict
 from a3jax.engine.rounds import cost_of
 from a3jax.kernels import Bias
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 
 def make_ledger(n=10_000, classes=10, threat=None, survivors=None):
     logits, labels = np.zeros((n, classes), np.float32), np.zeros(n, np.int32)

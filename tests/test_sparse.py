@@ -13,6 +13,8 @@ from a3jax.core import threat
 from a3jax.core.sparse import channel_axes
 from tests.linear import Linear
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 SHAPE, THREATS = (6, 5, 3), [("L0", 1), ("L0-entries", 2), ("patch", 2)]
 MASK = np.arange(5)[:, None] != 2
 BOUNDS = np.float32([0, -0.5, 0]), np.float32([1, 1, 1.5])
