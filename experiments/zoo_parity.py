@@ -29,6 +29,7 @@ from flax import nnx
 import a3jax
 from a3jax import models, zoo
 from a3jax.zoo.files import checkpoint_paths
+from a3jax.zoo.loading import ZooModel
 from experiments import zoo_weights
 
 sys.modules["autoattack"] = pyautoattack  # RobustBench imports its dependency under another name.
@@ -187,6 +188,7 @@ def _compare(entry: zoo.Entry, folder: str) -> tuple[float, float, bool]:
     model = a3jax.load_model(
         entry.name, dataset=entry.dataset, threat_model=entry.threat_model, model_dir=folder
     )
+    assert isinstance(model, ZooModel)
     norms = [layer for _, layer in nnx.iter_graph(model) if isinstance(layer, nnx.BatchNorm | nnx.LayerNorm)]
     for member in model.members:
         _compile_blocks(member.network)
