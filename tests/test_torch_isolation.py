@@ -140,8 +140,7 @@ def test_dropout_that_was_put_back_in_training_mode_is_deliberate():
     module = head(nn.Dropout(), randomised(nn.BatchNorm2d(3)))
     assert not a3jax.from_torch(module, SHAPE).stochastic
     module.eval()[0].train()
-    assert not a3jax.from_torch(nn.Sequential(module), SHAPE).stochastic  # whose root is in training mode
-    for given in (module, lambda x: module(x)):
+    for given in (module, nn.Sequential(module), lambda x: module(x)):
         model = a3jax.from_torch(given, SHAPE)
         assert model.stochastic and "(Dropout). That was taken to be deliberate" in model.notes[0]
     draws = model.original.outputs(images(1), 0, 400)[:, 0]

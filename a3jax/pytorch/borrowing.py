@@ -139,11 +139,14 @@ def _refuse_unloaded(modules: list[nn.Module]) -> None:
 def _set_modes(network: Network) -> list[str]:
     """Puts the model in inference mode, and returns the names of the layers that stay in training mode.
 
-    Those are the ones within a model that is already in inference mode, as in Monte Carlo dropout.
+    Those are the ones within a module that is already in inference mode, as in Monte Carlo dropout. That
+    holds inside a new wrapper too, which starts in training mode.
     """
     is_module = isinstance(network.module, nn.Module)
     roots = [network.module, *network.others] if is_module else list(network.others)
-    settled = [root for root in roots if not _trains(network.module if is_module else root)]
+    settled = [module for root in roots for module in root.modules() if not _trains(module)]
+    if is_module and not _trains(network.module):
+        settled += network.others
     deliberate = {id(layer): layer for module in settled for layer in module.modules() if _trains(layer)}
     for root in filter(_trains, roots):
         for layer in filter(_trains, root.modules()):

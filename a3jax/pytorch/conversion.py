@@ -116,8 +116,9 @@ def _notes(runner: Runner) -> Iterator[str]:
         yield "The module changes its own state, so every call starts from the state that it was given in."
     if runner.is_random and runner.loan.kept_training:
         yield (
-            f"The module is in eval() mode with some layers in training mode "
-            f"({', '.join(runner.loan.kept_training)}). That was taken to be deliberate."
+            f"Some layers are in training mode within a module that is in eval() mode "
+            f"({', '.join(runner.loan.kept_training)}). That was taken to be deliberate. If it is not, "
+            "call eval() on the whole model."
         )
     if runner.coarse_rounding:
         yield (
