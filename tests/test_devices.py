@@ -11,11 +11,13 @@ import pytest
 import a3jax
 from a3jax import attacks, demo
 from a3jax.core.classifier import as_classifier
+from a3jax.core.images import Images
 from a3jax.engine import batches, search_model, threads
 from a3jax.engine.batches import BatchSizes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable
 from a3jax.engine.model import TracedModel
+from a3jax.engine.resident import ResidentImages
 from a3jax.engine.search import Search
 from a3jax.engine.search_model import SearchModel
 from a3jax.transforms import precision, unstable
@@ -145,6 +147,13 @@ def test_the_batch_size_follows_from_the_compiled_programs_memory(accelerator, m
     for share, expected in ((1.01, 512), (0.6, 256), (0.01, 64)):
         monkeypatch.setattr(Devices, "free_bytes", lambda _, share=share: share * for_512)
         assert model.within_free_memory().sizes == BatchSizes(expected, 64)
+
+
+def test_resident_bytes_come_back_as_exactly_the_hosts_pixels(accelerator):
+    images = Images(np.arange(256, dtype=np.uint8).reshape(8, 4, 8))
+    resident = ResidentImages(images, Devices.local())
+    for ids in map(np.array, ([7, 0, 0, 2], [1, 2, 3, 4], [5, 6, 7, 0])):
+        np.testing.assert_array_equal(resident.batch(ids), images[ids])
 
 
 def test_a_few_rows_of_an_array_are_fetched_alone(monkeypatch):
