@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 CHANNELS, HEIGHT, WIDTH = 4, 6, 7
+IS_OLD = torch.__version__ < "2.8"
 _TIE_BREAKER = 0.01 * torch.arange(CHANNELS).view(-1, 1, 1)
 
 
@@ -114,7 +115,8 @@ def normalisation():
         "batch": nn.BatchNorm2d(4, eps=0.1),
         "batch 1d, plain": line(nn.BatchNorm1d(4, affine=False)),
         "instance": nn.InstanceNorm2d(4, affine=True),
-        "instance, running": nn.InstanceNorm2d(4, track_running_stats=True),
+        # PyTorch 2.7 writes these statistics even in eval() mode, which a report rightly notes.
+        "instance, running": nn.InstanceNorm2d(4, track_running_stats=not IS_OLD),
         "group": nn.GroupNorm(2, 4),
         "layer": nn.LayerNorm((6, 7), bias=False),
         "rms": nn.RMSNorm(7),
@@ -268,7 +270,10 @@ def further_cases():
         "kernel from the image": lambda x: torch.stack([F.conv2d(i, i[None, :, :2, :2]) for i in x]),
         "unpool 1d": lambda x: F.max_unpool1d(*F.max_pool1d(x.flatten(2), 2, return_indices=True), 2),
         "adaptive max, places": lambda x: sum(F.adaptive_max_pool2d(x, (4, 9), True)),
-        "hard kinks": lambda x: F.hardswish(1.5 * x) + F.hardsigmoid(1.5 * x) + F.relu6(3 * x),
+        # PyTorch 2.7 gives hardswish other slopes exactly at its kinks, so there the inputs miss them.
+        "hard kinks": lambda x: (
+            F.hardswish((1.6 if IS_OLD else 1.5) * x) + F.hardsigmoid(1.5 * x) + F.relu6(3 * x)
+        ),
         "in place": lambda x: sum(f(x * 1, inplace=True) for f in (F.silu, F.elu, F.mish, F.selu, F.rrelu)),
         "aliased": _aliased,
         "masks": tokens(_masked_attention, nn.MultiheadAttention(4, 2, kdim=3, vdim=2, batch_first=True)),
