@@ -12,11 +12,16 @@ def new_figure(width: float = 6, height: float = 4) -> Any:
 
 
 def with_legend(figure: Any, columns: int = 3) -> Any:
-    # Not through matplotlib's own collection of labels, which drops a name that starts with an underscore.
+    # The names are collected and set by hand, as matplotlib drops one that starts with an underscore.
     artists = (a for axes in figure.axes for a in (*axes.lines, *axes.collections, *axes.containers))
     named = {a.get_label(): a for a in artists if not a.get_label().startswith(_UNNAMED)}
     if named:
-        figure.legend(named.values(), named, loc="outside upper center", ncols=columns, frameon=False)
+        blanks = [" "] * len(named)
+        legend = figure.legend(
+            named.values(), blanks, loc="outside upper center", ncols=columns, frameon=False
+        )
+        for text, name in zip(legend.get_texts(), named, strict=True):
+            text.set_text(name)
     return figure
 
 

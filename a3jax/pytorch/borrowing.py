@@ -56,7 +56,8 @@ class Loan:
             self._contents = [replaced_in(content, copies) for content in reach.read()]
             self.generators = generators.Generators(filter(generators.is_generator, self.leaves), self.device)
             # That setting belongs to the caller's thread, and the model may be called from another.
-            self._places_new_tensors = torch.get_default_device() != CPU
+            # PyTorch 2.7's `get_default_device` fails once the default has been set back to None.
+            self._places_new_tensors = torch.empty(0).device != CPU
             with self.lent() as network:
                 network.others = nn.ModuleList(replaced_in(hidden, copies))
                 self.kept_training = _set_modes(network)
