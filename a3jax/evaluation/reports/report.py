@@ -78,8 +78,8 @@ class Report:
         padding_passes: The search's forward passes that went to padding or to finished images.
         padding_gradients: The same for backward passes, which a budget doesn't count. Reports from before
             a3jax 0.3.0 have None.
-        rejected_points: How many points the search took for witnesses that the unmodified model, in
-            float32, classified correctly. The search went on for those images.
+        rejected_points: How many points the search took for witnesses that the verdict found to be
+            classified correctly. The search went on for those images.
         passes_by_device: The forward passes of each device, host by host.
         seconds: The time taken, including compilation and the saved part of a resumed run.
         versions: The versions of a3jax and its main dependencies.
