@@ -3,7 +3,7 @@ site_description: How robust is your image classifier?
 use_directory_urls: false  # so that the pages also open from files
 
 theme:
-  name: material
+  name: zensical
   font: false  # the site loads nothing from other hosts
   features: [content.code.copy, navigation.footer, navigation.sections]
 
