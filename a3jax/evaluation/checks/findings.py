@@ -1,6 +1,5 @@
 """Findings: the reasons to distrust a figure, looked for before and during an evaluation."""
 
-import dataclasses
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
 from a3jax.core.images import Images
 from a3jax.core.solvers import TINY
@@ -17,6 +17,9 @@ from a3jax.engine.calibration import Trial
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.model import TracedModel, Verdict
 from a3jax.engine.verdict import are_probabilities
+from a3jax.evaluation.checks import fit
+from a3jax.evaluation.inputs.request import Request
+from a3jax.evaluation.reports.report import Finding
 from a3jax.kernels.observation import Health
 from a3jax.transforms import jaxprs
 
@@ -35,24 +38,35 @@ _OVERSTATED = "so gradient attacks may overstate its robustness"
 MASKING_CODES = frozenset({"no-gradients", "zero-gradients", "misleading-gradients"})
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """A reason to doubt a result.
-
-    Attributes:
-        code: A short name, such as "zero-gradients".
-        message: What was seen, and what to do about it.
-    """
-
-    code: str
-    message: str
-
-    def __str__(self) -> str:
-        return f"[{self.code}] {self.message}"
+def check_clean_pass(request: Request, clean: Verdict) -> Iterator[Finding]:
+    """All that can be seen before the first gradient. What would make the figure meaningless is refused."""
+    model, images, undefined = request.model, request.images, clean.predictions < 0
+    if model.whole_output:
+        if undefined.any():
+            raise fit.Misfit(
+                f"The goal is NaN on {undefined.sum():,} clean images, from index {undefined.argmax()}, "
+                "so they are neither right nor wrong. Look for NaN in the outputs or the labels, a division "
+                "by 0, or a square root or arccos that rounding has pushed out of its range."
+            )
+        yield from check_goal_values(clean)
+    elif undefined.all():
+        raise InputError("The model returns NaN for every clean image. Check its weights and normalisation.")
+    else:
+        yield from fit.check_labels(model, clean, request.goal, request.trust_labels)
+        yield from check_outputs(model, clean.outputs)
+        yield from check_predictions(clean, request.goal)
+        top_1 = clean.correct if request.conditions.rule.top == 1 else clean.predictions == request.labels
+        yield from check_published(float(top_1.mean()), len(images), request.published_accuracy)
+    yield from check_repeats(model, clean.outputs, images)
+    if not request.problem.minimises:
+        yield from check_threat(request.threats[-1], images, request.conditions.mask)
+    yield from check_structure(model, request.surrogate is not None)
 
 
 def notes_on_outputs(model: TracedModel, outputs: np.ndarray) -> Iterator[str]:
     """What is unusual about the clean outputs, but leaves the figure in no doubt."""
+    if model.whole_output:
+        return
     if are_probabilities(outputs):
         searched = "the logits behind them" if model.cut is not None else "their logarithms"
         yield f"The model returns probabilities, and the search used {searched}."

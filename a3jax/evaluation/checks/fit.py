@@ -18,8 +18,8 @@ from a3jax.core.goal import Goal
 from a3jax.core.images import Images
 from a3jax.engine.model import TracedModel, Verdict
 from a3jax.evaluation.checks import relabelling
-from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.inputs import admission, binary
+from a3jax.evaluation.reports.report import Finding
 from a3jax.transforms import jaxprs, sigmoids
 
 # For a refusal and for a finding: the least gain in accuracy, and the most chance that it is luck.
@@ -90,6 +90,8 @@ class _Comparison(NamedTuple):
 
 def check_images(model: TracedModel, images: Images, labels: np.ndarray) -> list[Finding]:
     """Tries the other layout and the other order of channels on a sample. The model's meter pays for it."""
+    if model.whole_output:
+        return []
     findings, shape = [], images.shape
     # A model that flattens its input takes NCHW without complaint, so its accuracy has to tell.
     looks_nchw = len(shape) == 4 and shape[1] == 3 and shape[3] not in (1, 3)

@@ -40,7 +40,7 @@ def with_two_classes(model: TracedModel, images: Images) -> TracedModel:
         return model
     is_probability, evidence = _read_output(model, images)
     if is_probability:
-        as_logit, pair = model, _as_pair(model.classifier)
+        as_logit, pair = model, as_two_probabilities(model.classifier)
         model = TracedModel(pair, model.image_shape, model.seed, exact=not model.wants_stand_in)
         model.meter = as_logit.meter
     kind, threshold = ("probability", 0.5) if is_probability else ("logit", 0)
@@ -86,7 +86,9 @@ def _probes(images: Images) -> np.ndarray:
     return np.concatenate([sample, np.where(corners, high, low).astype(np.float32)])
 
 
-def _as_pair(classifier: Classifier) -> Classifier:
+def as_two_probabilities(classifier: Classifier) -> Classifier:
+    """For a model whose one output is the probability of class 1."""
+
     def apply(params: Any, images: jax.Array, *key: Any) -> jax.Array:
         probability = jnp.asarray(classifier.apply(params, images, *key), jnp.float32).reshape(len(images), 1)
         return jnp.concatenate([1 - probability, probability], axis=1)

@@ -14,7 +14,6 @@ from a3jax.core.goal import Rule
 from a3jax.core.images import as_pixels
 from a3jax.core.sparse import Sparse
 from a3jax.core.threat import BUILT_IN_NORMS, BUILT_IN_THREATS, Threat, make_threat, norm_named, within
-from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.reports.description import Description
 from a3jax.output import tables
 
@@ -24,6 +23,22 @@ _CUT_SHORT = (
     "a3-plus ran out of gradients before further breaks had become unlikely. A larger budget may find more."
 )
 _RAN_ITS_COURSE = "a3-plus went on until nothing more was falling."
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """A reason to doubt a result.
+
+    Attributes:
+        code: A short name, such as "zero-gradients".
+        message: What was seen, and what to do about it.
+    """
+
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.message}"
 
 
 @dataclasses.dataclass(frozen=True)

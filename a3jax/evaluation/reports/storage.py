@@ -15,12 +15,11 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.core.outputs import Fields
-from a3jax.evaluation.checks.findings import Finding
 from a3jax.evaluation.reports import old_formats
 from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.model_identity import Predictions
-from a3jax.evaluation.reports.report import AttackShare, Report
+from a3jax.evaluation.reports.report import AttackShare, Finding, Report
 from a3jax.output import folders
 from a3jax.output.folders import Folder, StrPath, as_folder
 

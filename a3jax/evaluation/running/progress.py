@@ -49,56 +49,54 @@ ProgressChoice = bool | Callable[[Update], Any]
 
 
 class Progress:
-    """Work is measured in passes, and a backward one counts as much as a forward one.
-
-    Attributes:
-        enabled: Whether it shows anything, which it doesn't if it has a callback.
-    """
+    """Shows the line, or calls the user's function. A backward pass is as much work as a forward one."""
 
     def __init__(self, choice: ProgressChoice) -> None:
+        self.wants_updates = bool(choice)
         self._callback = choice if callable(choice) else None
-        self.enabled, self._started = bool(choice) and not self._callback, time.monotonic()
-        self._called_at = -math.inf
+        self._shows = self.wants_updates and not self._callback
+        self._started, self._called_at = time.monotonic(), -math.inf
         self._stage, self._robust = "checking the model", ""
         self._done, self._left = 0, -1  # where -1 is unknown
         self._paced_work, self._paced_seconds, self._updated_at = 0, 0.0, -1.0
         self._bar: Any = None
-        self._shown_at, self._shown_stage, self._drawing = -math.inf, "", threading.Lock()
-        self._closed, self._drawer = (
-            threading.Event(),
-            threading.Thread(target=self._keep_drawing, daemon=True),
-        )
+        self._shown_at, self._shown_stage = -math.inf, ""
+        self._drawing, self._closed = threading.Lock(), threading.Event()
+        self._drawer = threading.Thread(target=self._keep_drawing, daemon=True)
 
     def __enter__(self) -> Self:
-        if self.enabled:
+        if self._shows:
             if _in_notebook():  # from the cell's own thread, so that the bar appears under that cell
                 self._draw()
             self._drawer.start()
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if self.enabled:
+        if self._shows:
             self._closed.set()
             self._drawer.join()
         if self._bar is not None:
-            self._bar.n = (
-                self._bar.total
-            )  # a notebook would keep an unfinished bar, and colour it as a failure
+            self._bar.n = self._bar.total  # a notebook would keep an unfinished bar, coloured as a failure
             self._bar.close()
 
     def say(self, text: str) -> None:
-        if self.enabled:
+        if self._shows:
             tqdm.write(text, file=sys.stderr)
 
     def announce(self, stage: str) -> None:
-        """Names what is going on outside the search."""
+        """Names what is going on outside the search, where the time left is unknown."""
         self._stage, self._left, self._updated_at = stage, -1, -1.0
 
-    @property
-    def wants_updates(self) -> bool:
-        return self.enabled or self._callback is not None
-
-    def update(self, stage: str, robust: float, done: Passes, left: Passes | None, steady: bool) -> None:
+    def update(
+        self,
+        stage: str,
+        robust: float,
+        done: Passes,
+        left: Passes | None,
+        steady: bool,
+        eps: float | None = None,
+        round_is_over: bool = False,
+    ) -> None:
         """The pace is taken only from `steady` stretches, in which nothing is compiled or replayed."""
         now, is_first = time.monotonic(), not self._robust
         if steady and self._updated_at >= 0:
@@ -106,16 +104,16 @@ class Progress:
             self._paced_seconds += now - self._updated_at
         self._stage, self._robust, self._updated_at = stage, f", robust {robust:.2%}", now
         self._done, self._left = sum(done), -1 if left is None else sum(left)
-        if self.enabled:
+        if self._shows:
             self._draw(now=is_first)
+        elif eps is not None:
+            self.call_back(eps, robust, done, round_is_over)
 
     def call_back(self, eps: float, robust: float, done: Passes, round_is_over: bool) -> None:
         now = time.monotonic()
         if self._callback and (round_is_over or now - self._called_at >= _CALLBACK_INTERVAL):
-            self._called_at = now
-            self._callback(
-                Update(self._stage, eps, float(robust), *done, now - self._started, self._seconds_left)
-            )
+            self._called_at, seconds = now, now - self._started
+            self._callback(Update(self._stage, eps, float(robust), *done, seconds, self._seconds_left))
 
     def line(self) -> str:
         line = f"{self._stage}{self._robust}, {duration(time.monotonic() - self._started)} so far"
