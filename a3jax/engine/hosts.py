@@ -30,7 +30,7 @@ class _Status(enum.IntEnum):
 
 
 class HostLost(InputError):
-    pass
+    known_to_all_hosts = True
 
 
 class Hosts:
@@ -58,9 +58,17 @@ class Hosts:
         if self.count == 1:
             return [{name: np.asarray(value) for name, value in arrays.items()}]
         data = archive.pack(arrays)
-        while (parts := self._meet(_Status.READY, data)) is None:
+        while (parts := self._exchange(_Status.READY, data)) is None:
             pass
         return [archive.unpack(part) for part in parts]
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every host's value, as JSON reads it back."""
+        return [archive.to_json(host["json"]) for host in self.gather({"json": archive.from_json(value)})]
+
+    def meet(self) -> None:
+        """Waits until every host has come here."""
+        self.gather({})
 
     def from_leader(self, read: Callable[[], Arrays]) -> Arrays:
         return self.gather(read() if self.leads else {})[0]
@@ -68,7 +76,7 @@ class Hosts:
     def pulse(self) -> None:
         """Says that this host is still at work, so that no wait outlasts the collective's time limit."""
         if self.count > 1:
-            self._meet(_Status.WORKING, b"")
+            self._exchange(_Status.WORKING, b"")
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -79,11 +87,12 @@ class Hosts:
             if self.count > 1 and not _known_to_all(error):
                 status = _Status.FAILED if isinstance(error, Exception) else _Status.STOPPED
                 with contextlib.suppress(InputError, Interrupted):
-                    self._meet(status, (str(error) or type(error).__name__).encode(errors="replace"))
-                _mark_known_to_all(error)
+                    self._exchange(status, (str(error) or type(error).__name__).encode(errors="replace"))
+                error.known_to_all_hosts = True  # type: ignore[union-attr]
             raise
 
-    def _meet(self, status: _Status, data: bytes) -> list[bytes] | None:
+    def _exchange(self, status: _Status, data: bytes) -> list[bytes] | None:
+        """Every host's data, or None while any is still at work."""
         statuses, high, low = self._all_gather(np.array([status, *divmod(len(data), 1 << 30)], np.int32)).T
         worst = statuses.max()
         if worst == _Status.WORKING:
@@ -93,9 +102,11 @@ class Hosts:
         if worst == _Status.READY:
             return parts
         host = int(statuses.argmax())
+        error: Any = InputError(f"On host {host}: {parts[host].decode()}")
         if worst == _Status.STOPPED:
-            raise _mark_known_to_all(Interrupted(f"Host {host} was stopped."))
-        raise _mark_known_to_all(InputError(f"On host {host}: {parts[host].decode()}"))
+            error = Interrupted(f"Host {host} was stopped.")
+        error.known_to_all_hosts = True
+        raise error
 
     def _all_gather_bytes(self, data: bytes, lengths: np.ndarray) -> list[bytes]:
         longest = int(lengths.max())
@@ -142,15 +153,4 @@ def _unchanged(array: jax.Array) -> jax.Array:
 
 def _known_to_all(error: BaseException | None) -> bool:
     """Whether the other hosts know of this error or of one that led to it. They then won't meet for it."""
-    if error is None:
-        return False
-    return (
-        isinstance(error, HostLost)
-        or hasattr(error, "known_to_all_hosts")
-        or _known_to_all(error.__context__)
-    )
-
-
-def _mark_known_to_all(error: BaseException) -> BaseException:
-    error.known_to_all_hosts = True  # type: ignore[attr-defined]
-    return error
+    return error is not None and (hasattr(error, "known_to_all_hosts") or _known_to_all(error.__context__))
