@@ -5,9 +5,8 @@ from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
 from a3jax.core.goal import top_k
 from a3jax.core.threat import Threat
-from a3jax.evaluation.evaluate import evaluate
-from a3jax.evaluation.minimal import minimal_distances
-from a3jax.evaluation.preflight import check
+from a3jax.evaluation.dry_run import check
+from a3jax.evaluation.evaluate import evaluate, minimal_distances
 from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Finding, Report

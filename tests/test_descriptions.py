@@ -15,8 +15,8 @@ from a3jax.core.settings import as_data
 from a3jax.engine import platform
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import Verdict
+from a3jax.evaluation.reports.code_digest import code_digest
 from a3jax.evaluation.reports.model_identity import Predictions
-from a3jax.evaluation.running.code_digest import code_digest
 from tests.linear import QUICK, Linear, apply
 from tests.test_resume import assert_keeps, crash_at_step, saved_witnesses
 

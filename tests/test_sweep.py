@@ -176,7 +176,7 @@ def on_two_hosts(monkeypatch):
             other = pool.submit(as_host, 1, second)
             return as_host(0, first), other.result()
 
-    monkeypatch.setattr("a3jax.sweep.table.Hosts", Threaded)
+    monkeypatch.setattr("a3jax.sweep.running.Hosts", Threaded)
     monkeypatch.setattr("a3jax.sweep.sharing.SECONDS_BETWEEN_MEETINGS", 0.01)
     return run_both
 

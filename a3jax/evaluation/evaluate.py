@@ -1,17 +1,28 @@
-"""`evaluate`: a model and a test set in, a report out."""
+"""`evaluate` and `minimal_distances`: a model and a test set in, a report out."""
 
+import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
+from a3jax.attacks.minimal import Minimal
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.classifier import Model
+from a3jax.core.errors import InputError
 from a3jax.core.goal import GoalChoice
 from a3jax.core.threat import NormChoice
-from a3jax.evaluation.inputs.request import Arguments, Budget, Radii
+from a3jax.engine import journal
+from a3jax.engine.hosts import Hosts
+from a3jax.engine.interrupts import Interrupts
+from a3jax.evaluation.checks import fit
+from a3jax.evaluation.inputs.request import Budget, Radii, Request
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report
-from a3jax.evaluation.running.conduct import conduct
-from a3jax.evaluation.running.progress import ProgressChoice
-from a3jax.output.folders import StrPath
+from a3jax.evaluation.running.progress import Progress, ProgressChoice
+from a3jax.evaluation.running.results import report_of
+from a3jax.evaluation.running.resuming import WantedRun
+from a3jax.evaluation.running.run import Run
+from a3jax.output.folders import Folder, StrPath, as_folder
 
 
 def evaluate(
@@ -86,4 +97,119 @@ def evaluate(
     Raises:
         InputError: An argument can't be used, or the model is one whose figure would mean nothing.
     """
-    return conduct(Arguments.among(locals()), out_dir, progress, source, all_hosts)
+    return _evaluate(**locals())
+
+
+def minimal_distances(
+    model: Model,
+    images: Any,
+    labels: Any = None,
+    norm: str = "L2",
+    *,
+    budget: float = Minimal.budget,
+    seed: int = 0,
+    batch_size: int | None = None,
+    out_dir: StrPath | None = None,
+    progress: ProgressChoice = True,
+    bounds: Any = (0, 1),
+    mask: Any = None,
+    targets: Any = None,
+    goal: GoalChoice = None,
+    reject_class: int | None = None,
+    surrogate: Model | None = None,
+    trust_labels: bool = False,
+    source: Mapping[str, Any] | None = None,
+    all_hosts: bool = True,
+) -> Distances:
+    """Finds each image's nearest misclassified point, and so the robust accuracy at every radius.
+
+    It takes models and data, resumes and uses devices and hosts as `evaluate` does, and the arguments
+    that are not listed here mean the same. The search runs in float32.
+
+    Args:
+        norm: "Linf", "L2", "L1", "L0", "L0-entries" or "patch".
+        budget: The most gradients for each image.
+
+    Raises:
+        InputError: An argument can't be used, or the model is randomised or has no gradient.
+    """
+    arguments: dict[str, Any] = locals() | {"attack": Minimal(budget), "budget": None, "precision": "float32"}
+    return cast(Distances, _evaluate(**arguments))
+
+
+def _evaluate(out_dir: StrPath | None, progress: ProgressChoice, all_hosts: bool, **arguments: Any) -> Report:
+    hosts = Hosts(together=all_hosts)
+    with hosts.in_step(), Progress(hosts.leads and progress) as display:
+        hosts.meet()  # the first meeting has a short time limit, so it comes before any compilation
+        folder = None if out_dir is None else as_folder(out_dir)
+        return run_or_resume(WantedRun(Request(**arguments), hosts), folder, display)
+
+
+def run_or_resume(wanted: WantedRun, folder: Folder | None, display: Progress) -> Report:
+    """The run's report: as the folder holds it, or else made now from any progress there, and saved."""
+    wanted.agree(saves=folder is not None)
+    kept = folder if wanted.hosts.leads else None  # only the leading host changes the folder
+    with storage.claim(kept) if kept else contextlib.nullcontext():
+        if folder and (finished := wanted.finished_in(folder)):
+            display.say(f"{folder} already holds this evaluation, so it was not run again.")
+            return finished
+        if kept and journal.holds_progress(kept):
+            display.say(f"Resuming the run that is saved in {folder}.")
+        report = None
+        while report is None:
+            report = _attack(wanted, folder, kept, display)
+        return report
+
+
+def _attack(
+    wanted: WantedRun, folder: Folder | None, kept: Folder | None, display: Progress
+) -> Report | None:
+    """None if a trusted stand-in was caught out on any host. All must then be judged again without it."""
+    request, hosts, interrupts = wanted.request, wanted.hosts, Interrupts()
+    is_new = kept and not journal.holds_progress(kept)
+    saved = journal.Journal(folder, wanted.description.as_json(), hosts)
+    try:
+        run = Run(request, display, hosts, saved, interrupts)
+    except fit.Misfit:
+        if kept and is_new:  # its clean pass would bar the mended data from the folder
+            journal.discard(kept)
+        raise
+
+    with interrupts.deferred() if folder else contextlib.nullcontext():
+        try:
+            run.attack(request.parts)
+            is_void = any(hosts.gather_json(request.model.has_unsafe_verdicts))
+        except KeyboardInterrupt as stop:
+            if kept and request.model.has_unsafe_verdicts:
+                journal.set_aside(kept, 0)
+            elif kept and not saved.replaying:  # until the replay ends, the folder knows more than the run
+                _save(report_of(run, wanted.description, partial=True), kept)
+                stop.add_note(f"{kept} has a partial report, and the same command resumes the run.")
+            raise
+        report = None
+        if is_void:
+            request.model.dismiss_stand_in()
+            if kept:
+                journal.set_aside(kept, 0)
+        else:
+            display.announce("making the report")
+            report = report_of(run, wanted.description, partial=False)
+            if kept:
+                _save(report, kept)
+        hosts.meet()  # so that no host goes on until the folder is in order
+    return report
+
+
+def _save(report: Report, folder: Folder) -> None:
+    try:
+        storage.save_report(report, folder)
+    except OSError as error:
+        refusal = InputError(
+            f"The report could not be saved in {folder}: {error}. Mend that, and the same command saves it "
+            f"from the progress there.\n{report}"
+        )
+        refusal.report = report  # type: ignore[attr-defined]
+        raise refusal from error
+    if not report.partial:
+        with contextlib.suppress(OSError, InputError):  # the report is safe, and is read first
+            journal.discard(folder)

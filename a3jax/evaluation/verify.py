@@ -15,7 +15,7 @@ from a3jax.core.images import Images, read_labels
 from a3jax.engine import batches
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import are_probabilities
-from a3jax.evaluation.inputs import goals
+from a3jax.evaluation.inputs import users_code
 from a3jax.evaluation.inputs.admission import admit
 from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.model_identity import ModelIdentity
@@ -150,7 +150,7 @@ def _reopened(report: Report, model: Model, images: Images, goal: GoalChoice) ->
         )
     # A randomised model gets new keys.
     traced = admit(model, images, report.labels, report.seed + 1, is_new=False, whole_output=has_function)
-    return traced, goals.fitted(conditions, traced, report.labels).goal(report.labels)
+    return traced, users_code.with_traced_goal(conditions, traced, report.labels).goal(report.labels)
 
 
 def _outcomes(report: Report) -> tuple[str, str]:

@@ -12,35 +12,16 @@ from a3jax.attacks.registry import AttackChoice
 from a3jax.core.bounds import Bounds
 from a3jax.core.errors import InputError
 from a3jax.core.settings import digest_of
-from a3jax.evaluation.inputs.request import Arguments, Budget, choose_attacks, make_threats
-from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.report import format_eps
-from a3jax.evaluation.running.conduct import conduct
-from a3jax.evaluation.running.progress import ProgressChoice
+from a3jax.engine.hosts import Hosts
+from a3jax.evaluation.evaluate import run_or_resume
+from a3jax.evaluation.inputs.request import Budget, Request, as_saved, choose_attacks, make_threats
+from a3jax.evaluation.running.progress import Progress, ProgressChoice
 from a3jax.evaluation.running.resuming import WantedRun
 from a3jax.kernels.base import checked_count
-from a3jax.output import tables
 from a3jax.output.folders import Folder
 from a3jax.subjects import Subject
-from a3jax.transforms.tracing import first_line
+from a3jax.sweep.listing import COLUMNS, DONE, FAILED, FROM_REPORT, KEY, Row, explain
 
-Row = dict[str, Any]
-
-DONE, FAILED, PENDING, REPLACED = "done", "failed", "pending", "replaced"
-KEY = ("model", "norm", "eps", "attack", "seed")
-_FROM_REPORT = (
-    "n",
-    "clean_count",
-    "robust_count",
-    "clean_accuracy",
-    "robust_accuracy",
-    "forward_passes",
-    "backward_passes",
-    "seconds",
-    "cut_short",
-)
-_SETTINGS = ("attack_version", "budget", "conditions", "checkpoint")
-COLUMNS = (*KEY, "status", *_FROM_REPORT, "findings", *_SETTINGS, "folder", "error")
 _FOLDER = "cells"
 
 
@@ -57,9 +38,22 @@ class Cell:
         key = (self.subject.name, self.norm, self.eps, self.attack.name, self.seed)
         known = {"status": status, "attack_version": self.attack.revision, "budget": self.budget}
         known["checkpoint"] = self.subject.source.get("checkpoint")
-        return storage.as_json(dict.fromkeys(COLUMNS) | dict(zip(KEY, key, strict=True)) | known | results)
+        return as_saved(dict.fromkeys(COLUMNS) | dict(zip(KEY, key, strict=True)) | known | results)
 
-    def folder(self, out_dir: Folder, wanted: WantedRun) -> Folder:
+    def evaluate(self, out_dir: Folder, progress: ProgressChoice, **arguments: Any) -> Row:
+        arguments |= {name: getattr(self, name) for name in ("norm", "eps", "attack", "budget", "seed")}
+        with Progress(progress) as display:
+            wanted = WantedRun(Request(**arguments, source=self.subject.source), Hosts(together=False))
+            folder = self._folder(out_dir / _FOLDER, wanted)
+            report = run_or_resume(wanted, folder, display)
+        results = {name: getattr(report, name) for name in FROM_REPORT} | {
+            "seconds": round(report.seconds, 1),
+            "findings": " ".join(finding.code for finding in report.findings),
+            "conditions": "; ".join(report.condition_phrases),
+        }
+        return self.row(DONE, folder=f"{_FOLDER}/{folder.name}", **results)
+
+    def _folder(self, parent: Folder, wanted: WantedRun) -> Folder:
         """The folder that holds this run, whichever hardware or version of a3jax began it, or a new one.
 
         A new one's name ends in a hash of the settings and then one of the model.
@@ -72,27 +66,20 @@ class Cell:
         settings = digest_of([run.data, dataclasses.asdict(run.threat), run.goal, attacks, run.seed])[:10]
         model = (run.model.fingerprint, run.attacks[0].version)
         names = (f"{label}-{settings}-{digest_of([model, number])[:6]}" for number in itertools.count())
-
-        folder = out_dir / _FOLDER
         # Before a3jax 0.3.0, a name ended in one hash of everything.
         pattern = re.compile(rf"{re.escape(label)}-({settings}-\w{{6}}|\w{{16}})")
-        taken = [path.name.rstrip("/") for path in folder.iterdir()] if folder.exists() else []
+        taken = [path.name.rstrip("/") for path in parent.iterdir()] if parent.exists() else []
         own = next(names)
         for name in sorted(filter(pattern.fullmatch, taken), key=lambda name: (name != own, name)):
             try:
-                saved = wanted.compare(folder / name)
+                saved = wanted.compare(parent / name)
             except InputError:
                 if name == own:
                     raise
                 continue  # it is damaged, or another host is writing it
-            if not saved.differences if saved else name == own:
-                return folder / name
-        return folder / next(name for name in itertools.chain([own], names) if name not in taken)
-
-
-def settings_in(folder: str) -> str:
-    """The part of a folder's name that is the same for other weights and other versions of the attack."""
-    return re.sub(r"-\w{6}$", "", folder)
+            if (saved and not saved.differences) or (not saved and name == own):
+                return parent / name
+        return parent / next(name for name in itertools.chain([own], names) if name not in taken)
 
 
 def plan(
@@ -125,61 +112,18 @@ def plan(
     return cells
 
 
-def fill(
+def run(
     cells: Sequence[Cell], out_dir: Folder, progress: ProgressChoice, common: Mapping[str, Any]
 ) -> Iterator[Row]:
-    """Runs the cells in turn on this host alone. `common` holds the arguments that all of them share."""
-    for subject, own in itertools.groupby(cells, lambda cell: cell.subject):
-        yield from _fill_subject(subject, list(own), out_dir, progress, common)
-
-
-def _fill_subject(
-    subject: Subject,
-    cells: Sequence[Cell],
-    out_dir: Folder,
-    progress: ProgressChoice,
-    common: Mapping[str, Any],
-) -> Iterator[Row]:
-    """Loads a model once for its cells. It is freed before the next is loaded."""
+    """Runs the cells of one subject on this host alone. `common` holds the arguments that all cells share."""
     try:
-        inputs = dict(zip(("model", "images", "labels"), subject.load(), strict=True))
+        model, images, labels = cells[0].subject.load()
     except Exception as error:  # a user's loader can raise anything
         yield from (cell.row(FAILED, error=explain(error)) for cell in cells)
         return
     for cell in cells:
         try:
-            row = _run(cell, Arguments.among(vars(cell), **inputs, **common), out_dir, progress)
+            row = cell.evaluate(out_dir, progress, model=model, images=images, labels=labels, **common)
         except Exception as error:  # running out of memory, say, need not stop the smaller models
             row = cell.row(FAILED, error=explain(error))
         yield row
-
-
-def _run(cell: Cell, arguments: Arguments, out_dir: Folder, progress: ProgressChoice) -> Row:
-    chosen = []
-
-    def choose(wanted: WantedRun) -> Folder:
-        chosen.append(cell.folder(out_dir, wanted))
-        return chosen[0]
-
-    report = conduct(arguments, choose, progress, cell.subject.source, all_hosts=False)
-    results = {name: getattr(report, name) for name in _FROM_REPORT} | {
-        "seconds": round(report.seconds, 1),
-        "findings": " ".join(finding.code for finding in report.findings),
-        "conditions": "; ".join(report.condition_phrases),
-    }
-    return cell.row(DONE, folder=f"{_FOLDER}/{chosen[0].name}", **results)
-
-
-def explain(error: Exception) -> str:
-    """An error as the text for a failed cell."""
-    return tables.one_line(error if isinstance(error, InputError) else first_line(error))
-
-
-def describe(row: Row) -> str:
-    """One line on a cell that has been tried."""
-    outcome = f"robust {row['robust_accuracy']:.2%}" if row["status"] == DONE else row["error"]
-    if row["cut_short"]:
-        outcome += ", cut short by its budget"
-    threat = f"{row['norm']} {format_eps(row['eps'], row['norm'])}"
-    cell = f"{row['model']}, {row['attack']} at {threat}, seed {row['seed']}"
-    return tables.one_line(f"{cell}: {outcome}")

@@ -1,15 +1,27 @@
-"""`sweep.csv`, which lists the cells of every sweep that has used its folder."""
+"""`sweep.csv`, which has a row for each cell of every sweep that has used its folder."""
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from a3jax.core.errors import InputError
 from a3jax.data.text import read_text
+from a3jax.evaluation.reports.report import format_eps
 from a3jax.output import tables
 from a3jax.output.folders import Folder, is_local
-from a3jax.sweep.cells import COLUMNS, DONE, FAILED, KEY, PENDING, REPLACED, Row, settings_in
+from a3jax.transforms.tracing import first_line
 
+Row = dict[str, Any]
+
+TABLE = "sweep.csv"
+DONE, FAILED, PENDING, REPLACED = "done", "failed", "pending", "replaced"
+KEY = ("model", "norm", "eps", "attack", "seed")
+_ACCURACIES = ("n", "clean_count", "robust_count", "clean_accuracy", "robust_accuracy")
+FROM_REPORT = (*_ACCURACIES, "forward_passes", "backward_passes", "seconds", "cut_short")
+_SETTINGS = ("attack_version", "budget", "conditions", "checkpoint")
+COLUMNS = (*KEY, "status", *FROM_REPORT, "findings", *_SETTINGS, "folder", "error")
 _REQUIRED = (*KEY, "status", "folder")
 
 
@@ -30,15 +42,30 @@ def update(path: Folder, rows: Collection[Row]) -> None:
     """Writes a sweep's rows after those of other sweeps. The file is read anew, as one may be running."""
     keys = {_key(row) for row in rows}
     finished = {row["folder"] for row in rows if row["status"] == DONE}
-    settings = {(_key(row), settings_in(row["folder"])) for row in rows if row["status"] == DONE}
+    settings = {_settings(row) for row in rows if row["status"] == DONE}
     kept: list[Row] = []
     for row in read(path) if path.is_file() else ():
         if row["folder"] in finished or (not row["folder"] and _key(row) in keys):
             continue
-        if row["folder"] and (_key(row), settings_in(row["folder"])) in settings:
+        if row["folder"] and _settings(row) in settings:
             row["status"] = REPLACED
         kept.append(dict.fromkeys(COLUMNS) | row)
     tables.write_csv(path, [*kept, *rows])
+
+
+def explain(error: Exception) -> str:
+    """An error as the text for a failed cell."""
+    return tables.one_line(error if isinstance(error, InputError) else first_line(error))
+
+
+def describe(row: Row) -> str:
+    """One line on a cell that has been tried."""
+    outcome = f"robust {row['robust_accuracy']:.2%}" if row["status"] == DONE else row["error"]
+    if row["cut_short"]:
+        outcome += ", cut short by its budget"
+    threat = f"{row['norm']} {format_eps(row['eps'], row['norm'])}"
+    cell = f"{row['model']}, {row['attack']} at {threat}, seed {row['seed']}"
+    return tables.one_line(f"{cell}: {outcome}")
 
 
 def _rows(reader: csv.DictReader) -> Iterator[dict[str, str]]:
@@ -59,3 +86,8 @@ def _rows(reader: csv.DictReader) -> Iterator[dict[str, str]]:
 def _key(row: Row) -> tuple[str, ...]:
     """A spreadsheet saves a radius of 1.0 as 1."""
     return tuple(str(row[name]).strip().removesuffix(".0") for name in KEY)
+
+
+def _settings(row: Row) -> tuple[str, ...]:
+    """What stays the same for other weights or another version of the attack, which end a folder's name."""
+    return *_key(row), re.sub(r"-\w{6}$", "", row["folder"])

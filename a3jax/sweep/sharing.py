@@ -5,28 +5,16 @@ hours before another never waits in one collective for long enough to time out.
 """
 
 import _thread
-import hashlib
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from typing import Any
 
-from a3jax.core.errors import InputError
-from a3jax.engine import archive
 from a3jax.engine.hosts import Hosts
-from a3jax.sweep.cells import Cell, Row
+from a3jax.sweep.cells import Cell
+from a3jax.sweep.listing import Row
 
 SECONDS_BETWEEN_MEETINGS = 10.0
-
-
-def agree_on(keys: Sequence[Any], hosts: Hosts) -> None:
-    digest = hashlib.sha256(archive.from_json(keys).tobytes()).hexdigest()
-    if any(part["digest"] != digest for part in hosts.gather({"digest": digest})):
-        raise InputError(
-            "The hosts have different lists of cells. Give each the same flags, and the same files "
-            "for any checkpoint pattern."
-        )
 
 
 def deal(cells: Sequence[Cell], host: int, hosts: int) -> list[Cell]:
@@ -77,9 +65,9 @@ def _keep_meeting(
                 if isinstance(item := outbox.get(), BaseException):
                     raise item
                 news.append(item)
-            parts = hosts.gather({"rows": archive.from_json(news), "done": done})
-            if rows := [row for part in parts for row in archive.to_json(part["rows"])]:
+            all_news, all_done = zip(*hosts.gather_json([news, done]), strict=True)
+            if rows := [row for own in all_news for row in own]:
                 enter(rows)
-            if all(part["done"] for part in parts):
+            if all(all_done):
                 break
-        hosts.gather({})  # so that no host leaves until the table is saved
+        hosts.meet()  # so that no host leaves until the table is saved

@@ -1,9 +1,11 @@
-"""The arguments of an evaluation, checked from the cheapest to the dearest."""
+"""Reads the arguments of an evaluation into a `Request`."""
 
 import dataclasses
+import json
 import math
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 
@@ -25,9 +27,9 @@ from a3jax.core.threat import NormChoice, Threat, make_threat
 from a3jax.engine.ledger import Problem
 from a3jax.engine.model import TracedModel
 from a3jax.engine.platform import CPU
-from a3jax.evaluation.inputs import goals
+from a3jax.evaluation.inputs import users_code
 from a3jax.evaluation.inputs.admission import admit, admit_surrogate
-from a3jax.evaluation.inputs.own_threat import check_threat
+from a3jax.hub import HubModel
 from a3jax.kernels import Kernel
 from a3jax.kernels.base import checked_count
 from a3jax.transforms import routes
@@ -39,52 +41,83 @@ _UNBOUNDED = 1e18  # as a radius, whose square still fits in float32
 _LONGEST_USUAL_CURVE = 10
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Arguments:
-    """What a user gave `evaluate`, `check` or `minimal_distances`, or what a sweep gives for one cell."""
+class Request:
+    """The arguments of `evaluate`, read once. Nothing later looks at what the user gave.
 
-    model: Model
-    images: Any
-    labels: Any
-    norm: NormChoice
-    eps: Radii = None
-    attack: AttackChoice | None = None
-    seed: int = 0
-    batch_size: int | None = None
-    budget: Budget = None
-    precision: str = "auto"
-    bounds: Any = None
-    mask: Any = None
-    targets: Any = None
-    goal: GoalChoice = None
-    reject_class: int | None = None
-    surrogate: Model | None = None
-    trust_labels: bool = False
+    They are checked from the cheapest to the dearest: the settings, then the data, then the model.
 
-    @classmethod
-    def among(cls, parameters: Mapping[str, Any], **others: Any) -> Self:
-        """Those of a function's `locals()` that are named here."""
-        names = {field.name for field in dataclasses.fields(cls)}
-        return cls(**{name: value for name, value in parameters.items() if name in names} | others)
+    Attributes:
+        threats: From the smallest radius to the largest. An attack that minimises takes no eps, and gets
+            one threat that reaches everywhere within the bounds.
+        published_accuracy: A zoo model's, on clean images.
+        notes: From the loaders in `a3jax.data`.
+    """
 
+    def __init__(
+        self,
+        model: Model,
+        images: Any,
+        labels: Any,
+        norm: NormChoice,
+        eps: Radii = None,
+        attack: AttackChoice | None = None,
+        seed: int = 0,
+        batch_size: int | None = None,
+        budget: Budget = None,
+        precision: str = "auto",
+        bounds: Any = None,
+        mask: Any = None,
+        targets: Any = None,
+        goal: GoalChoice = None,
+        reject_class: int | None = None,
+        surrogate: Model | None = None,
+        trust_labels: bool = False,
+        source: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.started, self.source = time.perf_counter(), as_saved(dict(source or {}))
+        if isinstance(model, HubModel):  # so that `a3jax verify` can load it again
+            self.source = {"model": model.name} | self.source
+        bounds, minimises = read_bounds(bounds), isinstance(attack, Attack) and attack.minimises
+        self.threats = make_threats(norm, 0 if minimises else eps, bounds)
+        choose_attacks(attack, budget, self.threats)  # only to refuse a mistake, as the model isn't known yet
+        self.seed = checked_count(seed, "The seed", least=0)
+        self.batch_size = None if batch_size is None else checked_count(batch_size, "The batch size")
+        CPU.allowed(precision, allows_bfloat16=False)  # likewise
+        self.precision, self.trust_labels = precision, trust_labels
+        rule = Rule.read(goal, reject_class, targets is not None)
+        whole_output = rule.function is not None
 
-class Request(NamedTuple):
-    """The arguments once they are read and checked. Nothing later looks at what the user gave."""
+        self.notes = tuple(getattr(labels, "notes", ()))
+        images, labels = gathered(images, labels, beside=(mask, targets))
+        self.images = Images(images, bounds)
+        count, image_shape = len(self.images), self.images.shape[1:]
+        _refuse_radius_for_each_image(0 if minimises else eps, count)
+        self.labels, goal_labels = (
+            read_goal_labels(labels, count) if whole_output else (read_labels(labels, count), None)
+        )
+        self.one_hot = not whole_output and math.prod(np.shape(labels)) > count
+        mask, targets = read_mask(mask, self.images.shape), read_targets(targets, self.labels, count)
+        if is_users(threat := self.threats[0]):
+            users_code.try_threat(threat, image_shape)
+        if minimises:
+            self.threats = (threat.with_eps(min(threat.diameter(image_shape), _UNBOUNDED)),)
 
-    model: TracedModel
-    images: Images
-    labels: np.ndarray
-    threats: tuple[Threat, ...]  # from the smallest radius to the largest
-    attacks: tuple[Attack, ...]
-    seed: int
-    batch_size: int | None
-    precision: str
-    published_accuracy: float | None  # a zoo model's, on clean images
-    conditions: Conditions
-    surrogate: TracedModel | None
-    notes: tuple[str, ...]  # from a3jax.data's loaders
-    one_hot: bool
-    trust_labels: bool
+        exact = precision == "float32"
+        self.model = admit(model, self.images, self.labels, self.seed, exact=exact, whole_output=whole_output)
+        self.published_accuracy: float | None = getattr(model, "published_accuracy", None)
+        conditions = Conditions(bounds, mask, targets, rule, goal_labels)
+        self.conditions = users_code.with_traced_goal(conditions, self.model, self.labels)
+        if whole_output:
+            users_code.refuse_flat_goal(self.goal, self.model, self.images)
+        self.surrogate = None if surrogate is None else admit_surrogate(surrogate, self.model, self.images)
+        self.attacks = choose_attacks(attack, budget, self.threats, self.model.classifier.stochastic)
+        needs_witness = len(self.threats) > 1 or minimises or rule.targeted or rule.reject_class is not None
+        if self.model.classifier.stochastic and needs_witness:
+            raise InputError(
+                "A randomised model's accuracy is a mean, which one witness can't settle. Give one eps and "
+                "no targets or reject_class, and use evaluate."
+            )
+        self._refuse_unfit_attacks()
 
     @property
     def leader(self) -> TracedModel:
@@ -94,10 +127,6 @@ class Request(NamedTuple):
     @property
     def goal(self) -> Goal:
         return self.conditions.goal(self.labels)
-
-    @property
-    def attack_name(self) -> str:
-        return ",".join(attack.name for attack in self.attacks)
 
     @property
     def problem(self) -> Problem:
@@ -137,73 +166,15 @@ class Request(NamedTuple):
         rough = all(attack.allows_bfloat16 for attack in self.attacks)
         return self.model.devices.platform.allowed(self.precision, rough)
 
-
-def read(given: Arguments) -> Request:
-    """An attack that minimises takes no eps, and may go anywhere within the bounds."""
-    bounds, minimises = read_bounds(given.bounds), isinstance(given.attack, Attack) and given.attack.minimises
-    threats = make_threats(given.norm, 0 if minimises else given.eps, bounds)
-    choose_attacks(given.attack, given.budget, threats)
-    seed = checked_count(given.seed, "The seed", least=0)
-    batch_size = None if given.batch_size is None else checked_count(given.batch_size, "The batch size")
-    CPU.allowed(given.precision, allows_bfloat16=False)  # refuses a mistake before the model is traced
-    rule = Rule.read(given.goal, given.reject_class, given.targets is not None)
-
-    stored, given_labels = gathered(given.images, given.labels, beside=(given.mask, given.targets))
-    images = Images(stored, bounds)
-    if not minimises:
-        _refuse_radius_for_each_image(given.eps, len(images))
-    if rule.function is None:
-        labels, goal_labels = read_labels(given_labels, len(images)), None
-    else:
-        labels, goal_labels = read_goal_labels(given_labels, len(images))
-    mask, targets = read_mask(given.mask, images.shape), read_targets(given.targets, labels, len(images))
-    if is_users(threats[0]):
-        check_threat(threats[0], images.shape[1:])
-
-    exact, whole_output = given.precision == "float32", rule.function is not None
-    model = admit(given.model, images, labels, seed, exact=exact, whole_output=whole_output)
-    conditions = goals.fitted(Conditions(bounds, mask, targets, rule, goal_labels), model, labels)
-    if whole_output:
-        goals.refuse_flat(conditions.goal(labels), model, images)
-    surrogate = None if given.surrogate is None else admit_surrogate(given.surrogate, model, images)
-    if minimises:
-        threats = (threats[0].with_eps(min(threats[0].diameter(images.shape[1:]), _UNBOUNDED)),)
-    attacks = choose_attacks(given.attack, given.budget, threats, model.classifier.stochastic)
-    needs_witness = len(threats) > 1 or minimises or rule.targeted or rule.reject_class is not None
-    if model.classifier.stochastic and needs_witness:
-        raise InputError(
-            "A randomised model's accuracy is a mean, which one witness can't settle. Give one eps and no "
-            "targets or reject_class, and use evaluate."
-        )
-    request = Request(
-        model=model,
-        images=images,
-        labels=labels,
-        threats=threats,
-        attacks=attacks,
-        seed=seed,
-        batch_size=batch_size,
-        precision=given.precision,
-        published_accuracy=getattr(given.model, "published_accuracy", None),
-        conditions=conditions,
-        surrogate=surrogate,
-        notes=tuple(getattr(given.labels, "notes", ())),
-        one_hot=not whole_output and math.prod(np.shape(given_labels)) > len(labels),
-        trust_labels=given.trust_labels,
-    )
-    _refuse_unfit_attacks(request)
-    return request
-
-
-def _refuse_unfit_attacks(request: Request) -> None:
-    problem = request.problem
-    for attack in request.attacks:
-        kernels = [kernel for part in attack.parts(problem) for kernel in part.kernels(problem)]
-        refuse_unfit(attack.name, kernels, problem, request.leader.gradient_error)
-    functions = losses.numbered(request.kernels)[1]
-    losses.refuse_loss_beside_goal(problem.rule, bool(functions))
-    for loss in functions:
-        problem.traced_loss(loss)
+    def _refuse_unfit_attacks(self) -> None:
+        problem = self.problem
+        for attack in self.attacks:
+            kernels = [kernel for part in attack.parts(problem) for kernel in part.kernels(problem)]
+            refuse_unfit(attack.name, kernels, problem, self.leader.gradient_error)
+        functions = losses.numbered(self.kernels)[1]
+        losses.refuse_loss_beside_goal(problem.rule, bool(functions))
+        for loss in functions:
+            problem.traced_loss(loss)
 
 
 def _refuse_radius_for_each_image(eps: Radii, images: int) -> None:
@@ -251,3 +222,8 @@ def choose_attacks(
             f"{draws} passes for each gradient, it must be at least {draws * len(threats)}."
         )
     return (budgeted,)
+
+
+def as_saved(value: Any) -> Any:
+    """`value` as it will be once saved and loaded. What JSON can't hold, such as a path, becomes text."""
+    return json.loads(json.dumps(value, default=str, skipkeys=True))

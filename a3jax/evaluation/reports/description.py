@@ -1,14 +1,17 @@
 """What a run ran, as data. Two runs are the same one if their descriptions have no differences."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, Self
 
 from a3jax import attacks, kernels
 from a3jax.attacks.minimal import Minimal
-from a3jax.core.settings import BY_USER, CLASS, as_data, as_text, digest_of
-from a3jax.evaluation.reports.model_identity import ModelIdentity
+from a3jax.core import losses
+from a3jax.core.settings import BY_USER, CLASS, as_data, as_text, digest_of, is_users
+from a3jax.evaluation.inputs.request import Request
+from a3jax.evaluation.reports.code_digest import code_digest
+from a3jax.evaluation.reports.model_identity import ModelIdentity, Predictions
 
+_CODE_DIGITS = 16
 _OWN_CLASSES = {
     cls.__name__: cls
     for cls in (Minimal, *vars(attacks).values(), *vars(kernels).values())
@@ -48,8 +51,19 @@ class AttackDescription:
     code: str = ""
 
     @classmethod
-    def of(cls, attack: attacks.Attack, settings: dict[str, Any] | None = None, code: str = "") -> Self:
-        return cls(attack.name, attack.revision, settings or as_data(attack), code)
+    def of(cls, attack: attacks.Attack, request: Request | None = None) -> Self:
+        """A request that has the attack is needed to trace any loss function in it."""
+        users_losses, hashes = losses.numbered(request.kernels)[1] if request else (), []
+
+        def hash_code(value: Any) -> None:
+            # A trace holds exactly what a loss computes, whatever else its code reads.
+            if request and any(value is loss for loss in users_losses):
+                hashes.append(request.problem.traced_loss(value).signature)
+            else:
+                hashes.append(code_digest(value))
+
+        settings = as_data(attack, hash_code)
+        return cls(attack.name, attack.revision, settings, digest_of(hashes)[:_CODE_DIGITS] if hashes else "")
 
     @property
     def earlier_version(self) -> str:
@@ -87,13 +101,38 @@ class Description:
     image_shape: tuple[int, ...]
     goal_name: str = ""
 
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        """The run that a request asks for. The model's predictions are left for the clean pass to add."""
+        images, threat, rule = request.images, request.threats[-1], request.conditions.rule
+        digests = request.conditions.digests(images.shape[1:])
+        radii = tuple(threat.eps for threat in request.threats)
+        code = code_digest(threat)[:_CODE_DIGITS] if is_users(threat) else ""
+        bounds, mask = digests.pop("bounds", ""), digests.pop("mask", "")
+        goal = digests | {
+            "reject_class": rule.reject_class,
+            "top_k": rule.top if rule.top > 1 else None,
+            "goal": rule.function and rule.function.signature,
+        }
+        return cls(
+            model=ModelIdentity.of(request.model, images),
+            data=images.fingerprint(request.labels),
+            threat=ThreatDescription(threat.name, radii, code, bounds, mask),
+            goal={name: part for name, part in goal.items() if part is not None},
+            attacks=tuple(AttackDescription.of(attack, request) for attack in request.attacks),
+            surrogate=ModelIdentity.of(request.surrogate, images) if request.surrogate else None,
+            seed=request.seed,
+            precision=request.precision,
+            image_shape=images.shape[1:],
+            goal_name=rule.function.name if rule.function and rule.function.name.isidentifier() else "",
+        )
+
+    def with_predictions(self, predictions: Predictions | None) -> Self:
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, predictions=predictions))
+
     @property
     def attack_name(self) -> str:
         return ",".join(attack.name for attack in self.attacks)
-
-    @property
-    def attack_settings(self) -> str:
-        return ", ".join(as_text(attack.settings) for attack in self.attacks)
 
     @property
     def attack_key(self) -> str:
@@ -111,40 +150,38 @@ class Description:
         if self.data != other.data:  # so nothing that the models output can be compared
             return self.model.fingerprint == other.model.fingerprint
         if any(self.goal.get(name) != other.goal.get(name) for name in ("goal", "goal_labels", "top_k")):
-            return self.model.with_predictions(None).matches(other.model)  # which are scored by the goal
+            return self.with_predictions(None).model.matches(other.model)  # which are scored by the goal
         return self.model.matches(other.model)
 
     def differences(self, other: Self, where: str = "now") -> dict[str, str]:
         """A phrase for each aspect in which the runs differ. It calls this one "there", the other `where`."""
+        found: dict[str, str] = {}
 
-        def contrast(aspect: str, ours: Any, theirs: Any) -> Iterator[tuple[str, str]]:
+        def contrast(aspect: str, ours: Any, theirs: Any, name: str = "") -> bool:
             if ours != theirs:
-                yield aspect, f"{aspect} ({ours} there, {theirs} {where})"
+                found[aspect] = f"{name or aspect} ({ours} there, {theirs} {where})"
+            return bool(ours != theirs)
 
         ours, theirs = self.threat, other.threat
-        found = dict(contrast("norm", ours.norm, theirs.norm))
-        if not found and ours.code != theirs.code:
+        if not contrast("norm", ours.norm, theirs.norm) and ours.code != theirs.code:
             found["norm code"] = f"the code of the norm {ours.norm}"
-        radii = dict(contrast("eps", ours.radii[-1], theirs.radii[-1]))
-        found |= radii or dict(contrast("radii", list(ours.radii), list(theirs.radii)))
+        if not contrast("eps", ours.radii[-1], theirs.radii[-1]):
+            contrast("radii", list(ours.radii), list(theirs.radii))
         for name in self.conditions | other.conditions:
             if self.conditions.get(name) != other.conditions.get(name):
                 found[name] = f"the {name}"
         if self.surrogate and other.surrogate and self.surrogate.matches(other.surrogate):
             found.pop("surrogate", None)
-
-        found |= contrast("attack", self.attack_name, other.attack_name)
-        for a, b in () if "attack" in found else zip(self.attacks, other.attacks, strict=False):
-            if a.version != b.version:
-                found["version"] = f"the version of {a.name} ({a.version} there, {b.version} {where})"
-            if digest_of(a.settings) != digest_of(b.settings):
-                found |= contrast("attack_settings", as_text(a.settings), as_text(b.settings))
-            elif a.code != b.code:
-                found["attack code"] = (
-                    f"attack_settings (your own code in {a.name}, or a value that it reads)"
-                )
-        found |= contrast("seed", self.seed, other.seed)
-        found |= contrast("precision", self.precision, other.precision)
+        if not contrast("attack", self.attack_name, other.attack_name):
+            for a, b in zip(self.attacks, other.attacks, strict=False):
+                contrast("version", a.version, b.version, f"the version of {a.name}")
+                if digest_of(a.settings) != digest_of(b.settings):
+                    contrast("attack_settings", as_text(a.settings), as_text(b.settings))
+                elif a.code != b.code:
+                    what = f"your own code in {a.name}, or a value that it reads"
+                    found["attack code"] = f"attack_settings ({what})"
+        contrast("seed", self.seed, other.seed)
+        contrast("precision", self.precision, other.precision)
         if not self.has_model_of(other):
             found["model"] = "the model or its weights"
         if self.data != other.data:
@@ -153,7 +190,7 @@ class Description:
 
     def as_json(self) -> dict[str, Any]:
         """All but the model's predictions, which are arrays."""
-        data = dataclasses.asdict(dataclasses.replace(self, model=self.model.with_predictions(None)))
+        data = dataclasses.asdict(self.with_predictions(None))
         for model in filter(None, (data["model"], data["surrogate"])):
             del model["predictions"]
         return data

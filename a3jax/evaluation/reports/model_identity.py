@@ -134,9 +134,6 @@ class ModelIdentity:
     def weights(self) -> str | None:
         return next((digest for scope, digest in self.hashes.items() if scope.startswith("weights")), None)
 
-    def with_predictions(self, predictions: Predictions | None) -> Self:
-        return dataclasses.replace(self, predictions=predictions)
-
     def is_surely(self, other: Self) -> bool:
         """Whether the hashes alone show that the two are the same."""
         return self.fingerprint == other.fingerprint and not (self.is_opaque or other.is_opaque)

@@ -56,11 +56,6 @@ def holds_report(folder: Folder) -> bool:
     return _current(folder, SUMMARY).is_file()
 
 
-def as_json(value: Any) -> Any:
-    """`value` as it will be once saved and loaded. What JSON can't hold, such as a path, becomes text."""
-    return json.loads(json.dumps(value, default=str, skipkeys=True))
-
-
 def save_report(report: Report, folder: Folder) -> None:
     """Whenever this is cut short, the claimed folder holds either the report before or this one."""
     summary = {name: getattr(report, name) for name in (*_DERIVED, *_DESCRIBED, *_SUMMARY_FIELDS)}
@@ -162,7 +157,7 @@ def load_report(out_dir: StrPath) -> Report:
             fields["goal_labels"] = _filled(summary.get("goal_labels"), rows)
             scores = arrays.get("clean_scores")
         predictions = Predictions(fields["clean_predictions"], scores, fields["clean_accuracy"])
-        description = dataclasses.replace(description, model=description.model.with_predictions(predictions))
+        description = description.with_predictions(predictions)
         report = _KINDS[summary["kind"]](description=description, **fields)
         reading = "its files"
         _check_agreement(report, summary)

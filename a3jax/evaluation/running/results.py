@@ -1,73 +1,77 @@
-"""A run's ledger, set out as the fields of a report."""
+"""Sets a run's ledger out as a report."""
 
 import contextlib
 import platform
 import tempfile
+import time
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
 
 import numpy as np
 
 from a3jax.core.bounds import limits
 from a3jax.core.images import Images
+from a3jax.core.settings import as_text
+from a3jax.evaluation.reports.description import Description
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report
 from a3jax.evaluation.running.run import Run
 from a3jax.version import __version__
 
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 _MOST_BYTES_IN_MEMORY = 256 << 20
 
 
-def per_image(run: Run) -> dict[str, Any]:
-    ledger = run.ledger
+def report_of(run: Run, description: Description, partial: bool) -> Report:
+    request, ledger, search, meter = run.request, run.ledger, run.driver.model, run.driver.meter
     clean_correct = ledger.clean_correct > 0.5
     robust = clean_correct & (ledger.correct > 0.5)
     broken = clean_correct & ~robust
     perturbed = np.isin(np.arange(len(ledger)), list(ledger.witnesses))
-    return {
-        "labels": run.request.labels,
-        "robust": robust,
-        "status": np.select([robust, broken], ["robust", "broken"], "misclassified"),
-        "clean_predictions": ledger.clean_predictions,
-        "adversarial_predictions": ledger.predictions,
-        "best_margin": ledger.best_margin.astype(np.float32),
-        "broken_by": np.where(broken, ledger.fell_to, "").astype(str),
-        "broken_at_forward": np.where(broken, ledger.fell_at_passes[:, 0], -1),
-        "broken_at_backward": np.where(broken, ledger.fell_at_passes[:, 1], -1),
-        "witness_distance": run.witness_distances(),
-        "adversarial": _gathered(run.worst_points, np.arange(len(ledger)), run.images),
-        "perturbed": perturbed,
-        "originals": _gathered(run.images.compact, np.flatnonzero(perturbed), run.images),
-        "bounds": limits(ledger.conditions.bounds),
-        "mask": ledger.conditions.mask,
-        "targets": ledger.conditions.targets,
-        "goal_labels": ledger.conditions.goal_labels,
-    }
-
-
-def totals(run: Run) -> dict[str, Any]:
-    model, meter = run.request.model, run.driver.meter
-    libraries = {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
-    return {
-        "stochastic": bool(model.classifier.stochastic),
-        "search_draws": run.ledger.problem.draws,
-        "cut_short": run.ledger.cut_short,
-        "classes": model.classes,
-        "batch_size": run.driver.model.sizes.large // len(model.devices),
-        "precision": run.driver.model.precision.value,
-        "rejected_points": run.ledger.rejected_points,
-        "clean_accuracy": float(run.ledger.clean_correct.mean()),
-        "robust_accuracy": float(run.ledger.correct.mean()),
-        "findings": list(run.findings.values()),
-        "notes": run.notes,
-        "shares": run.shares,
-        "forward_passes": meter.passes.forward,
-        "backward_passes": meter.passes.backward,
-        "padding_passes": meter.padding.forward,
-        "padding_gradients": meter.padding.backward,
-        "passes_by_device": meter.by_device,
-        "versions": {"a3jax": __version__, "python": platform.python_version(), **libraries},
-        "device": model.devices.members[0].device_kind,
-    }
+    versions = {name: metadata.version(name) for name in _LIBRARIES}
+    return (Distances if request.problem.minimises else Report)(
+        description=description.with_predictions(run.predictions),
+        attack_settings=", ".join(as_text(attack.settings) for attack in description.attacks),
+        stochastic=bool(request.model.classifier.stochastic),
+        search_draws=ledger.problem.draws,
+        classes=request.model.classes,
+        batch_size=search.sizes.large // len(request.model.devices),
+        precision=search.precision.value,
+        clean_accuracy=float(ledger.clean_correct.mean()),
+        robust_accuracy=float(ledger.correct.mean()),
+        findings=list(run.findings.values()),
+        notes=[*request.notes, *run.notes],
+        shares=run.shares,
+        forward_passes=meter.passes.forward,
+        backward_passes=meter.passes.backward,
+        padding_passes=meter.padding.forward,
+        padding_gradients=meter.padding.backward,
+        rejected_points=ledger.rejected_points,
+        passes_by_device=meter.by_device,
+        partial=partial,
+        cut_short=ledger.cut_short,
+        versions={"a3jax": __version__, "python": platform.python_version(), **versions},
+        device=request.model.devices.members[0].device_kind,
+        source=request.source,
+        labels=request.labels,
+        robust=robust,
+        status=np.select([robust, broken], ["robust", "broken"], "misclassified"),
+        clean_predictions=ledger.clean_predictions,
+        adversarial_predictions=ledger.predictions,
+        best_margin=ledger.best_margin.astype(np.float32),
+        broken_by=np.where(broken, ledger.fell_to, "").astype(str),
+        broken_at_forward=np.where(broken, ledger.fell_at_passes[:, 0], -1),
+        broken_at_backward=np.where(broken, ledger.fell_at_passes[:, 1], -1),
+        witness_distance=run.witness_distances(),
+        adversarial=_gathered(run.worst_points, np.arange(len(ledger)), run.images),
+        perturbed=perturbed,
+        originals=_gathered(run.images.compact, np.flatnonzero(perturbed), run.images),
+        bounds=limits(request.conditions.bounds),
+        mask=request.conditions.mask,
+        targets=request.conditions.targets,
+        goal_labels=request.conditions.goal_labels,
+        seconds=time.perf_counter() - request.started + run.driver.journal.replayed_seconds,
+    )
 
 
 def _gathered(read: Callable[[np.ndarray], np.ndarray], ids: np.ndarray, images: Images) -> np.ndarray:

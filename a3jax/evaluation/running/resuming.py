@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from a3jax.core.bounds import limits
 from a3jax.core.errors import InputError
 from a3jax.core.images import laid_out
-from a3jax.engine import archive, batches, journal
+from a3jax.engine import batches, journal
 from a3jax.engine.cost import Meter
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.verdict import Verdict
@@ -18,7 +18,6 @@ from a3jax.evaluation.reports import old_formats, storage
 from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.model_identity import Predictions
 from a3jax.evaluation.reports.report import Report
-from a3jax.evaluation.running.describe import describe
 from a3jax.output.folders import Folder
 from a3jax.version import __version__
 
@@ -43,7 +42,7 @@ class WantedRun:
     """A request, and its description."""
 
     def __init__(self, request: Request, hosts: Hosts) -> None:
-        self.request, self.hosts, self.description = request, hosts, describe(request)
+        self.request, self.hosts, self.description = request, hosts, Description.of(request)
 
     def agree(self, saves: bool) -> None:
         """Refuses hosts that were given different things."""
@@ -54,19 +53,15 @@ class WantedRun:
             "having an output folder": saves,
             "the version of a3jax": __version__,
         }
-        message = archive.from_json([self.description.as_json(), circumstances])
-        (first, usual), *others = (
-            archive.to_json(host["run"]) for host in self.hosts.gather({"run": message})
-        )
+        (first, usual), *others = self.hosts.gather_json([self.description.as_json(), circumstances])
         for host, (other, own) in enumerate(others, 1):
-            found = [
-                *Description.from_json(other).differences(Description.from_json(first), "on host 0").values()
-            ]
-            found += [f"{k} ({own[k]} there, {usual[k]} on host 0)" for k in own if own[k] != usual[k]]
+            found = Description.from_json(other).differences(Description.from_json(first), "on host 0")
+            found |= {k: f"{k} ({own[k]} there, {usual[k]} on host 0)" for k in own if own[k] != usual[k]}
             if found:
                 raise InputError(
-                    f"Host {host} differs from host 0 in {', '.join(found)}. Every host must make the same "
-                    "call, with all the images. For a separate evaluation on each, pass all_hosts=False."
+                    f"Host {host} differs from host 0 in {', '.join(found.values())}. Every host must make "
+                    "the same call, with all the images. For a separate evaluation on each, pass "
+                    "all_hosts=False."
                 )
 
     def compare(self, folder: Folder) -> Saved | None:
@@ -98,8 +93,26 @@ class WantedRun:
         same_layout = there.image_shape == self.description.image_shape
         return Saved(differences, replays=same_layout and not (is_old or outdated))
 
-    def resume(self, folder: Folder) -> Report | None:
-        """The folder's report if this same evaluation has ended there. Another's work is never replaced."""
+    def finished_in(self, folder: Folder) -> Report | None:
+        """The folder's report if this same evaluation has ended there. Every host must call it."""
+        report = self._prepare(folder) if self.hosts.leads else None
+        if not self.hosts.gather_json(report is not None)[0]:
+            return None
+        report = report or storage.load_report(folder)
+        self.hosts.meet()
+        shape, conditions = self.description.image_shape, self.request.conditions
+        if report.adversarial.shape[1:] == shape:
+            return report
+        return dataclasses.replace(
+            report,
+            adversarial=laid_out(report.adversarial, shape),
+            originals=laid_out(report.originals, shape),
+            bounds=limits(conditions.bounds),
+            mask=conditions.mask,
+        )
+
+    def _prepare(self, folder: Folder) -> Report | None:
+        """Refuses another evaluation's folder, and sets aside any steps that no longer stand."""
         if (saved := self.compare(folder)) is None:
             return None
         if saved.differences:
@@ -112,16 +125,6 @@ class WantedRun:
             journal.set_aside(folder, 0)
         return saved.report
 
-    def in_own_layout(self, report: Report) -> Report:
-        """A saved report of this run, with its images laid out as the request's are."""
-        shape, conditions = self.description.image_shape, self.request.conditions
-        if report.adversarial.shape[1:] == shape:
-            return report
-        arrays: dict[str, Any] = {
-            n: laid_out(getattr(report, n), shape) for n in ("adversarial", "originals")
-        }
-        return dataclasses.replace(report, **arrays, bounds=limits(conditions.bounds), mask=conditions.mask)
-
     def _differences(self, there: Description) -> dict[str, str]:
         """The pass over the whole set is made only where nothing cheaper decides."""
         here = self.description
@@ -129,8 +132,7 @@ class WantedRun:
         settled = here.model.is_surely(there.model) or not differences.keys() <= _MAY_STILL_RESUME
         if settled or not there.model.predictions:
             return differences
-        model = here.model.with_predictions(self._predictions)
-        return there.differences(dataclasses.replace(here, model=model))
+        return there.differences(here.with_predictions(self._predictions))
 
     @functools.cached_property
     def _predictions(self) -> Predictions:
@@ -142,17 +144,12 @@ class WantedRun:
         return Predictions.of(batches.join(parts), self.description.model.randomised)
 
     def _of_progress(self, progress: journal.SavedRun) -> Description:
-        request = self.request
+        request, randomised = self.request, self.description.model.randomised
         if progress.format_version < journal.FORMAT_VERSION:
-            settings = (
-                {"stochastic": self.description.model.randomised} if progress.format_version == 1 else {}
-            )
-            saved = old_formats.description(
-                settings | progress.settings, progress.format_version, self.description.image_shape
-            )
-            saved = old_formats.without_layout(
-                saved, request.images.__getitem__, request.labels, request.conditions
-            )
+            unsaid = {"stochastic": randomised} if progress.format_version == 1 else {}
+            shape, read = self.description.image_shape, request.images.__getitem__
+            saved = old_formats.description(unsaid | progress.settings, progress.format_version, shape)
+            saved = old_formats.without_layout(saved, read, request.labels, request.conditions)
         else:
             saved = Description.from_json(progress.settings)
         if not progress.clean_pass:
@@ -161,5 +158,4 @@ class WantedRun:
         names = [name for name in ("ids", *Verdict._fields) if name in progress.clean_pass[0]]
         rows = batches.join([{name: part[name] for name in names} for part in progress.clean_pass])
         clean = Verdict(**batches.take(rows, np.argsort(rows.pop("ids"))))
-        predictions = Predictions.of(clean, self.description.model.randomised)
-        return dataclasses.replace(saved, model=saved.model.with_predictions(predictions))
+        return saved.with_predictions(Predictions.of(clean, randomised))

@@ -1,12 +1,15 @@
-"""`sweep`: deals out the cells, and keeps their table."""
+"""`sweep`: plans the cells, runs those of this host, and keeps the table up to date."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.bounds import read_bounds
+from a3jax.core.errors import InputError
 from a3jax.core.goal import GoalChoice, Rule
+from a3jax.core.settings import digest_of
 from a3jax.engine.hosts import Hosts
 from a3jax.evaluation.inputs.request import Budget
 from a3jax.evaluation.running.progress import ProgressChoice
@@ -14,9 +17,7 @@ from a3jax.kernels.base import checked_count
 from a3jax.output import folders
 from a3jax.subjects import Subject, distinct
 from a3jax.sweep import cells, listing, sharing
-from a3jax.sweep.cells import Row
-
-TABLE = "sweep.csv"
+from a3jax.sweep.listing import KEY, PENDING, TABLE, Row
 
 
 def sweep(
@@ -57,11 +58,22 @@ def sweep(
         This sweep's rows, with the keys in `COLUMNS`.
     """
     hosts, rows = Hosts(), {}
+    common = {"bounds": bounds, "mask": mask, "targets": targets, "goal": goal, "reject_class": reject_class}
+    common |= {"trust_labels": trust_labels, "batch_size": batch_size}
 
     def enter(news: Iterable[Row]) -> None:
-        rows.update({_key(row): row for row in news})
+        rows.update({tuple(row[name] for name in KEY): row for row in news})
         if hosts.leads:
             listing.update(folder / table, rows.values())
+
+    def run(mine: list[cells.Cell]) -> Iterator[Row]:
+        # Each model is loaded once for its cells, and freed before the next is loaded.
+        groups = (list(own) for _, own in itertools.groupby(mine, lambda cell: cell.subject))
+        finished = (row for own in groups for row in cells.run(own, folder, progress, common))
+        for number, row in enumerate(finished, 1):
+            yield row
+            if progress is True:
+                print(f"[{number}/{len(mine)}] {listing.describe(row)}", file=sys.stderr, flush=True)
 
     with hosts.in_step():
         folder = folders.as_folder(out_dir)
@@ -69,22 +81,11 @@ def sweep(
         Rule.read(goal, reject_class, targets is not None)
         if batch_size is not None:
             checked_count(batch_size, "The batch size")
-        enter(cell.row(cells.PENDING) for cell in planned)
-        sharing.agree_on(list(rows), hosts)
-
-    mine = sharing.deal(planned, hosts.index, hosts.count)
-    common = {"bounds": bounds, "mask": mask, "targets": targets, "trust_labels": trust_labels}
-    common |= {"goal": goal, "reject_class": reject_class}
-    results = cells.fill(mine, folder, progress, common | {"batch_size": batch_size})
-    sharing.pool(_announced(results, len(mine)) if progress is True else results, enter, hosts)
+        enter(cell.row(PENDING) for cell in planned)
+        if len(set(hosts.gather_json(digest_of(list(rows))))) > 1:
+            raise InputError(
+                "The hosts have different lists of cells. Give each the same flags, and the same files "
+                "for any checkpoint pattern."
+            )
+    sharing.pool(run(sharing.deal(planned, hosts.index, hosts.count)), enter, hosts)
     return list(rows.values())
-
-
-def _announced(rows: Iterator[Row], count: int) -> Iterator[Row]:
-    for number, row in enumerate(rows, 1):
-        yield row
-        print(f"[{number}/{count}] {cells.describe(row)}", file=sys.stderr, flush=True)
-
-
-def _key(row: Row) -> tuple[Any, ...]:
-    return tuple(row[name] for name in cells.KEY)

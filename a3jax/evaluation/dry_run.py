@@ -1,8 +1,9 @@
 """`check`: an evaluation's refusals and findings on a sample, and what the full run would cost."""
 
+import copy
 import dataclasses
 import math
-import time
+import timeit
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,9 @@ from a3jax.core.images import Images
 from a3jax.core.threat import NormChoice
 from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
-from a3jax.engine.ledger import Ledger
 from a3jax.evaluation.checks import fit
-from a3jax.evaluation.checks.findings import Finding
-from a3jax.evaluation.inputs.request import Arguments, Budget, Radii, Request, read
-from a3jax.evaluation.reports.report import duration, format_findings
+from a3jax.evaluation.inputs.request import Budget, Radii, Request
+from a3jax.evaluation.reports.report import Finding, duration, format_findings
 from a3jax.evaluation.running import forecast
 from a3jax.evaluation.running.run import Run
 
@@ -38,7 +37,7 @@ class CheckReport:
     # None and NaN for an attack that doesn't declare its cost.
     estimated_passes: Passes | None
     estimated_seconds: float
-    notes: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str]
 
     def __repr__(self) -> str:
         estimate = "unknown, since the attack doesn't declare its cost"
@@ -86,31 +85,24 @@ def check(
     Raises:
         InputError: `evaluate` would refuse these arguments.
     """
-    request = read(Arguments.among(locals()))
+    request = Request(**locals())
     count = len(request.images)
     # At random, since a test set may be sorted by class or repeat with a period.
     shuffled = np.random.default_rng(0).permutation(count)
     checks_fit = count > _SAMPLE and not request.model.whole_output
     misfits = _check_fit(request, np.sort(shuffled[:_FIT_SAMPLE])) if checks_fit else []
-    ids = np.sort(shuffled[:_SAMPLE])
-    sample = request._replace(
-        images=Images(request.images[ids], request.images.bounds),
-        labels=request.labels[ids],
-        conditions=request.conditions.of(ids),
-        threats=request.threats[-1:],
-    )
+
+    ids, sample = np.sort(shuffled[:_SAMPLE]), copy.copy(request)
+    sample.images, sample.labels = Images(request.images[ids], request.images.bounds), request.labels[ids]
+    sample.conditions, sample.threats = request.conditions.of(ids), request.threats[-1:]
     run = Run(sample)
     notes = run.notes  # later ones would be about the trial's own attack
     queries = Restarts("queries", black_box.kernels(request.problem, _TRIAL_STEPS)[0])
     run.attack([apgd_dlr(_TRIAL_STEPS) if run.ledger.problem.differentiable else queries])
 
-    passes, seconds = _forecast(request, run.ledger), math.nan
-    if passes is not None:
-        seconds = (passes.forward - passes.backward) * _seconds_per_pass(run, gradient=False)
-        seconds += passes.backward and passes.backward * _seconds_per_pass(run, gradient=True)
-    accuracy = float(run.ledger.clean_correct.mean())
+    accuracy, name = float(run.ledger.clean_correct.mean()), ",".join(each.name for each in request.attacks)
     findings = list((run.findings | {finding.code: finding for finding in misfits}).values())
-    return CheckReport(findings, len(ids), accuracy, request.attack_name, count, passes, seconds, notes)
+    return CheckReport(findings, len(ids), accuracy, name, count, *_estimate(request, run), notes)
 
 
 def _check_fit(request: Request, ids: np.ndarray) -> list[Finding]:
@@ -121,19 +113,23 @@ def _check_fit(request: Request, ids: np.ndarray) -> list[Finding]:
     return findings + fit.check_labels(model, clean, request.goal[ids], request.trust_labels)
 
 
-def _forecast(request: Request, sample: Ledger) -> Passes | None:
-    """The cost on the whole set, if the same share survives as survived the trial."""
-    problem = dataclasses.replace(sample.problem, images=len(request.images))
-    survivors = round(len(sample.survivors) / len(sample) * problem.images)
-    search = forecast.cost(request.parts if sample.threat.eps else (), problem, survivors)
-    return search and search.plus(Passes(problem.images * request.model.verdict_draws))
+def _estimate(request: Request, trial: Run) -> tuple[Passes | None, float]:
+    """The passes and seconds for the whole set, if the same share survives as survived the trial."""
+    problem = dataclasses.replace(trial.ledger.problem, images=len(request.images))
+    survivors = round(len(trial.ledger.survivors) / len(trial.ledger) * problem.images)
+    if (search := forecast.cost(request.parts if problem.threat.eps else (), problem, survivors)) is None:
+        return None, math.nan
+    passes = search.plus(Passes(problem.images * request.model.verdict_draws))
+    seconds = (passes.forward - passes.backward) * _seconds_per_pass(trial, gradient=False)
+    if passes.backward:
+        seconds += passes.backward * _seconds_per_pass(trial, gradient=True)
+    return passes, seconds
 
 
 def _seconds_per_pass(run: Run, *, gradient: bool) -> float:
-    ids = np.arange(run.driver.model.sizes.large) % len(run.images)
-    points, goal, timings = run.images[ids], run.ledger.goal[ids], []
-    for _ in range(3):
-        started = time.perf_counter()
-        run.driver.model.observe_margins(points, goal, gradient, Meter())
-        timings.append(time.perf_counter() - started)
+    model, ids = run.driver.model, np.arange(run.driver.model.sizes.large) % len(run.images)
+    points, goal = run.images[ids], run.ledger.goal[ids]
+    timings = timeit.repeat(
+        lambda: model.observe_margins(points, goal, gradient, Meter()), number=1, repeat=3
+    )
     return min(timings) / (len(ids) * run.ledger.problem.draws)

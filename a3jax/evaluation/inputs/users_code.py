@@ -1,0 +1,58 @@
+"""Traces a user's own goal function or threat, to find its mistakes before any work."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from a3jax.core.conditions import Conditions, check_goal
+from a3jax.core.errors import InputError
+from a3jax.core.goal import Goal
+from a3jax.core.images import Images
+from a3jax.core.threat import Threat
+from a3jax.engine.model import TracedModel
+from a3jax.engine.verdict import measure_goal
+from a3jax.transforms import tracing
+from a3jax.transforms.goals import NO_GRADIENT, GoalFunction
+from a3jax.transforms.meshes import outside_mesh
+
+
+def with_traced_goal(conditions: Conditions, model: TracedModel, labels: np.ndarray) -> Conditions:
+    """A goal function is traced for this model's output. Any other goal is held to its classes."""
+    rule = conditions.rule
+    if rule.function is None:
+        check_goal(conditions.goal(labels), model.classes)
+        return conditions
+    function = GoalFunction.of(rule.function, model.output_layout, conditions.goal_labels).frozen()
+    return dataclasses.replace(conditions, rule=dataclasses.replace(rule, function=function))
+
+
+def refuse_flat_goal(goal: Goal, model: TracedModel, images: Images) -> None:
+    """A goal such as max(score, 0) has a gradient only where the attack has already won."""
+    ids = np.linspace(0, len(images) - 1, model.authority_size).astype(int)
+    values, _, has_slope = measure_goal(model.outputs(images[ids])[0], goal[ids])
+    if (unmet := values <= 0).any() and not has_slope[unmet].any():
+        raise InputError(NO_GRADIENT.format(name=goal.rule.function.name, where=" near the clean outputs"))
+
+
+@outside_mesh()
+def try_threat(threat: Threat, image_shape: tuple[int, ...]) -> None:
+    name, image = type(threat).__name__, jax.ShapeDtypeStruct(image_shape, np.float32)
+
+    def both(threat: Threat, point: jax.Array, clean: jax.Array) -> tuple[jax.Array, jax.Array]:
+        threat = threat.around(clean, None)
+        return threat.length(point), threat.project(point, clean)
+
+    try:
+        length, projected = jax.eval_shape(both, threat, image, image)
+    except Exception as error:  # the user's code can raise anything
+        raise InputError(
+            f"{name}.length or {name}.project fails on one image, with {tracing.first_line(error)}\n"
+            "They run under jit, where eps is a traced float, so use jax.numpy."
+        ) from error
+    if length.shape or projected.shape != image_shape or not jnp.issubdtype(projected.dtype, jnp.floating):
+        raise InputError(
+            f"{name}.length must return one number, and {name}.project floats shaped {image_shape}. They "
+            f"return the shape {length.shape}, and {projected.dtype} shaped {projected.shape}."
+        )
