@@ -13,7 +13,7 @@ from scipy import stats
 
 import a3jax
 from a3jax import attacks
-from a3jax.evaluation.reports.report import format_eps
+from a3jax.evaluation.reports.printing import format_eps
 from tests.linear import QUICK, Linear, apply
 
 

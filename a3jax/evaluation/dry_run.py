@@ -18,7 +18,8 @@ from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
 from a3jax.evaluation.checks import fit
 from a3jax.evaluation.inputs.request import Budget, Radii, Request
-from a3jax.evaluation.reports.report import Finding, duration, format_findings
+from a3jax.evaluation.reports.printing import duration, format_remarks
+from a3jax.evaluation.reports.report import Finding
 from a3jax.evaluation.running import forecast
 from a3jax.evaluation.running.run import Run
 
@@ -47,11 +48,11 @@ class CheckReport:
             estimate = f"about {duration(self.estimated_seconds)} ({passes})"
         lines = [
             f"Checked on {self.sample_size} images, with clean accuracy {self.clean_accuracy:.1%}",
-            *(format_findings(self.findings) or ["  No findings"]),
-            *(f"  Note: {note}" for note in self.notes),
-            f"  Estimated time for {self.attack} on all {self.n:,}: {estimate}",
+            *([] if self.findings else ["No findings"]),
+            *format_remarks(self.findings, self.notes),
+            f"Estimated time for {self.attack} on all {self.n:,}: {estimate}",
         ]
-        return "\n".join(lines)
+        return "\n  ".join(lines)
 
 
 def check(

@@ -7,11 +7,12 @@ import numpy as np
 
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
+from a3jax.core.images import as_array
 from a3jax.core.threat import Threat
 from a3jax.engine.judge import admit
 from a3jax.engine.verdict import are_probabilities
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import OUTSIDE, AttackShare, Report, format_eps
+from a3jax.evaluation.reports.printing import format_eps
+from a3jax.evaluation.reports.report import OUTSIDE, AttackShare, Report
 from a3jax.evaluation.verify import own_model, verify
 
 OUTCOMES = {
@@ -26,6 +27,7 @@ _LONGEST_NAME = 100
 # Other libraries project in float32. A point that they leave this far out is pulled in, and then judged.
 _ROUNDING, _RELATIVE_ROUNDING = 1e-6, 1e-5
 _CHUNK = 256
+_OF_A_WITNESS = ("witness_distance", "adversarial_predictions", "best_margin")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -57,25 +59,31 @@ def with_outside(report: Report, model: Model, adversarial: Any, name: str, indi
     _refuse_unfit(report, name)
     points, indices = _aligned(report, adversarial, indices)
     traced, goal = own_model(report, model, None, "nothing was merged")
-    threat = report.threat()
-    outcomes = np.full(len(points), "", object)
-    draft = _Draft(report, OUTSIDE + name)
-    for start in range(0, len(points), _CHUNK):
-        rows = np.arange(start, min(start + _CHUNK, len(points)))
-        ids = indices[rows]
-        clean = report.clean_images(ids)
-        settled, outcomes[rows] = _settle(threat, points[start : start + _CHUNK], clean)
+    threat, balls = report.threat(), [report.threat(eps) for eps in report.radii]
+    outcomes, witnesses = np.full(len(points), "", object), {}
+    draft = dataclasses.replace(report, **{name: getattr(report, name).copy() for name in _OF_A_WITNESS})
+    for rows in np.split(np.arange(len(points)), range(_CHUNK, len(points), _CHUNK)):
+        clean = report.clean_images(indices[rows])
+        settled, outcomes[rows] = _settle(threat, points[rows], clean)
         if not (inside := outcomes[rows] == "").any():
             continue
-        rows, ids, settled, clean = rows[inside], ids[inside], settled[inside], clean[inside]
-        settled, admissible, verdict = admit(traced, threat, settled, clean, goal[ids])
+        rows, clean, ids = rows[inside], clean[inside], indices[rows[inside]]
+        settled, admissible, verdict = admit(traced, threat, settled[inside], clean, goal[ids])
         distances = threat.distances(settled, clean)
         margins = verdict.margins(goal[ids], are_probabilities(verdict.outputs))
-        outcomes[rows[~admissible]] = "outside-ball"
-        for i, row in zip(np.flatnonzero(admissible), rows[admissible], strict=True):
-            outcomes[row] = draft.outcome(ids[i], distances[i], bool(verdict.correct[i]))
-            if outcomes[row] in ("new", "closer"):
-                draft.add(ids[i], settled[i], distances[i], verdict.predictions[i], margins[i])
+        for i, (row, image) in enumerate(zip(rows, ids, strict=True)):
+            known = draft.witness_distance[image]
+            if not admissible[i]:
+                outcomes[row] = "outside-ball"
+            elif verdict.correct[i]:
+                outcomes[row] = "harmless"
+            elif any(ball.reaches(distances[i]) and not ball.reaches(known) for ball in balls):
+                outcomes[row] = "new" if np.isinf(known) else "closer"
+                witnesses[image], draft.witness_distance[image] = settled[i].copy(), distances[i]
+                draft.adversarial_predictions[image] = verdict.predictions[i]
+                draft.best_margin[image] = max(draft.best_margin[image], margins[i])
+            else:
+                outcomes[row] = "known"
 
     if np.isin(outcomes, ["outside-ball", "outside-box"]).all():
         raise InputError(
@@ -83,10 +91,10 @@ def with_outside(report: Report, model: Model, adversarial: Any, name: str, indi
             f"eps={format_eps(report.eps)} of its clean image, so nothing was merged. Check that they are "
             "in the run's order, at its radius, and neither normalised nor scaled to 255."
         )
-    merge = Merge(draft.finish(), outcomes.astype(str), report.robust_accuracy)
-    if merge.changed and not (verification := verify(merge.report, model)):
+    merged = _with_witnesses(draft, witnesses, OUTSIDE + name) if witnesses else report
+    if witnesses and not (verification := verify(merged, model)):
         raise InputError(f"Nothing was merged, since the run would not verify. {verification}")
-    return merge
+    return Merge(merged, outcomes.astype(str), report.robust_accuracy)
 
 
 def _refuse_unfit(report: Report, name: object) -> None:
@@ -94,7 +102,7 @@ def _refuse_unfit(report: Report, name: object) -> None:
         raise InputError(f"Name the attack in one line of 1 to {_LONGEST_NAME} characters, not {name!r}.")
     if report.partial:
         raise InputError("The run is partial. Finish it with the command that started it, then merge.")
-    if isinstance(report, Distances) or report.conditions.keys() & {"bounds", "mask", "goal"}:
+    if report.kind == "distances" or report.conditions.keys() & {"bounds", "mask", "goal"}:
         raise InputError(
             "Outside images can be merged only into a run of `evaluate` on inputs in [0, 1], with no mask "
             "and no goal function."
@@ -108,19 +116,15 @@ def _refuse_unfit(report: Report, name: object) -> None:
 
 def _aligned(report: Report, adversarial: Any, indices: Any) -> tuple[np.ndarray, np.ndarray]:
     """The images in the run's layout, and which of the run's images each one attacks."""
-    try:
-        points = np.asarray(adversarial)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"The adversarial images can't be read as one array: {error}") from error
+    points = np.atleast_1d(as_array(adversarial, "adversarial images"))
     if points.dtype != np.uint8 and points.dtype.kind != "f":
         raise InputError(f"The adversarial images are {points.dtype}. Pass floats in [0, 1], or uint8.")
-    shape = report.adversarial.shape[1:]
-    layouts = (
-        [points, np.moveaxis(points, 1, -1), np.moveaxis(points, -1, 1)] if points.ndim == 4 else [points]
-    )
+    layouts = [points]
+    if points.ndim == 4:
+        layouts += [np.moveaxis(points, 1, -1), np.moveaxis(points, -1, 1)]
     # Greyscale images come with or without a channel axis.
-    fitting = [x for x in layouts if _without_ones(x.shape[1:]) == _without_ones(shape)]
-    if not fitting or not len(points):
+    fitting = [x for x in layouts if len(x) and x[0].squeeze().shape == report.adversarial[0].squeeze().shape]
+    if not fitting:
         raise InputError(
             f"The adversarial images are shaped {points.shape}, and the run's {report.adversarial.shape}. "
             "Pass one or more images of that size, channels last or first."
@@ -141,10 +145,6 @@ def _aligned(report: Report, adversarial: Any, indices: Any) -> tuple[np.ndarray
     return fitting[0], ids.astype(np.int64)
 
 
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
 def _settle(threat: Threat, points: np.ndarray, clean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The points in float32 and why each is plainly unfit, or ""."""
     scale = np.float32(255 if points.dtype == np.uint8 else 1)
@@ -157,60 +157,30 @@ def _settle(threat: Threat, points: np.ndarray, clean: np.ndarray) -> tuple[np.n
     return points, np.select([~in_box, ~near], ["outside-box", "outside-ball"], "")
 
 
-class _Draft:
-    """A report's fields for each image, copied so that witnesses can be added."""
-
-    def __init__(self, report: Report, breaker: str) -> None:
-        self._report, self._breaker = report, breaker
-        self._witnesses: dict[int, np.ndarray] = {}
-        self._distances = report.witness_distance.copy()
-        self._predictions = report.adversarial_predictions.copy()
-        self._margins = report.best_margin.copy()
-        self._threats = [report.threat(eps) for eps in report.radii]
-
-    def outcome(self, image: int, distance: float, correct: bool) -> str:
-        if correct:
-            return "harmless"
-        known = self._distances[image]
-        if np.isinf(known):
-            return "new"
-        closer = any(threat.reaches(np.array(distance)) > threat.reaches(known) for threat in self._threats)
-        return "closer" if closer else "known"
-
-    def add(self, image: int, point: np.ndarray, distance: float, prediction: int, margin: float) -> None:
-        self._witnesses[image] = point.copy()
-        self._distances[image], self._predictions[image] = distance, prediction
-        self._margins[image] = max(self._margins[image], margin)
-
-    def finish(self) -> Report:
-        report, name = self._report, self._breaker
-        if not self._witnesses:
-            return report
-        adversarial, perturbed = np.array(report.adversarial), report.perturbed.copy()
-        for image, point in self._witnesses.items():
-            adversarial[image], perturbed[image] = point, True
-        robust = np.isinf(self._distances)
-        fell = report.robust & ~robust
-        broken_by = np.where(fell, name, report.broken_by)
-        share = AttackShare(name, int(np.sum(broken_by == name)), 0, 0, 0.0)
-        note = (
-            f"The attack {name} gave {len(self._witnesses):,} verified witnesses, which took robust accuracy "
-            f"from {report.robust_accuracy:.2%} to {robust.mean():.2%}. Its passes are not counted."
-        )
-        return dataclasses.replace(
-            report,
-            robust_accuracy=float(robust.mean()),
-            notes=[*report.notes, note],
-            shares=[*(other for other in report.shares if other.name != name), share],
-            robust=robust,
-            status=np.where(fell, "broken", report.status),
-            adversarial_predictions=self._predictions,
-            best_margin=self._margins,
-            broken_by=broken_by,
-            broken_at_forward=np.where(fell, report.forward_passes, report.broken_at_forward),
-            broken_at_backward=np.where(fell, report.backward_passes, report.broken_at_backward),
-            witness_distance=self._distances,
-            adversarial=adversarial,
-            perturbed=perturbed,
-            originals=report.clean_images(np.flatnonzero(perturbed)),
-        )
+def _with_witnesses(draft: Report, witnesses: dict[int, np.ndarray], name: str) -> Report:
+    """Completes a report in which only the fields in `_OF_A_WITNESS` know of these witnesses."""
+    adversarial, perturbed = np.array(draft.adversarial), draft.perturbed.copy()
+    for image, point in witnesses.items():
+        adversarial[image], perturbed[image] = point, True
+    robust = np.isinf(draft.witness_distance)
+    fell = draft.robust & ~robust
+    broken_by = np.where(fell, name, draft.broken_by)
+    share = AttackShare(name, int(np.sum(broken_by == name)), 0, 0, 0.0)
+    note = (
+        f"The attack {name} gave {len(witnesses):,} verified witnesses, which took robust accuracy "
+        f"from {draft.robust_accuracy:.2%} to {robust.mean():.2%}. Its passes are not counted."
+    )
+    return dataclasses.replace(
+        draft,
+        robust_accuracy=float(robust.mean()),
+        notes=[*draft.notes, note],
+        shares=[*(other for other in draft.shares if other.name != name), share],
+        robust=robust,
+        status=np.where(fell, "broken", draft.status),
+        broken_by=broken_by,
+        broken_at_forward=np.where(fell, draft.forward_passes, draft.broken_at_forward),
+        broken_at_backward=np.where(fell, draft.backward_passes, draft.broken_at_backward),
+        adversarial=adversarial,
+        perturbed=perturbed,
+        originals=draft.clean_images(np.flatnonzero(perturbed)),
+    )

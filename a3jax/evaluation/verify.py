@@ -50,7 +50,6 @@ class Verification:
     report: Report = dataclasses.field(repr=False)
     problems: list[str]
     same_fingerprint: bool = True
-    # The images that the same model now classifies the other way, by no more than rounding.
     ties: tuple[int, ...] = ()
     same_goal: bool = True
 
@@ -69,16 +68,13 @@ class Verification:
         if self.problems:
             return "\n  ".join(["Verification failed.", *self.problems, *doubts])
         witnesses = np.sum(self.report.status == "broken")
-        masked = ", change nothing outside the mask," * (self.report.mask is not None)
-        reached, _ = _outcomes(self.report)
+        mask = "" if self.report.mask is None else ", change nothing outside the mask,"
         verified = (
-            f"Verified: all {witnesses:,} witnesses lie in the ball and the box{masked} and {reached}, "
-            "and the clean predictions agree."
+            f"Verified: all {witnesses:,} witnesses lie in the ball and the box{mask} and "
+            f"{_outcomes(self.report)[0]}, and the clean predictions agree."
         )
-        if self.ties:
-            verified += (
-                f" The exceptions are {len(self.ties):,} ties within rounding: index {_listed(self.ties)}."
-            )
+        if ties := self.ties:
+            verified += f" The exceptions are {len(ties):,} ties within rounding: index {_listed(ties)}."
         return "\n".join([verified, *doubts, str(self.report)])
 
 
@@ -103,41 +99,34 @@ def verify(
     It holds no code, so if the run had a goal function, pass that as `goal`.
     """
     report = report if isinstance(report, Report) else storage.load_report(report)
+    bounds = report.restrictions.bounds
     try:
-        saved = Images(_CleanImages(report), report.restrictions.bounds)
+        saved = Images(_CleanImages(report), bounds)
     except ValueError:
-        return Verification(
-            report, [f"Some saved images lie outside the box {report.restrictions.bounds or [0, 1]}."]
-        )
+        return Verification(report, [f"Some saved images lie outside the box {bounds or [0, 1]}."])
     problems = list(_check_data(report, saved, *gathered(images, labels)))
-    traced, fitted = _reopened(report, model, saved, goal)
-    same = ModelIdentity.of(traced, saved).matches(report.description.model)
-    ties: list[int] = []
-    problems += _check_verdicts(
-        report, saved, traced, fitted, ties if same and not report.stochastic else None
-    )
-    function = fitted.rule.function
+    traced, goals, same_model = _reopen(report, model, saved, goal)
+    faults, ties = _check_verdicts(report, saved, traced, goals, same_model and not report.stochastic)
+    function = goals.rule.function
     same_goal = function is None or function.signature == report.description.goal["goal"]
-    return Verification(report, problems, same, tuple(ties), same_goal)
+    return Verification(report, problems + faults, same_model, ties, same_goal)
 
 
 def own_model(report: Report, model: Model, goal: GoalChoice, refused: str) -> tuple[TracedModel, Goal]:
-    """The model, once its fingerprint shows that it is the report's, and its goal. `refused` is for that."""
+    """The report's own model, traced, and its goal. If it is another model, `refused` says what follows."""
     images = Images(report.clean_images(slice(_SAMPLE)), report.restrictions.bounds)
-    traced, fitted = _reopened(report, model, images, goal)
-    if not ModelIdentity.of(traced, images).matches(report.description.model):
+    traced, goals, same_model = _reopen(report, model, images, goal)
+    if not same_model:
         raise InputError(
             f"The model's fingerprint differs from the run's, so {refused}. Use the same weights and code."
         )
-    return traced, fitted
+    return traced, goals
 
 
-def _reopened(report: Report, model: Model, images: Images, goal: GoalChoice) -> tuple[TracedModel, Goal]:
-    conditions, given, has_function = (
-        report.restrictions,
-        Rule.read(goal, None, False),
-        report.has_goal_function,
-    )
+def _reopen(report: Report, model: Model, images: Images, goal: GoalChoice) -> tuple[TracedModel, Goal, bool]:
+    """The traced model, each image's goal, and whether the model is the report's."""
+    conditions, has_function = report.restrictions, report.has_goal_function
+    given = Rule.read(goal, None, False)
     if has_function and given.function is None:
         raise InputError(
             "The run was made with a goal function, which a report can't hold. Pass it as `goal`."
@@ -150,7 +139,8 @@ def _reopened(report: Report, model: Model, images: Images, goal: GoalChoice) ->
         )
     # A randomised model gets new keys.
     traced = admit(model, images, report.labels, report.seed + 1, is_new=False, whole_output=has_function)
-    return traced, users_code.with_traced_goal(conditions, traced, report.labels).goal(report.labels)
+    goals = users_code.with_traced_goal(conditions, traced, report.labels).goal(report.labels)
+    return traced, goals, ModelIdentity.of(traced, images).matches(report.description.model)
 
 
 def _outcomes(report: Report) -> tuple[str, str]:
@@ -168,7 +158,8 @@ def _outcomes(report: Report) -> tuple[str, str]:
 
 
 def _listed(ids: Sequence[int]) -> str:
-    return ", ".join(map(str, ids[:_LISTED])) + "…" * (len(ids) > _LISTED)
+    first = ", ".join(map(str, ids[:_LISTED]))
+    return f"{first}…" if len(ids) > _LISTED else first
 
 
 def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iterator[str]:
@@ -181,9 +172,8 @@ def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iter
             truth, rows = read_goal_labels(labels, len(given))
         else:
             truth = read_labels(truth if labels is None else labels, len(given))
-        same_rows = Conditions(goal_labels=rows).digests().get("goal_labels") == report.conditions.get(
-            "goal_labels"
-        )
+        rows_hash = Conditions(goal_labels=rows).digests().get("goal_labels")
+        same_rows = rows_hash == report.conditions.get("goal_labels")
         if given.fingerprint(truth) != report.data_fingerprint or not same_rows:
             yield "The given images or labels are not those that were evaluated."
     if (report.robust != (report.status == "robust")).any():
@@ -191,51 +181,51 @@ def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iter
 
 
 def _check_verdicts(
-    report: Report, clean: Images, model: TracedModel, goal: Goal, ties: list[int] | None
-) -> Iterator[str]:
-    """If `ties` is a list, a prediction that differs by rounding alone goes there and is no problem."""
-    conditions, threat = report.restrictions, report.threat()
+    report: Report, saved: Images, model: TracedModel, goal: Goal, allows_ties: bool
+) -> tuple[list[str], tuple[int, ...]]:
+    """The problems and the ties. Unlike the search's judge, this never pulls a point into the ball."""
+    threat, parts, tied = report.threat(), [], np.zeros(report.n, bool)
 
-    def score(points: np.ndarray, ids: np.ndarray, goal: Goal, claimed_correct: np.ndarray) -> np.ndarray:
-        verdict = model.verdict(points, goal[ids])
-        if ties is None:
+    def score(points: np.ndarray, ids: np.ndarray, goal: Goal, claimed: np.ndarray) -> np.ndarray:
+        verdict = model.verdict(points, goal)
+        if not allows_ties:
             return verdict.correct
         probabilities = not model.whole_output and are_probabilities(verdict.outputs)
-        size = verdict.sizes(goal, probabilities)
-        tied = np.abs(verdict.margins(goal[ids], probabilities)) < _TIE * size
-        ties.extend(ids[tied & (verdict.correct != claimed_correct[ids])].tolist())
-        return np.where(tied, claimed_correct[ids], verdict.correct)
+        is_tie = np.abs(verdict.margins(goal, probabilities)) < _TIE * verdict.sizes(goal, probabilities)
+        tied[ids] |= is_tie & (verdict.correct != claimed)
+        return np.where(is_tie, claimed, verdict.correct)
 
-    def judge(chunk: slice) -> tuple[np.ndarray, ...]:
-        ids, points, moved = np.arange(report.n)[chunk], report.adversarial[chunk], report.perturbed[chunk]
-        before = score(clean[chunk], ids, goal.when_clean, report.status != "misclassified")
-        after = before.copy()
+    for chunk in saved.chunks():
+        ids, clean, points = np.arange(report.n)[chunk], saved[chunk], report.adversarial[chunk]
+        before = score(clean, ids, goal.when_clean[ids], report.status[ids] != "misclassified")
+        after, moved = before.copy(), report.perturbed[ids]
         if moved.any():
-            after[moved] = score(np.asarray(points[moved], np.float32), ids[moved], goal, report.robust)
-        inside = threat.admits(points, clean[chunk], conditions.masks(ids, clean.shape[1:]))
-        return inside, threat.distances(points, clean[chunk]), before, after
+            witnesses, own = np.asarray(points[moved], np.float32), ids[moved]
+            after[moved] = score(witnesses, own, goal[own], report.robust[own])
+        inside = threat.admits(points, clean, report.restrictions.masks(ids, saved.shape[1:]))
+        parts.append((inside, threat.distances(points, clean), before, after))
 
-    inside, distances, before, after = batches.join([judge(chunk) for chunk in clean.chunks()])
+    inside, distances, before, after = batches.join(parts)
     noise = _SIGMAS * (0.5 / model.verdict_draws) ** 0.5 if report.stochastic else 0
-    right_before, broken = report.status != "misclassified", report.status == "broken"
-    true_distances = np.select([broken, right_before], [distances, np.inf], 0)
+    was_right, broken = report.status != "misclassified", report.status == "broken"
+    distances = np.select([broken, was_right], [distances, np.inf], 0)
+    differs = np.where(was_right, before < 0.5 - noise, before > 0.5 + noise)
+    mask = "" if report.mask is None else " or the mask"
+    misplaced = ~np.isclose(report.witness_distance, distances, 0, 1e-9)
     faults = {
-        "witnesses lie outside the ball or the box" + " or the mask" * (report.mask is not None): ~inside,
-        "witnesses are not at their recorded distance": ~np.isclose(
-            report.witness_distance, true_distances, 0, 1e-9
-        ),
+        f"witnesses lie outside the ball or the box{mask}": ~inside,
+        "witnesses are not at their recorded distance": misplaced,
         f"witnesses {_outcomes(report)[1]}": broken & (after > 0.5 + noise),
         "images reported robust are misclassified": report.robust & (after < 0.5 - noise),
-        "clean predictions differ from the report": np.where(
-            right_before, before < 0.5 - noise, before > 0.5 + noise
-        ),
+        "clean predictions differ from the report": differs,
     }
-    for fault, where in faults.items():
-        if where.any():
-            yield f"{where.sum():,} {fault}: index {_listed(np.flatnonzero(where).tolist())}"
-    for name, claimed, scores in (
-        ("clean", report.clean_accuracy, before),
-        ("robust", report.robust_accuracy, after),
-    ):
+    problems = [
+        f"{where.sum():,} {fault}: index {_listed(np.flatnonzero(where).tolist())}"
+        for fault, where in faults.items()
+        if where.any()
+    ]
+    accuracies = {"clean": (report.clean_accuracy, before), "robust": (report.robust_accuracy, after)}
+    for name, (claimed, scores) in accuracies.items():
         if not abs(claimed - scores.mean()) <= noise / report.n**0.5 + 1e-9:
-            yield f"The {name} accuracy is {scores.mean():.2%}, and the report says {claimed:.2%}."
+            problems.append(f"The {name} accuracy is {scores.mean():.2%}, and the report says {claimed:.2%}.")
+    return problems, tuple(np.flatnonzero(tied).tolist())

@@ -8,7 +8,7 @@ from typing import Any
 
 from a3jax.core.errors import InputError
 from a3jax.data.text import read_text
-from a3jax.evaluation.reports.report import format_eps
+from a3jax.evaluation.reports.printing import format_eps
 from a3jax.output import tables
 from a3jax.output.folders import Folder, is_local
 from a3jax.transforms.tracing import first_line

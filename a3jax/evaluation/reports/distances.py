@@ -16,6 +16,8 @@ class Distances(Report):
     Each distance is an upper bound on the true minimum, with a verified witness in `adversarial`.
     """
 
+    kind = "distances"
+
     @property
     def distances(self) -> np.ndarray:
         """For each image: 0 if it is misclassified, infinite if nothing was found, and else the distance."""
@@ -45,23 +47,5 @@ class Distances(Report):
         """A few points of the curve, at round radii that span the distances that were found."""
         found = self.distances[self.distances > 0]
         radii = np.quantile(found, _SHARES, method="lower") if len(found) else np.zeros(0)
-        counts = {
-            eps: int(self.robust_at(eps).sum()) for eps in (float(f"{r:.3g}") for r in radii[radii < np.inf])
-        }
-        return [CurvePoint(eps, count, count / self.n) for eps, count in counts.items()]
-
-    def _title(self) -> str:
-        return f"Minimal {self.norm} distances"
-
-    def _shown_points(self) -> list[CurvePoint]:
-        return self.typical_points
-
-    def _result_lines(self) -> list[str]:
-        summary = (f"  {line}" for line in self._summary())
-        return [*summary, "  Robust accuracy", *map(self._radius_line, self.typical_points)]
-
-    def _summary(self) -> list[str]:
-        return [
-            f"Median distance  {self.median:.5g}, of the {self.clean_count:,} correctly classified images",
-            *[f"No witness was found for {self.robust_count:,} of them"] * bool(self.robust_count),
-        ]
+        rounded = dict.fromkeys(float(f"{radius:.3g}") for radius in radii if radius < np.inf)
+        return list(map(self._point_at, rounded))

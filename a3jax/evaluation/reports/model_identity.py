@@ -130,10 +130,6 @@ class ModelIdentity:
             return cls(whole.hexdigest(), hashes, is_opaque, randomised=True, spread=spread)
         return cls(whole.hexdigest(), hashes, is_opaque, outputs=outputs, gradient=gradient)
 
-    @property
-    def weights(self) -> str | None:
-        return next((digest for scope, digest in self.hashes.items() if scope.startswith("weights")), None)
-
     def is_surely(self, other: Self) -> bool:
         """Whether the hashes alone show that the two are the same."""
         return self.fingerprint == other.fingerprint and not (self.is_opaque or other.is_opaque)

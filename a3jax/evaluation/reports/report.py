@@ -1,28 +1,21 @@
-"""The result of an evaluation, and how it prints."""
+"""The result of an evaluation."""
 
 import dataclasses
-import textwrap
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from scipy import special
 
 from a3jax.core.bounds import UNIT_RANGE, read_bounds
 from a3jax.core.conditions import Conditions
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Rule
 from a3jax.core.images import as_pixels
-from a3jax.core.sparse import Sparse
 from a3jax.core.threat import BUILT_IN_NORMS, BUILT_IN_THREATS, Threat, make_threat, norm_named, within
+from a3jax.evaluation.reports import printing
 from a3jax.evaluation.reports.description import Description
-from a3jax.output import tables
+from a3jax.evaluation.reports.printing import confidence_interval, duration, format_eps, is_counted  # noqa: F401
 
 OUTSIDE = "outside:"  # before the name of an attack whose images were merged in
-_PARTIAL = "PARTIAL: the run was stopped, so it overstates robustness. Run it again."
-_CUT_SHORT = (
-    "a3-plus ran out of gradients before further breaks had become unlikely. A larger budget may find more."
-)
-_RAN_ITS_COURSE = "a3-plus went on until nothing more was falling."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +107,10 @@ class Report:
             and infinite for a robust one.
         adversarial: The witness of a broken image, and otherwise the clean image, in float32.
         perturbed: Whether `adversarial` replaces the clean image.
-        originals: The clean images that it replaces. `clean_images` returns any clean image.
+        originals: The clean images that it replaces. With them, a saved run can be checked alone.
     """
+
+    kind: ClassVar[str] = "evaluation"
 
     description: Description
     attack_settings: str
@@ -155,7 +150,6 @@ class Report:
     broken_at_backward: np.ndarray
     witness_distance: np.ndarray
     adversarial: np.ndarray
-    # The images that `adversarial` replaces, and where: with them, a saved run can be checked alone.
     perturbed: np.ndarray
     originals: np.ndarray
 
@@ -207,8 +201,10 @@ class Report:
         `weights`, some `outputs` on the first four images and, for a model with callbacks or its own
         derivative rules, part of a `gradient`."""
         model = self.description.model
-        probe = {"weights": model.weights, "outputs": model.outputs, "gradient": model.gradient}
-        return probe if model.weights else None
+        weights = [digest for scope, digest in model.hashes.items() if scope.startswith("weights")]
+        return (
+            {"weights": weights[0], "outputs": model.outputs, "gradient": model.gradient} if weights else None
+        )
 
     @property
     def data_fingerprint(self) -> str:
@@ -239,18 +235,18 @@ class Report:
     @property
     def condition_phrases(self) -> list[str]:
         """How it departs from a standard run, as phrases that can follow "with"."""
-        phrases = [f"inputs in {self.restrictions.bounds}"] if "bounds" in self.conditions else []
-        if self.mask is not None:
-            phrases.append(f"a mask that lets {100 * self.mask.mean():.3g}% of the input change")
-        rule, name = self.restrictions.rule, self.description.goal_name
-        others = {
-            "a given target class for each image": rule.targeted,
-            f"class {rule.reject_class} as rejection": rule.reject_class is not None,
-            f"top-{rule.top} accuracy": rule.top > 1,
-            f"the goal function {name}" if name else "a goal function": self.has_goal_function,
-            "gradients from a surrogate model": "surrogate" in self.conditions,
+        bounds, rule, name = self.restrictions.bounds, self.restrictions.rule, self.description.goal_name
+        free = 1 if self.mask is None else self.mask.mean()
+        phrases = {
+            "bounds": f"inputs in {bounds}",
+            "mask": f"a mask that lets {100 * free:.3g}% of the input change",
+            "targets": "a given target class for each image",
+            "reject_class": f"class {rule.reject_class} as rejection",
+            "top_k": f"top-{rule.top} accuracy",
+            "goal": f"the goal function {name}" if name else "a goal function",
+            "surrogate": "gradients from a surrogate model",
         }
-        return [*phrases, *filter(others.get, others)]
+        return [phrase for condition, phrase in phrases.items() if condition in self.conditions]
 
     def threat(self, eps: float | None = None) -> Threat:
         """The run's threat model, at its largest radius or at another."""
@@ -295,11 +291,12 @@ class Report:
     @property
     def curve(self) -> list[CurvePoint]:
         """The `eps`, `robust_count` and `robust_accuracy` at each radius, from the smallest."""
-        counts = [int(self.robust_at(eps).sum()) for eps in self.radii[:-1]]
-        smaller = [
-            CurvePoint(eps, count, count / self.n) for eps, count in zip(self.radii, counts, strict=False)
-        ]
+        smaller = map(self._point_at, self.radii[:-1])
         return [*smaller, CurvePoint(self.eps, self.robust_count, self.robust_accuracy)]
+
+    def _point_at(self, eps: float) -> CurvePoint:
+        count = int(self.robust_at(eps).sum())
+        return CurvePoint(eps, count, count / self.n)
 
     def clean_images(self, ids: np.ndarray | slice) -> np.ndarray:
         """These images as they were evaluated, in float32."""
@@ -323,123 +320,15 @@ class Report:
             "robust": self.robust,
             "clean_prediction": self.clean_predictions,
             "adversarial_prediction": self.adversarial_predictions,
-            "best_margin": self.best_margin,
-            "witness_distance": self.witness_distance,
-            "broken_by": self.broken_by,
-            "broken_at_forward": self.broken_at_forward,
-            "broken_at_backward": self.broken_at_backward,
         }
+        others = "best_margin", "witness_distance", "broken_by", "broken_at_forward", "broken_at_backward"
+        columns |= {name: getattr(self, name) for name in others}
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
-    def _title(self) -> str:
-        names = ",".join(attack.name + attack.earlier_version for attack in self.description.attacks)
-        return f"{names} at {self.norm} eps={format_eps(self.eps, self.norm)}"
-
-    def _result_lines(self) -> list[str]:
-        return [
-            self._accuracy_line("Robust accuracy", self.robust_accuracy, self.robust_count),
-            *map(self._radius_line, reversed(self.curve[:-1])),
-        ]
-
-    def _shown_points(self) -> list[CurvePoint]:
-        return self.curve
-
-    def _summary(self) -> list[str]:
-        """Results other than accuracies."""
-        return []
-
-    def _ending(self) -> list[str]:
-        return [] if self.cut_short is None else [_CUT_SHORT if self.cut_short else _RAN_ITS_COURSE]
-
-    def _heading(self) -> str:
-        return ", ".join(
-            [self._title(), f"seed {self.seed}", *(f"with {text}" for text in self.condition_phrases)]
-        )
-
-    def _accuracy_cells(self, share: float, count: int) -> tuple[str, str, str]:
-        counted = f"mean over {self.n:,} images" if self.stochastic else f"{count:,}/{self.n:,}"
-        return f"{share:.2%}", counted, "{:.2%} to {:.2%}".format(*confidence_interval(share, self.n))
-
-    def _accuracy_line(self, name: str, share: float, count: int) -> str:
-        return "  {:<16} {:>7}  {}, 95% interval {}".format(name, *self._accuracy_cells(share, count))
-
-    def _radius_line(self, point: CurvePoint) -> str:
-        return self._accuracy_line(
-            f"  at {format_eps(point.eps, self.norm)}", point.robust_accuracy, point.robust_count
-        )
-
-    def _cost(self) -> str:
-        return (
-            f"{self.forward_passes:,} forward and {self.backward_passes:,} backward passes in "
-            f"{duration(self.seconds)} on {self.device} "
-            f"(a3jax {self.versions['a3jax']}, jax {self.versions['jax']})"
-        )
-
     def __repr__(self) -> str:
-        lines = [
-            *[_PARTIAL] * self.partial,
-            self._heading(),
-            self._accuracy_line("Clean accuracy", self.clean_accuracy, self.clean_count),
-            *self._result_lines(),
-            *format_findings(self.findings),
-            *(f"  Note: {note}" for note in self.notes),
-            *(f"  {line}" for line in self._ending()),
-        ]
-        if len(self.shares) > 1:
-            lines += [
-                f"    {share.name:<14} broke {share.broken:>6,} in {share.forward_passes:>11,} forward and "
-                f"{share.backward_passes:>11,} backward passes"
-                for share in self.shares
-            ]
-        return "\n".join([*lines, f"  {self._cost()}"])
+        return printing.as_text(self)
 
     def _repr_html_(self) -> str:
         """How a notebook shows it."""
-        accuracies = {"Clean": (self.clean_accuracy, self.clean_count)} | {
-            f"Robust at {format_eps(p.eps, self.norm)}": (p.robust_accuracy, p.robust_count)
-            for p in self._shown_points()
-        }
-        columns = ("", "Accuracy", "Images", "95% interval")
-        rows = [
-            dict(zip(columns, (name, *self._accuracy_cells(*figures)), strict=True))
-            for name, figures in accuracies.items()
-        ]
-        notes = [*(f"Finding {finding}" for finding in self.findings), *(f"Note: {n}" for n in self.notes)]
-        caption = f"{_PARTIAL} " * self.partial + self._heading()
-        return tables.html(rows, caption, [*self._summary(), *notes, *self._ending(), self._cost()])
-
-
-def confidence_interval(share: float, n: int) -> tuple[float, float]:
-    """The exact (Clopper-Pearson) 95% interval."""
-    k = share * n
-    low = special.betaincinv(k, n - k + 1, 0.025) if share > 0 else 0.0
-    high = special.betaincinv(k + 1, n - k, 0.975) if share < 1 else 1.0
-    return float(low), float(high)
-
-
-def is_counted(norm: str) -> bool:
-    """Whether its eps is a whole number of pixels."""
-    return norm.lower() in (
-        name.lower() for name, kind in BUILT_IN_THREATS.items() if issubclass(kind, Sparse)
-    )
-
-
-def format_eps(eps: float, norm: str = "") -> str:
-    """8/255 where that is exactly what it is, and never rounded: 0.031 is another radius."""
-    if is_counted(norm) and eps == int(eps):
-        return str(int(eps))
-    levels = round(eps * 255, 3)
-    return f"{levels:g}/255" if len(repr(eps)) > 8 and levels / 255 == eps else repr(eps)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def format_findings(findings: list[Finding]) -> list[str]:
-    return [
-        textwrap.fill(str(f), 100, initial_indent="  Finding ", subsequent_indent="    ") for f in findings
-    ]
+        return printing.as_html(self)

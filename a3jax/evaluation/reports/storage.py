@@ -24,20 +24,19 @@ from a3jax.output import folders
 from a3jax.output.folders import Folder, StrPath, as_folder
 
 FORMAT_VERSION = 3
-_KINDS = {"evaluation": Report, "distances": Distances}
+_KINDS = {cls.kind: cls for cls in (Report, Distances)}
 SUMMARY, ARRAYS, ADVERSARIAL = "report.json", "arrays.npz", "adversarial.npy"
 # Files wait under this suffix until all three are whole. The summary is the last to arrive and to leave.
 _NEW = ".new"
 
-_ARRAY_FIELDS = [field.name for field in dataclasses.fields(Report) if field.type is np.ndarray]
-_SUMMARY_FIELDS = [
-    field.name
-    for field in dataclasses.fields(Report)
-    if field.type is not np.ndarray and field.default is dataclasses.MISSING and field.type is not Description
-]
+_FIELDS = {f.name: f.type for f in dataclasses.fields(Report) if f.default is dataclasses.MISSING}
+_ARRAY_FIELDS = [name for name, kind in _FIELDS.items() if kind is np.ndarray]
+_SUMMARY_FIELDS = [name for name, kind in _FIELDS.items() if kind not in (np.ndarray, Description)]
+_COUNTS = ("n", "clean_count", "robust_count")
 # Saved for readers of the JSON, and recomputed on loading.
-_DERIVED = ("n", "clean_count", "robust_count", "clean_interval", "robust_interval", "curve")
+_DERIVED = (*_COUNTS, "clean_interval", "robust_interval", "curve")
 _DESCRIBED = ("norm", "eps", "radii", "conditions", "attack", "seed", "model_fingerprint", "data_fingerprint")
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, EOFError, RecursionError)
 
 
 @contextlib.contextmanager
@@ -58,14 +57,12 @@ def holds_report(folder: Folder) -> bool:
 
 def save_report(report: Report, folder: Folder) -> None:
     """Whenever this is cut short, the claimed folder holds either the report before or this one."""
-    summary = {name: getattr(report, name) for name in (*_DERIVED, *_DESCRIBED, *_SUMMARY_FIELDS)}
+    summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": report.kind}
+    summary |= {name: getattr(report, name) for name in (*_DERIVED, *_DESCRIBED, *_SUMMARY_FIELDS)}
     summary["description"] = report.description.as_json()
     if report.goal_labels is not None:
         summary["goal_labels"] = _outline(report.goal_labels)
-    kind = next(name for name, kind in _KINDS.items() if type(report) is kind)
-    text = json.dumps(
-        {"format_version": FORMAT_VERSION, "kind": kind, **summary}, indent=2, default=dataclasses.asdict
-    )
+    text = json.dumps(summary, indent=2, default=dataclasses.asdict)
     arrays: Any = {name: getattr(report, name) for name in _ARRAY_FIELDS} | _optional_arrays(report)
     folder = as_folder(folder)
     try:
@@ -125,72 +122,65 @@ def load_report(out_dir: StrPath) -> Report:
     folder = as_folder(out_dir)
     if not holds_report(folder):
         raise InputError(f"{folder} holds no {SUMMARY}. Name the output folder of a finished evaluation.")
-    reading = SUMMARY
-    try:
+    with _reading(folder, SUMMARY):
         summary = json.loads(_current(folder, SUMMARY).read_bytes())
-        if is_old := summary["format_version"] in (1, 2):
-            summary |= old_formats.missing_fields(summary)
-        elif summary["format_version"] != FORMAT_VERSION:
+        if (version := summary["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise InputError(
-                f"{folder} has report format {summary['format_version']!r}, and this a3jax reads up to "
-                f"{FORMAT_VERSION}. Upgrade a3jax."
+                f"{folder} has report format {version!r}, and this a3jax reads up to {FORMAT_VERSION}. "
+                "Upgrade a3jax."
             )
+    with _reading(folder, ADVERSARIAL), folders.readable(path := _current(folder, ADVERSARIAL)) as file:
+        adversarial = np.load(path, mmap_mode="r") if folders.is_local(path) else np.load(file)
+    with _reading(folder, SUMMARY):
+        if is_old := version < FORMAT_VERSION:
+            summary |= old_formats.missing_fields(summary)
+            description = old_formats.description(summary, version, adversarial.shape[1:])
+        else:
+            description = Description.from_json(summary["description"])
         fields = {name: summary[name] for name in _SUMMARY_FIELDS}
         fields["findings"] = [Finding(**finding) for finding in summary["findings"]]
         fields["shares"] = [AttackShare(**share) for share in summary["shares"]]
-        reading = ADVERSARIAL
-        with folders.readable(path := _current(folder, ADVERSARIAL)) as file:
-            fields["adversarial"] = np.load(path, mmap_mode="r") if folders.is_local(path) else np.load(file)
-        reading = SUMMARY
-        if is_old:
-            shape = fields["adversarial"].shape[1:]
-            description = old_formats.description(summary, summary["format_version"], shape)
-        else:
-            description = Description.from_json(summary["description"])
-        reading = ARRAYS
-        with folders.readable(_current(folder, ARRAYS)) as file, np.load(file) as arrays:
-            fields |= {name: arrays[name] for name in _ARRAY_FIELDS if name != "adversarial"}
-            fields |= {name: arrays[name] for name in ("mask", "targets") if name in summary["conditions"]}
-            if "bounds" in summary["conditions"]:
-                fields["bounds"] = arrays["low"], arrays["high"]
-            rows = (arrays[f"goal_labels_{place}"] for place in itertools.count())
-            fields["goal_labels"] = _filled(summary.get("goal_labels"), rows)
-            scores = arrays.get("clean_scores")
-        predictions = Predictions(fields["clean_predictions"], scores, fields["clean_accuracy"])
-        description = description.with_predictions(predictions)
-        report = _KINDS[summary["kind"]](description=description, **fields)
-        reading = "its files"
+    with (
+        _reading(folder, ARRAYS),
+        folders.readable(_current(folder, ARRAYS)) as file,
+        np.load(file) as arrays,
+    ):
+        fields |= {name: arrays[name] for name in _ARRAY_FIELDS if name != "adversarial"}
+        fields |= {name: arrays[name] for name in ("mask", "targets") if name in summary["conditions"]}
+        if "bounds" in summary["conditions"]:
+            fields["bounds"] = arrays["low"], arrays["high"]
+        rows = (arrays[f"goal_labels_{place}"] for place in itertools.count())
+        fields["goal_labels"] = _filled(summary.get("goal_labels"), rows)
+        predictions = Predictions(
+            arrays["clean_predictions"], arrays.get("clean_scores"), summary["clean_accuracy"]
+        )
+    with _reading(folder, "its files"):
+        report = _KINDS[summary["kind"]](
+            description.with_predictions(predictions), adversarial=adversarial, **fields
+        )
         _check_agreement(report, summary)
         if is_old:
-            description = old_formats.without_layout(
-                description, report.clean_images, report.labels, report.restrictions
-            )
-            report = dataclasses.replace(report, description=description)
+            arguments = report.description, report.clean_images, report.labels, report.restrictions
+            report = dataclasses.replace(report, description=old_formats.without_layout(*arguments))
         _check_conditions(report)
-    except InputError:
-        raise
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        EOFError,
-        RecursionError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise InputError(
-            f"The report in {folder} is damaged. In {reading}: {type(error).__name__}: {error}"
-        ) from error
     return report
 
 
+@contextlib.contextmanager
+def _reading(folder: Folder, name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"The report in {folder} is damaged. In {name}: {cause}") from error
+
+
 def _check_agreement(report: Report, summary: dict[str, Any]) -> None:
-    for name in ("n", "clean_count", "robust_count"):
-        if summary[name] != getattr(report, name):
-            raise ValueError(
-                f"{name} is {summary[name]} in {SUMMARY} and {getattr(report, name)} in {ARRAYS}"
-            )
+    for name in _COUNTS:
+        if summary[name] != (count := getattr(report, name)):
+            raise ValueError(f"{name} is {summary[name]} in {SUMMARY} and {count} in {ARRAYS}")
     for name in _DESCRIBED:
         if summary[name] != getattr(report, name):
             raise ValueError(f"{name} in {SUMMARY} is not that of the run's description")
@@ -207,9 +197,7 @@ def _check_conditions(report: Report) -> None:
     saved = "bounds", "mask", "targets", "goal_labels"
     named = {name: digest for name, digest in report.conditions.items() if name in saved}
     if report.restrictions.digests(report.adversarial.shape[1:]) != named:
-        raise ValueError(
-            f"the bounds, mask, targets or labels in {ARRAYS} are not those that {SUMMARY} names"
-        )
+        raise ValueError(f"the bounds, mask, targets or labels in {ARRAYS} are not those of {SUMMARY}")
     for name in ("reject_class", "top_k"):
         number = report.description.goal.get(name, 0)
         if not isinstance(number, int) or not 0 <= number < report.classes:

@@ -15,7 +15,7 @@ from typing import Any, Self
 from tqdm import TqdmWarning, tqdm
 
 from a3jax.engine.cost import Passes
-from a3jax.evaluation.reports.report import duration
+from a3jax.evaluation.reports.printing import duration
 
 # In seconds: before the first line, between two lines of one stage, between any two lines, and for a bar.
 FIRST_LINE, _PLAIN_INTERVAL, _QUIET_INTERVAL, _BAR_INTERVAL = 1.0, 30.0, 3.0, 0.2
