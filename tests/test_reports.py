@@ -13,6 +13,8 @@ from scipy import stats
 
 import a3jax
 from a3jax import attacks
+from a3jax.engine.model import TracedModel
+from a3jax.evaluation.checks import fit
 from a3jax.evaluation.reports.printing import format_eps
 from tests.linear import QUICK, Linear, apply
 
@@ -154,6 +156,27 @@ def test_a_full_disk_loses_no_result(linear, tmp_path, monkeypatch):
     np.testing.assert_array_equal(resumed.adversarial, refusal.value.report.adversarial)
 
 
+def test_verdicts_that_a_stand_in_has_made_void_never_reach_a_report(linear, tmp_path, monkeypatch):
+    dismissals = []
+
+    def stop_the_second_attempt(*arguments):
+        if dismissals:
+            raise KeyboardInterrupt
+        return []
+
+    monkeypatch.setattr(TracedModel, "has_unsafe_verdicts", property(lambda model: not dismissals))
+    monkeypatch.setattr(TracedModel, "dismiss_stand_in", lambda model: dismissals.append(model))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fit, "check_labels", stop_the_second_attempt)
+        linear.evaluate(attack=QUICK, out_dir=tmp_path)
+    assert not (tmp_path / "report.json").exists()
+
+    dismissals.clear()
+    report = linear.evaluate(attack=QUICK, out_dir=tmp_path)
+    linear.assert_exact(report)
+    assert (len(dismissals), "were judged again" in str(report)) == (1, True)
+
+
 @pytest.mark.parametrize("name", ["report.json", "arrays.npz", "adversarial.npy"])
 @pytest.mark.parametrize("keep", [0, 0.5, None])
 def test_damaged_files_are_named(folder, name, keep):
@@ -162,6 +185,15 @@ def test_damaged_files_are_named(folder, name, keep):
     if keep is not None:
         (folder / name).write_bytes(data[: int(keep * len(data))])
     with pytest.raises(a3jax.InputError, match=name):
+        a3jax.load_report(folder)
+
+
+@pytest.mark.parametrize(("part", "value"), [("threat", {"norm": "Linf", "radii": []}), ("goal", [])])
+def test_a_description_of_the_wrong_form_is_called_damaged(folder, part, value):
+    summary = json.loads((folder / "report.json").read_bytes())
+    summary["description"][part] = value
+    (folder / "report.json").write_text(json.dumps(summary))
+    with pytest.raises(a3jax.InputError, match="is damaged"):
         a3jax.load_report(folder)
 
 

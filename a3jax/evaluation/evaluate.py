@@ -16,8 +16,7 @@ from a3jax.engine.interrupts import Interrupts
 from a3jax.evaluation.checks import fit
 from a3jax.evaluation.inputs.request import Budget, Radii, Request
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.evaluation.running.progress import Progress, ProgressChoice
 from a3jax.evaluation.running.results import report_of
 from a3jax.evaluation.running.resuming import WantedRun

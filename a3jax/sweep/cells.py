@@ -62,8 +62,7 @@ class Cell:
         source, run = self.subject.source, wanted.description
         label = PurePath(source.get("checkpoint") or source.get("model") or self.subject.name).name
         label = re.sub(r"[^A-Za-z0-9_+-]", "_", f"{label[:60]}-{self.attack.name[:30]}")
-        attacks = [(attack.settings, attack.code) for attack in run.attacks]
-        settings = digest_of([run.data, dataclasses.asdict(run.threat), run.goal, attacks, run.seed])[:10]
+        settings = run.settings_key[:10]
         model = (run.model.fingerprint, run.attacks[0].version)
         names = (f"{label}-{settings}-{digest_of([model, number])[:6]}" for number in itertools.count())
         # Before a3jax 0.3.0, a name ended in one hash of everything.

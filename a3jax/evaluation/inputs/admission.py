@@ -48,16 +48,18 @@ def admit(
     is_new: bool = True,
     whole_output: bool = False,
 ) -> TracedModel:
-    """Without `exact`, a cheaper pass may give verdicts, and the caller must heed `has_unsafe_verdicts`.
+    """The model, traced for these images.
 
-    A model that is not new is being held to a report, and only has to give what that report says.
-    With `whole_output`, its outputs are for a goal function, and are not read as logits.
+    Args:
+        exact: If not, a cheaper pass may give verdicts, and the caller must heed `has_unsafe_verdicts`.
+        is_new: If not, it is being held to a report, and only has to give what that report says.
+        whole_output: Whether its outputs are for a goal function, and are not read as logits.
     """
     _refuse_other_bounds(model, images)
     if not whole_output:
         refuse_encoder(model)
     classifier: Any = classifier_for(model, images.shape[1:], whole_output)
-    traced = _open(classifier, images.shape, seed=seed, exact=exact, whole_output=whole_output)
+    traced = _trace(classifier, images.shape, seed=seed, exact=exact, whole_output=whole_output)
     if whole_output:
         traced.output_layout = classifier.apply.output_layout
     elif (labels.min(), labels.max()) == (1, traced.classes):
@@ -87,24 +89,23 @@ def admit(
         ) from error
 
 
-def admit_surrogate(surrogate: Model, model: TracedModel, images: Images) -> TracedModel:
+def open_surrogate(surrogate: Model, model: TracedModel, images: Images) -> TracedModel:
     try:
         guide = admit(surrogate, images, np.zeros(1, int), model.seed, whole_output=model.whole_output)
     except InputError as error:
         raise InputError(f"The surrogate can't be used. {error}") from error
-    faults = {
-        "returns other arrays than the model does": model.whole_output
-        and guide.output_layout != model.output_layout,
-        f"has {guide.classes} classes, and the model {model.classes}": guide.classes != model.classes,
-        f"can't be differentiated ({guide.gradient_error})": guide.gradient_error,
-        "is randomised, and the model is not": guide.classifier.stochastic
-        and not model.classifier.stochastic,
-        "can't be copied to the same devices as the model": guide.devices != model.devices,
-    }
-    for fault in filter(faults.get, faults):
-        raise InputError(f"The surrogate {fault}.")
-    guide.meter, own = model.meter, guide.meter
-    model.meter.charge(own.passes)
+    if model.whole_output and guide.output_layout != model.output_layout:
+        raise InputError("The surrogate returns other arrays than the model does.")
+    if guide.classes != model.classes:
+        raise InputError(f"The surrogate has {guide.classes} classes, and the model {model.classes}.")
+    if guide.gradient_error:
+        raise InputError(f"The surrogate can't be differentiated ({guide.gradient_error}).")
+    if guide.classifier.stochastic and not model.classifier.stochastic:
+        raise InputError("The surrogate is randomised, and the model is not.")
+    if guide.devices != model.devices:
+        raise InputError("The surrogate can't be copied to the same devices as the model.")
+    model.meter.charge(guide.meter.passes)
+    guide.meter = model.meter
     return guide
 
 
@@ -127,7 +128,8 @@ def _sample(images: Images) -> np.ndarray:
     return sample
 
 
-def _open(classifier: Classifier, shape: tuple[int, ...], **options: Any) -> TracedModel:
+def _trace(classifier: Classifier, shape: tuple[int, ...], **options: Any) -> TracedModel:
+    """If that fails, other batch sizes and layouts are tried, to name the cause."""
     try:
         return TracedModel(classifier, shape[1:], **options)
     except Exception as error:  # the user's code can raise anything
@@ -204,9 +206,8 @@ def _refuse_unstable(model: TracedModel, images: Images) -> None:
         raise undeclared_randomness("two calls on the same images gave different logits")
 
     half = size // 2
-    strangers = np.concatenate(
-        [batch[:half], np.random.default_rng(0).random(batch[half:].shape, np.float32)]
-    )
+    strangers = batch.copy()
+    strangers[half:] = np.random.default_rng(0).random(batch[half:].shape, np.float32)
     if _differ(first[:, :half], model.outputs(strangers, same_key=True)[:, :half]):
         raise InputError(
             "An image's logits change with the other images in its batch, so no witness could be checked "

@@ -17,21 +17,19 @@ from a3jax.transforms import sigmoids
 _SAMPLE, _EXTREME_IMAGES = 64, 16
 _ROUNDING = 1e-5  # a mean of probabilities can lie this far outside [0, 1]
 
-SAY_WHICH = (
-    "Say which by returning two columns. For a logit, pass "
-    "`lambda x: model(x).reshape(-1, 1) * jnp.array([-0.5, 0.5])`. For a probability, pass "
-    "`lambda x: model(x).reshape(-1, 1) * jnp.array([-1, 1]) + jnp.array([1, 0])`."
+_SAY_WHICH = "Say which by returning two columns. For a logit, pass `{}`. For a probability, pass `{}`."
+SAY_WHICH = _SAY_WHICH.format(
+    "lambda x: model(x).reshape(-1, 1) * jnp.array([-0.5, 0.5])",
+    "lambda x: model(x).reshape(-1, 1) * jnp.array([-1, 1]) + jnp.array([1, 0])",
+)
+_SAY_WHICH_IN_TORCH = _SAY_WHICH.format(
+    "lambda x: torch.cat([-(z := model(x).reshape(-1, 1) / 2), z], 1)",
+    "lambda x: torch.cat([1 - (p := model(x).reshape(-1, 1)), p], 1)",
 )
 
 
 def say_which(model: TracedModel) -> str:
-    if not model.original:
-        return SAY_WHICH
-    return (
-        "Say which by returning two columns. For a logit, pass "
-        "`lambda x: torch.cat([-(z := model(x).reshape(-1, 1) / 2), z], 1)`. For a probability, pass "
-        "`lambda x: torch.cat([1 - (p := model(x).reshape(-1, 1)), p], 1)`."
-    )
+    return _SAY_WHICH_IN_TORCH if model.original else SAY_WHICH
 
 
 def with_two_classes(model: TracedModel, images: Images) -> TracedModel:

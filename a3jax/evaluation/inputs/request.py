@@ -28,7 +28,7 @@ from a3jax.engine.ledger import Problem
 from a3jax.engine.model import TracedModel
 from a3jax.engine.platform import CPU
 from a3jax.evaluation.inputs import users_code
-from a3jax.evaluation.inputs.admission import admit, admit_surrogate
+from a3jax.evaluation.inputs.admission import admit, open_surrogate
 from a3jax.hub import HubModel
 from a3jax.kernels import Kernel
 from a3jax.kernels.base import checked_count
@@ -109,7 +109,7 @@ class Request:
         self.conditions = users_code.with_traced_goal(conditions, self.model, self.labels)
         if whole_output:
             users_code.refuse_flat_goal(self.goal, self.model, self.images)
-        self.surrogate = None if surrogate is None else admit_surrogate(surrogate, self.model, self.images)
+        self.surrogate = None if surrogate is None else open_surrogate(surrogate, self.model, self.images)
         self.attacks = choose_attacks(attack, budget, self.threats, self.model.classifier.stochastic)
         needs_witness = len(self.threats) > 1 or minimises or rule.targeted or rule.reject_class is not None
         if self.model.classifier.stochastic and needs_witness:

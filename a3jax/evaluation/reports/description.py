@@ -140,6 +140,12 @@ class Description:
         return digest_of([dataclasses.asdict(attack) for attack in self.attacks])
 
     @property
+    def settings_key(self) -> str:
+        """It is equal for runs that differ only in their models, or in the versions of their attacks."""
+        attacks = [(attack.settings, attack.code) for attack in self.attacks]
+        return digest_of([self.data, dataclasses.asdict(self.threat), self.goal, attacks, self.seed])
+
+    @property
     def conditions(self) -> dict[str, str]:
         """How the run departs from a standard one, as text for each way in which it does."""
         surrogate = self.surrogate.fingerprint if self.surrogate else ""

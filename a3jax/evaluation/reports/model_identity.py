@@ -131,23 +131,24 @@ class ModelIdentity:
         return cls(whole.hexdigest(), hashes, is_opaque, outputs=outputs, gradient=gradient)
 
     def is_surely(self, other: Self) -> bool:
-        """Whether the hashes alone show that the two are the same."""
+        """Whether the fingerprints alone show that the two are the same."""
         return self.fingerprint == other.fingerprint and not (self.is_opaque or other.is_opaque)
 
     def matches(self, other: Self) -> bool:
         """Whether two identities that were taken on the same images are those of one model."""
         if self.is_surely(other):
             return True
-        if self.randomised != other.randomised:
+        clash = any(other.hashes.get(scope, digest) != digest for scope, digest in self.hashes.items())
+        if clash or self.randomised != other.randomised or not all(self._agreements(other)):
             return False
-        if any(other.hashes.get(scope, digest) != digest for scope, digest in self.hashes.items()):
-            return False
-        shares_hash = not {self.fingerprint, *self.hashes.values()}.isdisjoint(
-            {other.fingerprint, *other.hashes.values()}
-        )
-        return all(self._agreements(other)) and (shares_hash or self._shares_outputs(other))
+        if {self.fingerprint, *self.hashes.values()} & {other.fingerprint, *other.hashes.values()}:
+            return True
+        # Two models may well predict the same classes, or score alike by chance, but not output alike.
+        have_scores = all(of.predictions and of.predictions.scores is not None for of in (self, other))
+        return not self.randomised and bool((self.outputs and other.outputs) or have_scores)
 
     def _agreements(self, other: Self) -> Iterator[bool]:
+        """For each kind of evidence that both have, whether it agrees."""
         if self.predictions and other.predictions:
             yield self.predictions.agree(other.predictions, self.randomised)
         if self.outputs and other.outputs:
@@ -156,11 +157,6 @@ class ModelIdentity:
             yield _are_close(self.gradient, other.gradient, _GRADIENT_ROUNDING)
         if self.spread is not None and other.spread is not None:
             yield max(self.spread, other.spread) <= _SPREAD_RATIO * min(self.spread, other.spread)
-
-    def _shares_outputs(self, other: Self) -> bool:
-        """Two models may well predict the same classes, or score alike by chance, but not output alike."""
-        have_scores = all(of.predictions and of.predictions.scores is not None for of in (self, other))
-        return not self.randomised and bool((self.outputs and other.outputs) or have_scores)
 
 
 def _are_close(first: Any, second: Any, share: float = _OUTPUT_ROUNDING) -> bool:
@@ -192,16 +188,13 @@ def _operations(model: TracedModel) -> Iterator[str]:
 def _gradient_sketch(model: TracedModel, points: np.ndarray) -> np.ndarray:
     """Some components of a gradient, and their negatives. It is empty if the outputs settle the gradient."""
     program = model.program
-    if model.gradient_error or not (
-        program.callbacks or any(map(jaxprs.is_users_rule, jaxprs.equations(program.jaxpr)))
-    ):
+    has_own_rules = program.callbacks or any(map(jaxprs.is_users_rule, jaxprs.equations(program.jaxpr)))
+    if model.gradient_error or not has_own_rules:
         return np.zeros(0)
-
     slopes = np.cos(np.arange(program.classes, dtype=np.float32))
 
     def gain(images: jax.Array, weights: Any) -> jax.Array:
-        outputs = finite(program(weights, images, FIXED_KEY))
-        return jnp.sum(outputs * slopes)
+        return jnp.sum(finite(program(weights, images, FIXED_KEY)) * slopes)
 
     batch = points if model.original else np.resize(points, program.images.shape)
     model.meter.charge(Passes(len(batch), len(batch)), needed=Passes())

@@ -39,26 +39,21 @@ def description(saved: Mapping[str, Any], format_version: int, image_shape: tupl
     if len(settings := _parsed(text)) != len(names):
         names, settings = [saved["attack"]], [{CLASS: "unknown", BY_USER: True, "text": text}]
     attack_code = code if "<function" in text or not norm_code else ""
+    bounds, mask, surrogate = (conditions.get(name, "") for name in ("bounds", "mask", "surrogate"))
     model = _model(saved["model_fingerprint"], probe, image_shape)
     return Description(
         model=dataclasses.replace(model, randomised=saved.get("stochastic", model.randomised)),
         data=saved["data_fingerprint"],
-        threat=ThreatDescription(
-            saved["norm"],
-            tuple(saved["radii"]),
-            norm_code,
-            bounds=conditions.get("bounds", ""),
-            mask=conditions.get("mask", ""),
-        ),
+        threat=ThreatDescription(saved["norm"], tuple(saved["radii"]), norm_code, bounds, mask),
         goal={"targets": conditions["targets"]} if "targets" in conditions else {},
         # Each format came with a new a3-plus, and with no other change to an attack.
         attacks=tuple(
             AttackDescription(name, format_version if own[CLASS] == "A3Plus" else 1, own, attack_code)
             for name, own in zip(names, settings, strict=True)
         ),
-        surrogate=conditions.get("surrogate")
-        and _model(conditions["surrogate"], (probe or {}).get("surrogate"), image_shape),
+        surrogate=_model(surrogate, (probe or {}).get("surrogate"), image_shape) if surrogate else None,
         seed=saved["seed"],
+        # Progress kept the precision that was asked for. A report, which has `n`, kept the one that was used.
         precision="float32" if saved.get("precision") == "float32" and "n" not in saved else "auto",
         image_shape=image_shape,
     )

@@ -10,8 +10,7 @@ from a3jax.core.threat import BUILT_IN_THREATS
 from a3jax.output import tables
 
 if TYPE_CHECKING:
-    from a3jax.evaluation.reports.distances import Distances
-    from a3jax.evaluation.reports.report import Finding, Report
+    from a3jax.evaluation.reports.report import Distances, Finding, Report
 
 _PARTIAL = "PARTIAL: the run was stopped, so it overstates robustness. Run it again."
 _CUT_SHORT = (

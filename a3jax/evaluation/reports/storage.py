@@ -17,9 +17,8 @@ from a3jax.core.errors import InputError
 from a3jax.core.outputs import Fields
 from a3jax.evaluation.reports import old_formats
 from a3jax.evaluation.reports.description import Description
-from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.model_identity import Predictions
-from a3jax.evaluation.reports.report import AttackShare, Finding, Report
+from a3jax.evaluation.reports.report import AttackShare, Distances, Finding, Report
 from a3jax.output import folders
 from a3jax.output.folders import Folder, StrPath, as_folder
 
@@ -99,7 +98,7 @@ def _outline(tree: Any) -> Any:
 
 def _filled(outline: Any, arrays: Iterator[np.ndarray]) -> Any:
     if outline in (None, "array"):
-        return outline and next(arrays)
+        return next(arrays) if outline else None
     if "dict" in outline:
         return Fields({key: _filled(value, arrays) for key, value in outline["dict"]})
     parts = [_filled(part, arrays) for part in outline["tuple"]]

@@ -13,8 +13,7 @@ from a3jax.core.bounds import limits
 from a3jax.core.images import Images
 from a3jax.core.settings import as_text
 from a3jax.evaluation.reports.description import Description
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.evaluation.running.run import Run
 from a3jax.version import __version__
 
