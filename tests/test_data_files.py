@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 import a3jax
 from a3jax.core.images import Images
-from a3jax.data import LazyImages, lazy, load_dataset, load_files, load_npz
+from a3jax.data import LazyImages, load_dataset, load_files, load_npz, pictures
 from a3jax.data.preprocessing import Preprocessing
 from tests.data_files import WNIDS, library, noise, npy_bytes, save_flat, save_image
 
@@ -365,7 +365,7 @@ def test_idx_files_are_named_and_the_manuals_recipe_reads_them(tmp_path, monkeyp
 
 def test_lazy_images_index_like_an_array(monkeypatch):
     pixels, decoded = noise(6, 2, 3, 1), []
-    monkeypatch.setattr(lazy, "CACHE_BYTES", pixels[:4].size)
+    monkeypatch.setattr(pictures, "CACHE_BYTES", pixels[:4].size)
     images = LazyImages(6, lambda index: decoded.append(index) or pixels[index])
     rows = [2, -1, np.s_[5:1:-2], np.s_[9:], [3, 3, 0], np.arange(6) > 2, np.zeros(0, int)]
     for index in [*rows, np.s_[1:, 0], np.s_[..., 0], np.s_[:]]:
@@ -377,7 +377,7 @@ def test_lazy_images_index_like_an_array(monkeypatch):
 
 
 def test_reading_a_whole_set_holds_only_the_cache_and_a_chunk(monkeypatch):
-    monkeypatch.setattr(lazy, "CACHE_BYTES", 1 << 20)
+    monkeypatch.setattr(pictures, "CACHE_BYTES", 1 << 20)
     image = noise(64, 64, 3)
     tracemalloc.start()
     try:

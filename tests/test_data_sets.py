@@ -34,7 +34,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serving(folder) as url:
         local = lambda address: f"{url}/{address.rpartition('/')[2]}"
-        digest = f"sha256:{hashlib.sha256(LIST.encode()).hexdigest()}"
+        digest = hashlib.sha256(LIST.encode()).hexdigest()
         monkeypatch.setattr(imagenet, "IMAGE_LIST", Published(f"{url}/ids.txt", len(LIST), digest))
         for name, archive in corruptions.ARCHIVES.items():
             monkeypatch.setitem(corruptions.ARCHIVES, name, archive._replace(url=local(archive.url)))
@@ -156,9 +156,7 @@ def test_a_split_without_labels_is_refused(prepare):
 
 def test_every_archive_has_the_checksum_that_tfds_lists(tfds):
     listed = tfds.download.checksums.get_all_url_infos()
-    assert {
-        (url, listed[url].size, f"sha256:{listed[url].checksum}") for url, _, _ in REAL_FILES
-    } == REAL_FILES
+    assert {Published(url, listed[url].size, listed[url].checksum) for url, *_ in REAL_FILES} == REAL_FILES
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "cifar100"])
@@ -177,7 +175,7 @@ def test_download_then_use_offline(site, tmp_path, monkeypatch, name):
         member = "cifar-100-binary/test.bin" if coarse else "cifar-10-batches-bin/test_batch.bin"
         write_tar(files[0], {"readme.html": b"", member: records.tobytes()}, "w:gz")
     published = (
-        Published(url, file.stat().st_size, f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}")
+        Published(url, file.stat().st_size, hashlib.sha256(file.read_bytes()).hexdigest())
         for url, file in zip(urls, files, strict=True)
     )
     monkeypatch.setitem(archives.SOURCES[name], "test", source._replace(files=tuple(published)))
@@ -298,7 +296,7 @@ def test_cifar_c(tmp_path, site, monkeypatch, dataset, name, unpacked):
             (tmp_path / "data" / path).write_bytes(contents)
     else:
         write_tar(archive := site / f"{name}.tar", files)
-        checksum = f"md5:{hashlib.md5(archive.read_bytes()).hexdigest()}"
+        checksum = hashlib.md5(archive.read_bytes()).hexdigest()
         monkeypatch.setitem(
             corruptions.ARCHIVES, name, corruptions.ARCHIVES[name]._replace(checksum=checksum)
         )

@@ -17,7 +17,7 @@ from tests.data_files import noise
 
 # Several of gdown's blocks, so that a stall leaves some of them on the disk.
 CONTENTS = noise(3 << 20).tobytes()
-CHECKSUM = f"sha256:{hashlib.sha256(CONTENTS).hexdigest()}"
+CHECKSUM = hashlib.sha256(CONTENTS).hexdigest()
 needs_gdown_7 = pytest.mark.skipif(
     int(importlib.metadata.version("gdown").partition(".")[0]) < 7,
     reason="needs gdown 7's retries and time-outs",
@@ -141,7 +141,7 @@ import multiprocessing, pathlib, sys
 import gdown
 from a3jax.data.download import Published, fetch
 
-url, size, checksum, path = sys.argv[1:]
+url, size, checksum, _, path = sys.argv[1:]
 context = multiprocessing.get_context("fork")
 barrier = context.Barrier(32)
 

@@ -243,7 +243,7 @@ def test_a_url_can_be_tried_again_after_bad_replies(list_only, server, monkeypat
     bad = [(200, QUOTA_PAGE, 0), (404, b"Not found", 0), (200, GOOD + GOOD, 0)]
     server.replies = [*bad, (200, GOOD, 0)]
     monkeypatch.setattr("a3jax.data.download.RETRIES", 0)
-    monkeypatch.setattr("a3jax.zoo.download.MAX_FILE_SIZE", len(GOOD))
+    monkeypatch.setattr("a3jax.zoo.files.MAX_FILE_SIZE", len(GOOD))
     # gdown 5 passes over the status, and the reader then refuses the reply.
     for cause in ("quota", "404 Client Error|a text file", "more than"):
         with pytest.raises(

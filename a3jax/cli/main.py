@@ -3,30 +3,34 @@
 import sys
 from collections.abc import Sequence
 
-from a3jax.cli import commands, options, process, publish, robustbench, sweep, zoo
+from a3jax.cli import commands, options, process, publish, robustbench, sweep
+from a3jax.cli.command import Command
 from a3jax.core.errors import InputError
 from a3jax.version import __version__
 
-COMMANDS = commands.COMMANDS | zoo.COMMANDS | robustbench.COMMANDS | sweep.COMMANDS | publish.COMMANDS
+COMMANDS = {
+    member.name: member
+    for module in (commands, robustbench, sweep, publish)
+    for member in vars(module).values()
+    if isinstance(member, Command)
+}
 _HELP = {"-h", "--help", "--helpshort", "--helpfull"}
 
 
 def usage() -> str:
     listing = [f"  {name:<13}{command.summary}" for name, command in COMMANDS.items()]
-    return "\n".join(
-        ["Usage: a3jax COMMAND [--flag=VALUE ...]", *listing, "a3jax COMMAND --help lists its flags."]
-    )
+    hint = "a3jax COMMAND --help lists its flags."
+    return "\n".join(["Usage: a3jax COMMAND [--flag=VALUE ...]", *listing, hint])
 
 
 def _dispatch(name: str, arguments: Sequence[str]) -> None:
     if name not in COMMANDS:
         raise InputError(f"{name!r} is not a command.\n{usage()}")
     command = COMMANDS[name]
-    table = {**command.flags, **(process.POD_FLAGS if command.distributed else {})}
-    values = options.define(table)
+    values = options.define(command.flags)
     synopsis = " ".join(["a3jax", name, *command.arguments, "[--flag=VALUE ...] [--flagfile=FILE]"])
     if _HELP.intersection(arguments):
-        listing = [f"  --{flag:<21}{values[flag].help}" for flag in table]
+        listing = [f"  --{flag:<21}{values[flag].help}" for flag in command.flags]
         print(f"Usage: {synopsis}", command.summary, *listing, sep="\n")
         return
     others = options.parse(values, arguments)
@@ -35,7 +39,7 @@ def _dispatch(name: str, arguments: Sequence[str]) -> None:
         raise InputError(f"{required[len(others)]} is missing. Usage: {synopsis}")
     if len(others) > len(command.arguments) and "..." not in "".join(command.arguments):
         raise InputError(f"{others[len(command.arguments)]!r} is not a flag. Usage: {synopsis}")
-    if command.distributed:
+    if "cluster" in values:
         process.join_pod(values)
     with process.hosts_in_step():
         command.run(values, *others)

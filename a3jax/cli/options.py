@@ -1,4 +1,4 @@
-"""The flags, and which commands take them."""
+"""The flags that several commands share, and how flags are read."""
 
 import difflib
 import itertools
@@ -10,65 +10,57 @@ from absl import flags
 
 from a3jax.attacks import ATTACKS
 from a3jax.cli import sources
-from a3jax.cli.command import Flag
+from a3jax.cli.command import Flag, Values, integer, switch, text
 from a3jax.core.errors import InputError
+from a3jax.core.refusals import shortened
 from a3jax.data.paths import local_path
-from a3jax.data.text import parse_fraction, read_text, shortened
+from a3jax.data.text import parse_fraction, read_text
 from a3jax.evaluation.reports.report import is_counted
 
-
-def _text(description: str) -> Flag:
-    return flags.DEFINE_string, None, description
-
-
-def _integer(description: str) -> Flag:
-    return flags.DEFINE_integer, None, description
-
-
-_FLAGS: dict[str, Flag] = {
-    "model": _text(
+MODEL = {
+    "model": text(
         "A name from `a3jax zoo`, timm/NAME, hf/OWNER/NAME, an architecture, FILE.py:function, "
         "package.module:function, or demo."
     ),
-    "checkpoint": _text("A PyTorch checkpoint for the architecture, or a path for the function."),
-    "checkpoint_key": _text("Which weights to take from a checkpoint that has several sets."),
-    "threat_model": _text("Linf, L2 or corruptions: which zoo entry of that name. It sets the norm too."),
-    "model_dir": _text("The folder of zoo checkpoints, in RobustBench's layout. By default ./models."),
-    "dataset": _text(
-        "mnist, cifar10, cifar100, imagenet or a prepared TFDS set. It picks the zoo entry too."
-    ),
-    "data": _text("Your own images: an .npz, .npy or .pt file, or a folder of class folders; or demo."),
-    "n": _integer(
+    "checkpoint": text("A PyTorch checkpoint for the architecture, or a path for the function."),
+    "checkpoint_key": text("Which weights to take from a checkpoint that has several sets."),
+    "threat_model": text("Linf, L2 or corruptions: which zoo entry of that name. It sets the norm too."),
+    "model_dir": text("The folder of zoo checkpoints, in RobustBench's layout. By default ./models."),
+}
+DATA = {
+    "dataset": text("mnist, cifar10, cifar100, imagenet or a prepared TFDS set. It picks the zoo entry too."),
+    "data": text("Your own images: an .npz, .npy or .pt file, or a folder of class folders; or demo."),
+    "n": integer(
         "Use only the first n images. If they are grouped by class, the first of each class in proportion."
     ),
-    "labels": _text("The labels of an .npy or .pt file, or a CSV file of paths and labels for a folder."),
-    "first_label": _integer("1 if the labels of --data count from 1, so that 1 is the model's class 0."),
-    "classes": _text("A file of class names in the model's order, for named folders or labels."),
-    "preprocessing": _text("How to resize and crop, such as Res256Crop224, or ToTensor for not at all."),
-    "channels": _integer("1 to read images as greyscale, or 3 as RGB. By default as they are stored."),
-    "data_dir": _text("Where --dataset lies. By default $TFDS_DATA_DIR, or else ~/tensorflow_datasets."),
-    "split": _text("The split of --dataset. By default test, or validation where there is none."),
-    "image_list": _text("A file that lists the ImageNet images. By default RobustBench's 5,000."),
-    "corruption": _text("Take --dataset under this common corruption, such as fog."),
-    "severity": _integer("The corruption's severity, from 1 to 5."),
-    "norm": _text("Linf, L2, L1, L0, L0-entries or patch. By default the zoo entry's, or else Linf."),
-    "eps": _text(
+    "labels": text("The labels of an .npy or .pt file, or a CSV file of paths and labels for a folder."),
+    "first_label": integer("1 if the labels of --data count from 1, so that 1 is the model's class 0."),
+    "classes": text("A file of class names in the model's order, for named folders or labels."),
+    "preprocessing": text("How to resize and crop, such as Res256Crop224, or ToTensor for not at all."),
+    "channels": integer("1 to read images as greyscale, or 3 as RGB. By default as they are stored."),
+    "data_dir": text("Where --dataset lies. By default $TFDS_DATA_DIR, or else ~/tensorflow_datasets."),
+    "image_list": text("A file that lists the ImageNet images. By default RobustBench's 5,000."),
+    "split": text("The split of --dataset. By default test, or validation where there is none."),
+    "corruption": text("Take --dataset under this common corruption, such as fog."),
+    "severity": integer("The corruption's severity, from 1 to 5."),
+}
+SEARCH = {
+    "norm": text("Linf, L2, L1, L0, L0-entries or patch. By default the zoo entry's, or else Linf."),
+    "eps": text(
         "The radius, such as 8/255 or 0.3 for pixels in [0, 1], or several with commas between. Under L0 it "
         "counts pixels, and under patch it is the side. A sweep takes several norms: Linf:8/255,L2:0.5."
     ),
-    "attack": _text(f"One or more, with commas between, of: {', '.join(ATTACKS)}."),
-    "budget": _text("The most gradients for each image, or quick. For a3-plus."),
-    "seed": (flags.DEFINE_integer, 0, "Picks every random draw."),
-    "batch_size": _integer("The most images in one pass. By default it follows from the model."),
-    "precision": (flags.DEFINE_string, "auto", "auto, or float32 to keep an accelerator's search exact."),
-    "trust_labels": (flags.DEFINE_boolean, False, "The labels are right, even if others fit the model."),
-    "out": _text("A folder or object-store URL to save the report and the witnesses in."),
-    "progress": (flags.DEFINE_boolean, True, "Show progress on standard error."),
+    "attack": text(f"One or more, with commas between, of: {', '.join(ATTACKS)}."),
+    "budget": text("The most gradients for each image, or quick. For a3-plus."),
+    "seed": integer("Picks every random draw.", 0),
+    "batch_size": integer("The most images in one pass. By default it follows from the model."),
+    "precision": text("auto, or float32 to keep an accelerator's search exact.", "auto"),
+    "trust_labels": switch("The labels are right, even if others fit the model."),
 }
-MODEL = ("model", "checkpoint", "checkpoint_key", "threat_model", "model_dir")
-DATA = ("dataset", "data", "n", *sources.DATA_OPTIONS)
-SEARCH = ("norm", "eps", "attack", "budget", "seed", "batch_size", "precision", "trust_labels")
-OUTPUT = ("out", "progress")
+OUTPUT = {
+    "out": text("A folder or object-store URL to save the report and the witnesses in."),
+    "progress": switch("Show progress on standard error.", True),
+}
 _PATHS = ("checkpoint", "model_dir", "data", "labels", "classes", "data_dir", "image_list")
 # A spreadsheet quotes a whole line, and Windows' "copy as path" a value.
 _QUOTED = re.compile(r"""(--?\w+=)?(["'])(.*)\2""")
@@ -78,15 +70,14 @@ _MAX_FLAG_FILES, _MAX_NESTING = 1000, 20
 
 
 def shared(*names: str) -> dict[str, Flag]:
-    """Flags that several commands take."""
-    return {name: _FLAGS[name] for name in names}
+    return {name: (MODEL | DATA | SEARCH | OUTPUT)[name] for name in names}
 
 
 def define(table: Mapping[str, Flag]) -> flags.FlagValues:
     """A command's own flags. They stay out of absl's global set, where a user's module may have the same."""
     values = flags.FlagValues()
-    for name, (definer, default, text) in table.items():
-        definer(name, default, text, flag_values=values)
+    for name, (definer, default, description) in table.items():
+        definer(name, default, description, flag_values=values)
     return values
 
 
@@ -110,9 +101,8 @@ def _as_defined(argument: str, values: flags.FlagValues) -> str:
     if not flag:
         return argument
     name = re.sub("^no_", "no", flag[2].replace("-", "_"))
-    return (
-        f"{flag[1]}{name}{flag[3] or ''}" if name in values or name.removeprefix("no") in values else argument
-    )
+    is_defined = name in values or name.removeprefix("no") in values
+    return f"{flag[1]}{name}{flag[3] or ''}" if is_defined else argument
 
 
 def _unknown_flag(name: str, values: flags.FlagValues) -> str:
@@ -122,10 +112,9 @@ def _unknown_flag(name: str, values: flags.FlagValues) -> str:
     known = sorted(values, key=len, reverse=True)
     nearest = [flag for flag in known if len(flag) > 1 and name.startswith(flag)][:1]
     nearest = nearest or difflib.get_close_matches(name.lower(), known, n=1)
-    hint = (
-        f"Did you mean: {nearest[0]}? Write it as --{nearest[0]}." if nearest else "--help lists the flags."
-    )
-    return f"Unknown flag --{name}. {hint}"
+    if not nearest:
+        return f"Unknown flag --{name}. --help lists the flags."
+    return f"Unknown flag --{name}. Did you mean: {nearest[0]}? Write it as --{nearest[0]}."
 
 
 def _with_flag_files(
@@ -147,9 +136,8 @@ def _with_flag_files(
                 f"{_MAX_NESTING} deep, and a command may read {_MAX_FLAG_FILES:,} of them."
             )
         lines = (_unquoted(_unquoted(line.strip())) for line in read_text(name).split("\n"))
-        yield from _with_flag_files(
-            (x for x in lines if x and not x.startswith(("#", "//"))), opened, (*reading, name)
-        )
+        uncommented = (line for line in lines if line and not line.startswith(("#", "//")))
+        yield from _with_flag_files(uncommented, opened, (*reading, name))
 
 
 def _unquoted(line: str) -> str:
@@ -157,91 +145,71 @@ def _unquoted(line: str) -> str:
     return (quoted[1] or "") + quoted[3].replace('""', '"') if quoted else line
 
 
-def parse_norms(text: object) -> dict[str, list[float]]:
+def parse_norms(eps: str | None) -> dict[str, list[float]]:
     """The radii of each norm in Linf:4/255,8/255,L2:0.5. It is empty if the text names no norm."""
-    if not isinstance(text, str) or ":" not in text:
+    if eps is None or ":" not in eps:
         return {}
-    before, *rest = re.split(r"(?:^|,)\s*([^,:]*?)\s*:", text)
+    before, *rest = re.split(r"(?:^|,)\s*([^,:]*?)\s*:", eps)
     if before or not all(rest[::2]):
-        raise InputError(f"--eps={text} must name a norm before its radii, as in Linf:8/255,L2:0.5.")
+        raise InputError(f"--eps={eps} must name a norm before its radii, as in Linf:8/255,L2:0.5.")
     radii: dict[str, list[float]] = {}
     for norm, own in zip(rest[::2], rest[1::2], strict=True):
         radii.setdefault(norm, []).extend(parse_radii(own, norm) or ())
     return radii
 
 
-def parse_radii(text: str | None, norm: str = "") -> list[float] | None:
+def parse_radii(eps: str | None, norm: str = "") -> list[float] | None:
     """Where eps is a count, 1,5 can't be a number with a decimal comma."""
-    if text is not None and not is_counted(norm) and re.fullmatch(r"\d{1,20},\d{1,20}", text):
-        whole, rest = text.split(",")
-        raise InputError(
-            f"--eps={text} is ambiguous. Write {whole}.{rest} for one radius, or {whole}.0,{rest} for two."
-        )
-    return None if text is None else [parse_eps(radius) for radius in text.split(",")]
+    if eps is not None and not is_counted(norm) and re.fullmatch(r"\d{1,20},\d{1,20}", eps):
+        whole, rest = eps.split(",")
+        remedy = f"Write {whole}.{rest} for one radius, or {whole}.0,{rest} for two."
+        raise InputError(f"--eps={eps} is ambiguous. {remedy}")
+    return None if eps is None else [parse_eps(radius) for radius in eps.split(",")]
 
 
-def parse_budget(text: str | None) -> float | str | None:
-    """A number if it is one. The library knows the presets, and refuses the rest."""
+def parse_eps(eps: str) -> float:
     try:
-        return text and float(text)
-    except ValueError:
-        return text
-
-
-def parse_eps(text: str) -> float:
-    try:
-        return parse_fraction(text)
+        return parse_fraction(eps)
     except ValueError as error:
         raise InputError(f"--eps={error}. Write it like 8/255 or 0.3.") from error
 
 
-def given(values: flags.FlagValues) -> sources.Source:
+def parse_budget(budget: str | None) -> float | str | None:
+    """A number if it is one. The library knows the presets, and refuses the rest."""
+    try:
+        return budget and float(budget)
+    except ValueError:
+        return budget
+
+
+def given(values: Values) -> sources.Source:
     """The model and data flags that are set, with paths that hold in any folder."""
-    found = {name: _value(values, name) for name in (*MODEL, *DATA) if _value(values, name) not in (None, "")}
+    found: sources.Source = {name: getattr(values, name, None) for name in MODEL | DATA}
+    found = {name: value for name, value in found.items() if value not in (None, "")}
     for name in _PATHS:
         if name in found and (name, found[name]) != ("data", sources.DEMO):
             found[name] = str(local_path(found[name]).absolute())
     return found
 
 
-def source(values: flags.FlagValues) -> sources.Source:
-    """Those flags, and all that it takes to find their zoo entry again."""
-    found = given(values)
-    if not (entry := sources.find_entry(found, named_norm(values))):
-        return found
-    dataset = {} if "data" in found else {"dataset": entry.dataset}
-    return dataset | {"model_dir": default_model_dir()} | found | {"threat_model": entry.threat_model}
+def source_and_search(values: Values, usual_norm: str = "Linf") -> tuple[sources.Source, dict[str, Any]]:
+    """The model and data flags, and the search's arguments. A zoo entry fills in what they leave open."""
+    search = {name: getattr(values, name) for name in SEARCH if hasattr(values, name)}
+    norm, eps = search.get("norm"), search.get("eps")
+    by_norm = parse_norms(eps)
+    if norm and by_norm and norm.lower() not in map(str.lower, by_norm):
+        raise InputError(f"--eps={eps} has no radius for --norm={norm}. Leave --norm out.")
+    if not norm and len(by_norm) > 1:
+        raise InputError(f"--eps={eps} has several norms, and a run has one. Use `a3jax sweep`.")
+    norm = norm or next(iter(by_norm), None)
+    source = sources.with_entry(given(values), norm)
+    entry, threat_model = sources.find_entry(source), source.get("threat_model", "corruptions")
+    norm = norm or (usual_norm if threat_model == "corruptions" else threat_model)
 
-
-def named_norm(values: flags.FlagValues) -> str | None:
-    """That of --norm, or else the one in --eps."""
-    norm, in_eps = _value(values, "norm"), list(parse_norms(_value(values, "eps")))
-    if norm and in_eps and norm.lower() not in map(str.lower, in_eps):
-        raise InputError(f"--eps={values.eps} has no radius for --norm={norm}. Leave --norm out.")
-    if not norm and len(in_eps) > 1:
-        raise InputError(f"--eps={values.eps} has several norms, and a run has one. Use `a3jax sweep`.")
-    return norm or next(iter(in_eps), None)
-
-
-def default_model_dir() -> str:
-    return str(local_path("models").absolute())
-
-
-def search(values: flags.FlagValues) -> dict[str, Any]:
-    """`evaluate`'s arguments. A zoo entry's radius holds under its own norm only."""
-    found = source(values)
-    entry, threat_model = sources.find_entry(found), found.get("threat_model", "corruptions")
-    norm = named_norm(values) or ("Linf" if threat_model == "corruptions" else threat_model)
-    by_norm = {name.lower(): radii for name, radii in parse_norms(values.eps).items()}
-    eps = by_norm[norm.lower()] if by_norm else parse_radii(values.eps, norm)
-    if eps is None and entry and entry.eps and entry.threat_model.lower() == norm.lower():
-        eps = [entry.eps]
-    return {name: values[name].value for name in SEARCH} | {
-        "norm": norm,
-        "eps": eps,
-        "budget": parse_budget(values.budget),
-    }
-
-
-def _value(values: flags.FlagValues, name: str) -> Any:
-    return values[name].value if name in values else None
+    if by_norm:
+        search["eps"] = {name.lower(): radii for name, radii in by_norm.items()}[norm.lower()]
+    elif eps is not None:
+        search["eps"] = parse_radii(eps, norm)
+    elif "eps" in search and entry and entry.eps and entry.threat_model.lower() == norm.lower():
+        search["eps"] = [entry.eps]
+    return source, search | {"norm": norm, "budget": parse_budget(search.get("budget"))}

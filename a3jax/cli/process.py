@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from absl import flags
 
-from a3jax.cli.command import Flag
+from a3jax.cli.command import Values, integer, switch, text
 from a3jax.core.errors import InputError
 from a3jax.data.paths import cache_folder
 from a3jax.engine.hosts import HostLost, Hosts
 
-POD_FLAGS: dict[str, Flag] = {
-    "coordinator_address": (flags.DEFINE_string, None, "HOST:PORT of process 0, to run on several hosts."),
-    "num_processes": (flags.DEFINE_integer, None, "How many processes share the run."),
-    "process_id": (flags.DEFINE_integer, None, "Which of them this is, from 0."),
-    "cluster": (flags.DEFINE_boolean, False, "Ask the TPU pod, Slurm or Open MPI for those three."),
+POD_FLAGS = {
+    "coordinator_address": text("HOST:PORT of process 0, to run on several hosts."),
+    "num_processes": integer("How many processes share the run."),
+    "process_id": integer("Which of them this is, from 0."),
+    "cluster": switch("Ask the TPU pod, Slurm or Open MPI for those three."),
 }
 _CACHE_BYTES = 2 << 30
 # In seconds. Both end the other hosts within two minutes of one's death.
@@ -37,7 +36,7 @@ def cache_compilations() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def join_pod(values: flags.FlagValues) -> None:
+def join_pod(values: Values) -> None:
     """Starts `jax.distributed` if the flags ask for it. Without --cluster, nothing is probed."""
     given = {name: values[name].value for name in POD_FLAGS if name != "cluster"}
     missing = [f"--{name}" for name, value in given.items() if value is None]
@@ -59,7 +58,7 @@ def join_pod(values: flags.FlagValues) -> None:
             coordinator_bind_address=address if on_loopback else None,
         )
     except (ValueError, RuntimeError) as error:
-        found = " --cluster found no pod, or not a whole one:" * values.cluster
+        found = " --cluster found no pod, or not a whole one:" if values.cluster else ""
         raise InputError(f"This process can't join the others.{found} {error}") from error
     Hosts().gather({})  # the first meeting has a short time limit, so it comes before any loading
 

@@ -1,11 +1,12 @@
 """Loads the model and the data that flags name."""
 
-import difflib
+import contextlib
 import hashlib
 import importlib
 import importlib.util
 import operator
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,32 +19,50 @@ from a3jax.core.errors import InputError
 from a3jax.core.goal import GoalChoice
 from a3jax.core.outputs import WholeOutput
 from a3jax.transforms.tracing import first_line
+from a3jax.zoo import catalogue
 
 # The model and data flags that were given, by name.
 Source = dict[str, Any]
 
 DEMO = "demo"
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".safetensors")
-_OTHER_FORMATS = {
-    (".onnx",): "an ONNX model",
-    (".msgpack", ".flax"): "a Flax msgpack file",
-    (".keras", ".h5", ".hdf5"): "a Keras model",
-    (".eqx",): "an Equinox file",
-    (".pkl", ".pickle", ".npz"): "a file of weights",
+_LOAD_IT = (
+    "which a3jax doesn't open itself. Write a function that loads it, and give that as "
+    "--model=nets.py:load. docs/recipes.md shows how."
+)
+# What is wrong with a --model that has one of these endings.
+_FILES = {
+    (".onnx",): f"is an ONNX model, {_LOAD_IT}",
+    (".msgpack", ".flax"): f"is a Flax msgpack file, {_LOAD_IT}",
+    (".keras", ".h5", ".hdf5"): f"is a Keras model, {_LOAD_IT}",
+    (".eqx",): f"is an Equinox file, {_LOAD_IT}",
+    (".pkl", ".pickle", ".npz"): f"is a file of weights, {_LOAD_IT}",
+    (".py",): "needs the function that returns the model, as in --model={name}:load.",
+    (
+        ".pt",
+        ".pth",
+        ".ckpt",
+        ".tar",
+        ".safetensors",
+    ): "is a file. Give it as --checkpoint, and as --model its "
+    "architecture, such as wrn-28-10, or a package.module:function that loads it.",
+}
+# What the function that each flag names must be.
+_FUNCTIONS = {
+    "goal": "goal(output, label), as in goals.py:drifted or package.module:function.",
+    "model": "that returns the model, as in nets.py:load or package.module:function. It is passed "
+    "--checkpoint if that is given.",
 }
 _FILE_OPTIONS = ("labels", "first_label", "classes", "preprocessing", "channels")
 _DATASET_OPTIONS = ("data_dir", "image_list", "preprocessing", "channels", "split")
 _CORRUPTED_OPTIONS = ("data_dir", "image_list", "preprocessing", "corruption", "severity")
-DATA_OPTIONS = tuple(dict.fromkeys(_FILE_OPTIONS + _DATASET_OPTIONS + _CORRUPTED_OPTIONS))
+
+
+def pick(source: Source, names: Iterable[str]) -> Source:
+    return {name: source[name] for name in names if name in source}
 
 
 def runs_code(model: str) -> bool:
     return ":" in model
-
-
-def reads_data_its_own_way(source: Source) -> bool:
-    """Whether the model supplies settings such as the preprocessing."""
-    return bool(find_entry(source)) or hub.is_name(source.get("model"))
 
 
 def find_entry(source: Source, norm: str | None = None) -> zoo.Entry | None:
@@ -54,19 +73,24 @@ def find_entry(source: Source, norm: str | None = None) -> zoo.Entry | None:
     # Other data for the same models starts with their set's name, as imagenet_v2 and cifar10_1 do.
     kin = {entry.dataset for entry in zoo.entries() if source.get("dataset", "").startswith(entry.dataset)}
     dataset = max(kin, key=len, default=None)
-    for_norm = (
-        entry.threat_model
-        for entry in namesakes
-        if entry.threat_model.lower() == str(norm).lower() and dataset in (None, entry.dataset)
-    )
-    return zoo.find_entry(namesakes[0].name, dataset, source.get("threat_model") or next(for_norm, None))
+    fitting = (entry for entry in namesakes if dataset in (None, entry.dataset))
+    for_norm = (entry.threat_model for entry in fitting if entry.threat_model.lower() == str(norm).lower())
+    return zoo.find_entry(source["model"], dataset, source.get("threat_model") or next(for_norm, None))
+
+
+def with_entry(source: Source, norm: str | None) -> Source:
+    """The flags, with all that it takes to find their zoo entry again."""
+    if not (entry := find_entry(source, norm)):
+        return source
+    dataset = {} if "data" in source else {"dataset": entry.dataset}
+    return dataset | {"model_dir": str(Path.cwd() / "models")} | source | {"threat_model": entry.threat_model}
 
 
 def load_inputs(source: Source, whole_output: bool = False) -> tuple[Model, Any, Any]:
-    """The model, the images and the labels."""
-    check_model(source)  # before any data is downloaded
-    if (entry := find_entry(source)) and not entry.network:
-        load_model(source)  # refuses it, with the way to from_torch
+    """The model, the images and the labels. The model's flags are refused before any data is downloaded."""
+    check_model(source)
+    if entry := find_entry(source):
+        entry.supported_network()
     images, labels = load_data(source)
     return load_model(source, images.shape[1:], whole_output), images, labels
 
@@ -77,29 +101,16 @@ def check_model(source: Source) -> None:
         raise InputError("--model is missing. Give it as in --model=Carmon2019Unlabeled.")
     if hub.is_name(name):
         hub.Repository(name)
+    if hub.is_name(name) or name == DEMO:
         if unused := pick(source, ("checkpoint", "checkpoint_key")):
             raise InputError(f"--model={name} has its own weights. Leave --{min(unused)} out.")
         return
-    for suffixes, description in _OTHER_FORMATS.items():
-        if name.lower().endswith(suffixes):
-            raise InputError(
-                f"--model={name} is {description}, which a3jax doesn't open itself. Write a function that "
-                "loads it, and give that as --model=nets.py:load. docs/recipes.md shows how."
-            )
-    if name.endswith(".py"):
-        raise InputError(
-            f"--model={name} needs the function that returns the model, as in --model={name}:load."
-        )
-    if name.lower().endswith(_CHECKPOINT_SUFFIXES):
-        raise InputError(
-            f"--model={name} is a file. Give it as --checkpoint, and as --model its architecture, such as "
-            "wrn-28-10, or a package.module:function that loads it."
-        )
+    for endings, problem in _FILES.items():
+        if name.lower().endswith(endings):
+            raise InputError(f"--model={name} {problem.format(name=name)}")
     if "checkpoint_key" in source and (runs_code(name) or "checkpoint" not in source):
         raise InputError("--checkpoint_key picks weights from an architecture's --checkpoint. Leave it out.")
-    if name == DEMO and "checkpoint" in source:
-        raise InputError("--model=demo has its own weights. Leave --checkpoint out.")
-    if name == DEMO or runs_code(name) or find_entry(source):
+    if runs_code(name) or find_entry(source):
         return
 
     from a3jax import models  # only here, since importing Flax takes a second
@@ -107,23 +118,20 @@ def check_model(source: Source) -> None:
     try:
         models.find_architecture(name)
     except InputError as error:
-        in_zoo = {entry.name.lower(): entry.name for entry in zoo.entries()}
-        nearest = [in_zoo[match] for match in difflib.get_close_matches(name.lower(), in_zoo, n=1)]
-        if nearest == [name]:
-            raise InputError(
-                f"--model={name} has its own weights, which are looked for in --model_dir. For yours, name "
-                f"an architecture. {error}"
-            ) from error
-        if nearest:
-            raise InputError(
-                f"Unknown model {name!r}. Did you mean {nearest[0]!r}? See: a3jax zoo"
-            ) from error
-        raise InputError(
-            f"{error}\nA model may also be a name in `a3jax zoo`, timm/NAME, hf/OWNER/NAME or "
-            "module:function."
-        ) from error
+        raise InputError(_unknown_model(name, str(error))) from error
     if "checkpoint" not in source:
         raise InputError(f"--model={name} is an architecture. Give its weights with --checkpoint=FILE.")
+
+
+def _unknown_model(name: str, as_architecture: str) -> str:
+    nearest = catalogue.nearest_name(name)
+    if nearest == name:
+        own_weights = f"--model={name} has its own weights, which are looked for in --model_dir."
+        return f"{own_weights} For yours, name an architecture. {as_architecture}"
+    if nearest:
+        return f"Unknown model {name!r}. Did you mean {nearest!r}? See: a3jax zoo"
+    others = "a name in `a3jax zoo`, timm/NAME, hf/OWNER/NAME or module:function"
+    return f"{as_architecture}\nA model may also be {others}."
 
 
 def load_model(
@@ -137,11 +145,12 @@ def load_model(
     if hub.is_name(name):
         return hub.load_model(name, image_shape, channels_first=_has_channels_first(image_shape or ()))
     if runs_code(name):
-        return _in_jax(_call_loader(name, source.get("checkpoint")), image_shape, whole_output)
+        with _users_function("model", name) as load:
+            model = load(source["checkpoint"]) if source.get("checkpoint") else load()
+        return _in_jax(model, image_shape, whole_output)
     if entry := find_entry(source):
-        return zoo.load_model(
-            name, dataset=entry.dataset, threat_model=entry.threat_model, **pick(source, ("model_dir",))
-        )
+        folder = pick(source, ("model_dir",))
+        return zoo.load_model(name, dataset=entry.dataset, threat_model=entry.threat_model, **folder)
 
     from a3jax import models
 
@@ -179,13 +188,10 @@ def load_data(source: Source) -> data.Labelled:
     return data.load_dataset(dataset, n, **usual | _only(source, _DATASET_OPTIONS, "--dataset"))
 
 
-def pick(source: Source, names: tuple[str, ...]) -> Source:
-    return {name: source[name] for name in names if name in source}
-
-
 def _only(source: Source, names: tuple[str, ...], subject: str) -> Source:
     """Any other data flag is refused, since passing over it would evaluate other images than were meant."""
-    if unused := [name for name in pick(source, DATA_OPTIONS) if name not in (*names, "data_dir")]:
+    given = pick(source, _FILE_OPTIONS + _DATASET_OPTIONS + _CORRUPTED_OPTIONS)
+    if unused := [name for name in given if name not in (*names, "data_dir")]:
         raise InputError(f"--{unused[0]} does not apply to {subject}. Leave it out.")
     return pick(source, names)
 
@@ -194,38 +200,23 @@ def load_goal(name: str | None) -> GoalChoice:
     """The function that --goal names, or else its text."""
     if not name or not runs_code(name):
         return name or None
-    try:
-        return _find_function(name, "goal")
-    except InputError:
-        raise
-    except Exception as error:  # the user's code can raise anything
-        raise InputError(
-            f"--goal={name} failed with {first_line(error)}\nIt must name a function goal(output, label), as "
-            "in goals.py:drifted or package.module:function."
-        ) from error
+    with _users_function("goal", name) as goal:
+        return goal
 
 
-def _find_function(name: str, flag: str) -> Any:
-    """`package.module:function` or `FILE.py:function`."""
+@contextlib.contextmanager
+def _users_function(flag: str, name: str) -> Iterator[Any]:
+    """Finds `package.module:function` or `FILE.py:function`, and explains any failure to find or call it."""
     place, _, function_name = name.rpartition(":")
-    sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
-    module = _import_file(place, flag) if place.endswith(".py") else importlib.import_module(place)
-    return operator.attrgetter(function_name)(module)
-
-
-def _call_loader(name: str, checkpoint: str | None) -> Any:
-    """It is called with the checkpoint's path if there is one."""
     try:
-        loader = _find_function(name, "model")
-        return loader(checkpoint) if checkpoint else loader()
+        sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
+        module = _import_file(place, flag) if place.endswith(".py") else importlib.import_module(place)
+        yield operator.attrgetter(function_name)(module)
     except InputError:
         raise
     except Exception as error:  # the user's code can raise anything
-        raise InputError(
-            f"--model={name} failed with {first_line(error)}\nIt must name a function, as in "
-            "nets.py:load or package.module:function, that returns the model. It is passed --checkpoint if "
-            "that is given."
-        ) from error
+        failure = f"--{flag}={name} failed with {first_line(error)}"
+        raise InputError(f"{failure}\nIt must name a function {_FUNCTIONS[flag]}") from error
 
 
 def _import_file(file: str, flag: str) -> ModuleType:

@@ -3,22 +3,24 @@
 import functools
 import glob
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from absl import flags
 
 from a3jax import demo
 from a3jax.cli import options, sources
-from a3jax.cli.command import Flag
+from a3jax.cli.command import Flag, Values, text
 from a3jax.core.errors import InputError
+from a3jax.core.refusals import adding
 from a3jax.data.paths import local_path
 from a3jax.subjects import Subject, distinct
 
 Settings = dict[str, Any]
 
-_COMMON = options.shared(*options.MODEL, *options.DATA, "norm", "eps")
-_OWN = _COMMON | {"name": (flags.DEFINE_string, None, "What to call the model in the results.")}
+_COMMON = options.MODEL | options.DATA | options.shared("norm", "eps")
+_OWN = _COMMON | {"name": text("What to call the model in the results.")}
 FLAGS: dict[str, Flag] = _COMMON | {
     "model": (
         flags.DEFINE_multi_string,
@@ -26,24 +28,22 @@ FLAGS: dict[str, Flag] = _COMMON | {
         "Once for each model, named as for `a3jax evaluate`. Flags for that model alone may follow, as in "
         "--model='wrn-28-10 --checkpoint=a.pt --eps=4/255 --name=mine'.",
     ),
-    "checkpoint": (flags.DEFINE_string, None, "A checkpoint, or a pattern such as 'runs/*.pt' for several."),
+    "checkpoint": text("A checkpoint, or a pattern such as 'runs/*.pt' for several."),
 }
 
 
 def demo_defaults(given: Settings) -> Settings:
-    if given["model"] != sources.DEMO:
-        return {}
-    return fill_in(given, sources.DEMO, demo.EPS)
+    return fill_in(given, sources.DEMO, demo.EPS) if given["model"] == sources.DEMO else {}
 
 
 def fill_in(given: Settings, data: str, linf_eps: float | str) -> Settings:
     """A model's usual data and Linf radius, where the flags name no other data or norm."""
     defaults: Settings = {} if "dataset" in given else {"data": data}
-    return defaults | ({"eps": linf_eps} if given.get("norm", "Linf").lower() == "linf" else {})
+    return defaults | ({"eps": str(linf_eps)} if given.get("norm", "Linf").lower() == "linf" else {})
 
 
 def from_flags(
-    values: flags.FlagValues,
+    values: Values,
     models: Sequence[str] | None = None,
     defaults: Callable[[Settings], Settings] = demo_defaults,
     whole_output: bool = False,
@@ -59,7 +59,7 @@ def from_flags(
     return distinct(_subject(_name(settings, listed), settings, whole_output) for settings in listed)
 
 
-def _given(values: flags.FlagValues, table: Mapping[str, Flag]) -> Settings:
+def _given(values: Values, table: Mapping[str, Flag]) -> Settings:
     return {name: values[name].value for name in table if values[name].present}
 
 
@@ -67,20 +67,17 @@ def own_settings(line: str) -> Settings:
     # Split at each flag and not at each space, so that a path needs no quotes of its own.
     model, *arguments = re.split(r"\s+(?=--)", line.strip())
     values = options.define(_OWN)
-    try:
+    known = ", ".join(f"--{name}=" for name in _OWN if name != "model")
+    with adding(f"In --model={line!r}: ", f"\nA model's own flags are {known}."):
         options.parse(values, [f"--model={model}", *arguments])
-    except InputError as error:
-        raise InputError(
-            f"In --model={line!r}: {error}\nA model's own flags are --{'=, --'.join(list(_OWN)[1:])}=."
-        ) from error
     return _given(values, _OWN)
 
 
-def _each_checkpoint(settings: Settings) -> Iterator[Settings]:
+def _each_checkpoint(settings: Settings) -> list[Settings]:
     """A pattern that matches nothing stays as it is, and so is reported as a missing file."""
     pattern = local_path(settings.get("checkpoint") or ".")
     matches = [] if pattern.exists() else sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207
-    yield from (settings | {"checkpoint": match} for match in matches) if matches else [settings]
+    return [settings | {"checkpoint": match} for match in matches] or [settings]
 
 
 def _name(own: Settings, listed: Sequence[Settings]) -> str:
@@ -96,24 +93,13 @@ def _name(own: Settings, listed: Sequence[Settings]) -> str:
 
 def _subject(name: str, settings: Settings, whole_output: bool) -> Subject:
     by_norm = options.parse_norms(settings.get("eps"))
-    if len(by_norm) > 1 and "norm" not in settings:
-        settings = {flag: value for flag, value in settings.items() if flag != "eps"}
-    else:
-        by_norm = {}
-    values = options.define(_OWN | options.shared(*options.SEARCH))
-    options.parse(values, [f"--{flag}={value}" for flag, value in settings.items()])
-    source, search = options.source(values), options.search(values)
+    is_one_threat = len(by_norm) < 2 or "norm" in settings
+    eps = settings.get("eps") if is_one_threat else None
+    source, search = options.source_and_search(SimpleNamespace(**settings | {"eps": eps}))
     sources.check_model(source)  # a misspelt name should not wait for its turn
-    (norm, radii), *others = by_norm.items() or [(search["norm"], search["eps"] or ())]
-    return Subject(
-        name=name,
-        load=functools.partial(sources.load_inputs, source, whole_output),
-        norm=norm,
-        radii=tuple(radii),
-        source=source,
-        published_as=_published_as(source, norm),
-        other_norms=dict(others),
-    )
+    (norm, radii), *others = [(search["norm"], search["eps"] or ())] if is_one_threat else by_norm.items()
+    load = functools.partial(sources.load_inputs, source, whole_output)
+    return Subject(name, load, norm, tuple(radii), source, _published_as(source, norm), dict(others))
 
 
 def _published_as(source: sources.Source, norm: str) -> tuple[str, str] | None:

@@ -6,35 +6,38 @@ from absl import flags
 
 from a3jax import sweep
 from a3jax.cli import conditions, options, subjects
-from a3jax.cli.command import Command, Flag
+from a3jax.cli.command import Values, command, text
+from a3jax.cli.process import POD_FLAGS
 from a3jax.core.errors import InputError
 from a3jax.engine.hosts import Hosts
 from a3jax.evaluation.reports.report import format_eps
 from a3jax.output import folders, tables
 
-_FLAGS: dict[str, Flag] = {
-    **subjects.FLAGS,
-    **options.shared("budget", "batch_size", "progress", "trust_labels"),
-    **{name: conditions.FLAGS[name] for name in ("bounds", "mask", "targets", "goal", "reject_class")},
-    "attack": (flags.DEFINE_string, None, "Attacks by name, with commas between. Each runs alone."),
-    "seeds": (flags.DEFINE_list, ["0"], "One run for each, as in 0,1,2."),
-    "out": (flags.DEFINE_string, None, f"A folder or a URL, for {sweep.TABLE} and each cell's report."),
-}
-
 
 def parse_seeds(texts: Sequence[str]) -> list[int]:
     try:
-        return [int(text) for text in texts]
+        return list(map(int, texts))
     except ValueError as error:
         raise InputError(f"--seeds={','.join(texts)} must list whole numbers, as in 0,1,2.") from error
 
 
-def run(values: flags.FlagValues) -> None:
+@command(
+    "sweep",
+    **subjects.FLAGS,
+    **options.shared("budget", "batch_size", "progress", "trust_labels"),
+    **{name: conditions.FLAGS[name] for name in ("bounds", "mask", "targets", "goal", "reject_class")},
+    attack=text("Attacks by name, with commas between. Each runs alone."),
+    seeds=(flags.DEFINE_list, ["0"], "One run for each, as in 0,1,2."),
+    out=text(f"A folder or a URL, for {sweep.TABLE} and each cell's report."),
+    **POD_FLAGS,
+)
+def run(values: Values) -> None:
+    """Evaluate models × attacks × norms × radii into one CSV file."""
     if not values.out or values.out.lower().endswith(".csv"):
         raise InputError(f"--out must name a folder, which gets {sweep.TABLE} and each cell's report.")
-    given = conditions.read(values)
+    given, whole_output = conditions.read(values)
     rows = sweep.sweep(
-        subjects.from_flags(values, whole_output=conditions.reads_whole_output(given["goal"])),
+        subjects.from_flags(values, whole_output=whole_output),
         values.attack,
         out_dir=values.out,
         seeds=parse_seeds(values.seeds),
@@ -63,10 +66,3 @@ def _summary(row: sweep.Row) -> sweep.Row:
         "robust": f"{row['robust_accuracy']:.2%}" + (" (cut short)" if row["cut_short"] else ""),
         "findings": row["findings"],
     }
-
-
-COMMANDS = {
-    "sweep": Command(
-        run, "Evaluate models × attacks × norms × radii into one CSV file.", _FLAGS, distributed=True
-    )
-}

@@ -1,21 +1,22 @@
-"""Reads a PyTorch or safetensors checkpoint into NumPy arrays."""
+"""Reads checkpoints and saved data sets into NumPy arrays, without PyTorch and without running their code."""
 
 import contextlib
 import os
-import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from a3jax.convert.converted import is_safetensors, read_safetensors
-from a3jax.convert.file_kinds import RECIPES
-from a3jax.convert.formats import open_contents
-from a3jax.convert.limits import MAX_FILE_SIZE, check_expansion, check_limit
+from a3jax.convert.formats import RECIPES, open_contents
+from a3jax.convert.limits import MAX_FILE_SIZE, check_limit
 from a3jax.convert.state_dicts import UnknownKey, choose_state_dict
-from a3jax.convert.tensors import parse_tensor
+from a3jax.convert.tensors import is_tensor, read_tensors
 from a3jax.convert.unpickle import Placeholder
 from a3jax.core.errors import InputError
+
+_MAX_PARTS = 100
 
 
 def read_checkpoint(
@@ -48,7 +49,24 @@ def read_checkpoint(
     if not isinstance(key, str | None):
         raise InputError(f'The checkpoint key must be a string such as "ema" or "nets/0", not {key!r}.')
     with explaining_failure(f"the checkpoint {path}"):
-        return _read(Path(path), key, prefer)
+        size = _checked_size(Path(path))
+        with Path(path).open("rb") as file:
+            if not is_safetensors(file.peek()):
+                saved, read_storage = open_contents(file, size)
+                return read_tensors(choose_state_dict(saved, key, prefer), read_storage, size)
+        if key not in (None, "."):
+            raise UnknownKey("it is a safetensors file, with one set of weights. Leave the key out.")
+        return read_safetensors(Path(path))
+
+
+def read_saved_data(path: Path) -> dict[str, np.ndarray]:
+    """The file's tensors and lists of integers. Those without a name are arr_0 and so on, as in NumPy."""
+    with explaining_failure(f"the data file {path}"), path.open("rb") as file:
+        size = _checked_size(path)
+        saved, read_storage = open_contents(file, size)
+        parts = _parts(saved)
+        tensors = read_tensors({name: x for name, x in parts.items() if is_tensor(x)}, read_storage, size)
+        return tensors | {name: np.array(x, np.int64) for name, x in parts.items() if _is_labels(x)}
 
 
 @contextlib.contextmanager
@@ -57,10 +75,8 @@ def explaining_failure(subject: str) -> Iterator[None]:
     try:
         yield
         return
-    except UnknownKey as error:
-        raise UnknownKey(f"Can't read {subject}: {error}") from None
     except InputError as error:
-        reason = str(error)
+        raise type(error)(f"Can't read {subject}: {error}") from None
     except PermissionError:
         reason = "permission is denied. Make the file readable."
     except MemoryError:
@@ -70,39 +86,36 @@ def explaining_failure(subject: str) -> Iterator[None]:
     raise InputError(f"Can't read {subject}: {reason}")
 
 
-def _read(path: Path, key: str | None, prefer: Sequence[str]) -> dict[str, np.ndarray]:
+def _checked_size(path: Path) -> int:
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some impossible paths)
         raise InputError("there is no such file. Check the path.")
-    status = path.stat()
-    if stat.S_ISDIR(status.st_mode):
+    if path.is_dir():
         raise InputError(
-            f"it is a folder. Pass the file that torch.save wrote. For Orbax's or Keras's, {RECIPES}"
+            f"it is a folder. Pass the file that torch.save wrote. For Orbax or Keras, {RECIPES}"
         )
-    if not stat.S_ISREG(status.st_mode):
+    if not path.is_file():
         raise InputError("it is a pipe or a device. Save it to a file first.")
-    if status.st_size == 0:
+    if not (size := path.stat().st_size):
         raise InputError("it is empty. Download or copy it again.")
-    check_limit(status.st_size, MAX_FILE_SIZE, "bytes")
-    with path.open("rb") as file:
-        if is_safetensors(file.peek()):
-            if key not in (None, "."):
-                raise UnknownKey("it is a safetensors file, with one set of weights. Leave the key out.")
-            return read_safetensors(path)
-        saved, read_storage = open_contents(file, status.st_size)
-        return read_tensors(choose_state_dict(saved, key, prefer), read_storage, status.st_size)
+    check_limit(size, MAX_FILE_SIZE, "bytes")
+    return size
 
 
-def read_tensors(
-    saved: Mapping[str, Placeholder], read_storage: Callable[[str], bytes], file_size: int
-) -> dict[str, np.ndarray]:
-    """The values of these tensors. Each storage is read once, and only one is held at a time."""
-    tensors = {name: parse_tensor(name, value) for name, value in saved.items()}
-    check_expansion(sum(tensor.nbytes for tensor in tensors.values()), file_size)
-    names_by_storage: dict[str, list[str]] = {}
-    for name, tensor in tensors.items():
-        names_by_storage.setdefault(tensor.storage_key, []).append(name)
-    arrays: dict[str, np.ndarray] = {}
-    for storage_key, names in names_by_storage.items():
-        storage = read_storage(storage_key)
-        arrays |= {name: tensors[name].read(storage) for name in names}
-    return {name: arrays[name] for name in tensors}
+def _parts(saved: Any) -> dict[str, Any]:
+    if is_tensor(saved) or _is_labels(saved):
+        return {"arr_0": saved}
+    if isinstance(saved, Placeholder):
+        if saved.name.endswith(".TensorDataset"):
+            saved = saved.state["tensors"]
+        elif saved.name == "collections.OrderedDict":
+            saved = saved.items
+    if not isinstance(saved, dict | list | tuple):
+        kind = saved.name if isinstance(saved, Placeholder) else type(saved).__name__
+        raise InputError(f"it holds a {kind}, whose images only its own code can give.")
+    if len(saved) > _MAX_PARTS:
+        raise InputError(f"it holds {len(saved):,} separate items. Join the images with torch.stack.")
+    return saved if isinstance(saved, dict) else {f"arr_{index}": x for index, x in enumerate(saved)}
+
+
+def _is_labels(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, int) for item in value)

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from a3jax.convert.limits import MAX_ENTRIES, MAX_NAME_LENGTH, check_limit
+from a3jax.convert.tensors import widened
 from a3jax.core.errors import InputError
 
 FORMAT_VERSION = "1"
@@ -30,11 +30,7 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
         names = file.keys()
         check_limit(len(names), MAX_ENTRIES, "named tensors")
         check_limit(max(map(len, names), default=0), MAX_NAME_LENGTH, "characters in one name")
-        tensors = ((name, file.get_tensor(name)) for name in names)
-        return {
-            name: array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
-            for name, array in tensors
-        }
+        return {name: widened(file.get_tensor(name)) for name in names}
 
 
 def origin_of(path: Path) -> dict[str, str] | None:

@@ -1,20 +1,21 @@
 """Finds a network's state dict among everything else that a training run saves."""
 
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from a3jax.convert.formats import RESAVE
 from a3jax.convert.limits import MAX_DEPTH, MAX_ENTRIES, MAX_NAME_LENGTH, check_limit
 from a3jax.convert.tensors import is_tensor
 from a3jax.convert.unpickle import Placeholder
 from a3jax.core.errors import InputError
+from a3jax.core.refusals import listed
 
 StateDict = dict[str, Placeholder]
 
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # From DataParallel and torch.compile.
 _TOP_LEVEL = "."
-_MAX_KEYS_SHOWN = 20
+CHOOSE_KEY = "Choose with key= (--checkpoint_key on the command line) from"
 
 
 class UnknownKey(InputError):
@@ -28,9 +29,7 @@ def choose_state_dict(saved: Any, key: str | None, prefer: Sequence[str]) -> Sta
     """
     found = dict(_Search().state_dicts(saved, ()))
     if not found:
-        raise InputError(
-            "it holds no named tensors. Save the weights with torch.save(model.state_dict(), path)."
-        )
+        raise InputError(f"it holds no named tensors. {RESAVE}")
     if key is None:
         candidates = _networks(found)
         if preferred := next((path for path in prefer if path in candidates), None):
@@ -58,20 +57,15 @@ def _networks(found: dict[str, StateDict]) -> dict[str, StateDict]:
 
 
 def _name_other_sets(chosen: str, candidates: dict[str, StateDict]) -> None:
-    if others := [path for path in candidates if candidates[path] != candidates[chosen]]:
-        logging.getLogger("a3jax").warning(
-            "The checkpoint holds several sets of weights. %r is used, and these are passed over: %s.",
-            chosen,
-            ", ".join(map(repr, others[:_MAX_KEYS_SHOWN])),
-        )
+    if others := [repr(path) for path in candidates if candidates[path] != candidates[chosen]]:
+        message = "The checkpoint holds several sets of weights. %r is used, and these are passed over: %s."
+        logging.getLogger("a3jax").warning(message, chosen, listed(others))
 
 
 def _how_to_choose(candidates: dict[str, StateDict]) -> str:
     if list(candidates) == [_TOP_LEVEL]:
         return "Its weights are at the top level: leave the key out."
-    shown = ", ".join(repr(path) for path in itertools.islice(candidates, _MAX_KEYS_SHOWN))
-    more = ", ..." if len(candidates) > _MAX_KEYS_SHOWN else ""
-    return f"Choose with key= (--checkpoint_key on the command line) from: {shown}{more}."
+    return f"{CHOOSE_KEY}: {listed(list(map(repr, candidates)))}."
 
 
 def _strip_prefixes(tensors: StateDict) -> StateDict:

@@ -1,45 +1,29 @@
 """Turns the placeholders of tensors into NumPy arrays."""
 
-import dataclasses
+import collections
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
+from a3jax.convert.limits import check_expansion
 from a3jax.convert.unpickle import Placeholder
 from a3jax.core.errors import InputError
 
-_BFLOAT16 = np.dtype("<u2")  # NumPy has no such type. Its bits are the upper half of a float32's.
-_STORAGE_DTYPES: dict[str, Any] = {
-    "Double": "<f8",
-    "Float": "<f4",
-    "Half": "<f2",
-    "BFloat16": _BFLOAT16,
-    "Long": "<i8",
-    "Int": "<i4",
-    "Short": "<i2",
-    "Char": "i1",
-    "Byte": "u1",
-    "Bool": "?",
-    "ComplexDouble": "<c16",
-    "ComplexFloat": "<c8",
-    # No tensor is read from these, but their sizes are needed to find the storages that follow.
-    "Untyped": "u1",
-    "QUInt8": "u1",
-    "QInt8": "i1",
-    "QInt32": "<i4",
-}
+_FLOATS = {"Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": jnp.bfloat16}
+_INTEGERS = {"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?"}
+_COMPLEX = {"ComplexDouble": "<c16", "ComplexFloat": "<c8"}
+# No tensor is read from these, but their sizes are needed to find the storages that follow.
+_UNREAD = {"Untyped": "u1", "QUInt8": "u1", "QInt8": "i1", "QInt32": "<i4"}
+_STORAGE_DTYPES: dict[str, Any] = _FLOATS | _INTEGERS | _COMPLEX | _UNREAD
 _PLAIN_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
-_PARAMETERS = (
-    "torch._utils._rebuild_parameter",
-    "torch._utils._rebuild_parameter_with_state",
-    "torch.nn.parameter.Parameter",
-)
+_PARAMETERS = ("torch._utils._rebuild_parameter", "torch.nn.parameter.Parameter")
 _MAX_DIMENSIONS = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Tensor:
+class _View(NamedTuple):
     """Where a tensor's values lie in a storage, counted in elements."""
 
     storage_key: str
@@ -48,34 +32,41 @@ class Tensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def read(self, storage: bytes) -> np.ndarray:
-        """Copies the values out of the storage."""
-        values = np.frombuffer(storage, self.dtype)
+    def copy_from(self, storage: bytes) -> np.ndarray:
         if 0 in self.shape:
-            array = values[:0].reshape(self.shape).copy()
-        else:
-            steps = [(size - 1, stride) for size, stride in zip(self.shape, self.strides, strict=True)]
-            if self.offset + sum(count * stride for count, stride in steps) >= values.size:
-                raise ValueError("a tensor reaches outside its storage")
-            strides = [stride * self.dtype.itemsize if count else 0 for count, stride in steps]
-            array = np.lib.stride_tricks.as_strided(values[self.offset :], self.shape, strides).copy()
-        if self.dtype == _BFLOAT16:
-            array = array.astype(np.uint32)
-            array <<= 16
-            return array.view(np.float32)
-        return array
+            return np.empty(self.shape, self.dtype)
+        steps = [(size - 1, stride) for size, stride in zip(self.shape, self.strides, strict=True)]
+        last = self.offset + sum(count * stride for count, stride in steps)
+        if last >= len(storage) // self.dtype.itemsize:  # NumPy's own check can overflow
+            raise ValueError("a tensor reaches outside its storage")
+        strides = [stride * self.dtype.itemsize if count else 0 for count, stride in steps]
+        return np.ndarray(self.shape, self.dtype, storage, self.offset * self.dtype.itemsize, strides).copy()
 
 
 def is_tensor(value: Any) -> bool:
-    return (
-        isinstance(value, Placeholder)
-        and value.args is not None
-        and value.name.startswith(("torch._utils._rebuild_", "torch._tensor._rebuild_", *_PARAMETERS))
-    )
+    builders = ("torch._utils._rebuild_", "torch._tensor._rebuild_", *_PARAMETERS)
+    return isinstance(value, Placeholder) and value.args is not None and value.name.startswith(builders)
+
+
+def read_tensors(
+    saved: Mapping[str, Placeholder], read_storage: Callable[[str], bytes], file_size: int
+) -> dict[str, np.ndarray]:
+    """The values of these tensors. Each storage is read once, and only one is held at a time."""
+    views = {name: _parse_tensor(name, value) for name, value in saved.items()}
+    check_expansion(sum(math.prod(view.shape) * view.dtype.itemsize for view in views.values()), file_size)
+    names_by_storage = collections.defaultdict(list)
+    for name, view in views.items():
+        names_by_storage[view.storage_key].append(name)
+    arrays: dict[str, np.ndarray] = {}
+    for storage_key, names in names_by_storage.items():
+        storage = read_storage(storage_key)
+        arrays |= {name: widened(views[name].copy_from(storage)) for name in names}
+    return {name: arrays[name] for name in views}
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """NumPy's own functions don't know bfloat16."""
+    return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
 
 
 def parse_storage(persistent_id: Any) -> tuple[str, np.dtype, int]:
@@ -90,9 +81,9 @@ def parse_storage(persistent_id: Any) -> tuple[str, np.dtype, int]:
     raise ValueError("a tensor has no storage")
 
 
-def parse_tensor(name: str, value: Placeholder) -> Tensor:
+def _parse_tensor(name: str, value: Placeholder) -> _View:
     function, args = value.name, value.args
-    if function in _PARAMETERS:
+    if function.removesuffix("_with_state") in _PARAMETERS:
         function, args = args[0].name, args[0].args
     if function.startswith("torch._tensor._rebuild_from_type"):  # A subclass, or a tensor with attributes.
         function, args = args[0].name, args[2]
@@ -108,4 +99,4 @@ def parse_tensor(name: str, value: Placeholder) -> Tensor:
         isinstance(number, int) and 0 <= number < 2**63 for number in (start, offset, *shape, *strides)
     ):
         raise ValueError(f"{name!r} has an impossible shape, stride or offset")
-    return Tensor(key, dtype, start + offset, tuple(shape), tuple(strides))
+    return _View(key, dtype, start + offset, tuple(shape), tuple(strides))

@@ -10,12 +10,14 @@ from typing import Any, BinaryIO
 
 from a3jax.convert.limits import MAX_INSTRUCTIONS, check_limit
 
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _LITERALS = frozenset(
     {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"}
     | {"STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"}
     | {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
 )
+# These leave their first operand on the stack.
+_IN_PLACE = frozenset({"APPEND", "SETITEM", "BUILD", "MEMOIZE", "BINPERSID", "STOP"})
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
@@ -41,69 +43,48 @@ def unpickle(stream: BinaryIO) -> tuple[Any, list[Any]]:
         check_limit(count, MAX_INSTRUCTIONS, "pickle instructions")
         if pickletools.markobject in opcode.stack_before:
             operands, stack = stack, outer_stacks.pop()
+        else:
+            taken = len(opcode.stack_before) - (1 if opcode.name in _IN_PLACE else 0)
+            operands = [stack.pop() for _ in range(taken)][::-1]
         match opcode.name:
-            case "BINPUT" | "LONG_BINPUT" | "PUT":
-                memo[str(argument)] = stack[-1]
-            case "MEMOIZE":
-                memo[str(len(memo))] = stack[-1]
+            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                memo[str(len(memo) if argument is None else argument)] = stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
                 stack.append(memo[str(argument)])
-            case name if name in _LITERALS:
-                stack.append(argument)
-            case name if name in _CONSTANTS:
-                stack.append(_CONSTANTS[name])
+            case name if name in _LITERALS or name in _CONSTANTS:
+                stack.append(_CONSTANTS.get(name, argument))
             case "MARK":
                 outer_stacks.append(stack)
                 stack = []
-            case "TUPLE":
+            case "EMPTY_TUPLE" | "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(tuple(operands))
-            case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(_pop(stack, len(opcode.stack_before)))
-            case "EMPTY_LIST" | "EMPTY_SET":
-                stack.append([])
-            case "LIST" | "FROZENSET":
+            case "EMPTY_LIST" | "LIST" | "EMPTY_SET" | "FROZENSET":
                 stack.append(operands)
-            case "APPEND":
-                _contents(stack[-2], []).append(stack.pop())
-            case "APPENDS" | "ADDITEMS":
+            case "APPEND" | "APPENDS" | "ADDITEMS":
                 _contents(stack[-1], []).extend(operands)
             case "EMPTY_DICT":
                 stack.append({})
-            case "SETITEM":
-                _update(stack[-3], _pop(stack, 2))
-            case "SETITEMS":
+            case "SETITEM" | "SETITEMS":
                 _update(stack[-1], operands)
-            case "GLOBAL":
-                stack.append(Placeholder(_dotted(str(argument).split(" ", 1))))
-            case "STACK_GLOBAL":
-                stack.append(Placeholder(_dotted(_pop(stack, 2))))
+            case "GLOBAL" | "STACK_GLOBAL":
+                stack.append(_named(operands or str(argument).split(" ", 1)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                function, args = _pop(stack, len(opcode.stack_before))[:2]
-                stack.append(_record_call(function, args))
+                stack.append(_record_call(operands[0], operands[1]))
             case "INST":
-                stack.append(Placeholder(_dotted(str(argument).split(" ", 1)), tuple(operands)))
+                stack.append(_record_call(_named(str(argument).split(" ", 1)), tuple(operands)))
             case "OBJ":
                 stack.append(_record_call(operands[0], tuple(operands[1:])))
             case "BUILD":
-                state = stack.pop()
-                stack[-1].state = state
+                stack[-1].state = operands[0]
             case "BINPERSID":
                 persistent_ids.append(stack[-1])
-            case "POP":
-                stack.pop()
-            case "PROTO" | "FRAME" | "POP_MARK" | "STOP":
-                pass
-            case name:
+            case name if name not in ("PROTO", "FRAME", "POP", "POP_MARK", "STOP"):
                 raise ValueError(f"torch.save doesn't write the pickle instruction {name}")
     return stack.pop(), persistent_ids
 
 
-def _pop(stack: list[Any], count: int) -> tuple[Any, ...]:
-    return tuple(stack.pop() for _ in range(count))[::-1]
-
-
-def _dotted(module_and_name: Any) -> str:
-    return ".".join(part[:100] for part in module_and_name)
+def _named(module_and_name: list[str]) -> Placeholder:
+    return Placeholder(".".join(part[:100] for part in module_and_name))
 
 
 def _record_call(function: Any, args: Any) -> Placeholder:

@@ -1,9 +1,8 @@
 """Test sets: the standard ones by name, and your own from files. Each loader returns images and labels."""
 
-from a3jax.data.arrays import load_npz
 from a3jax.data.corruptions import CORRUPTIONS, SEVERITIES, load_corrupted
-from a3jax.data.lazy import Labelled, LazyImages
-from a3jax.data.loading import load_dataset, load_files
+from a3jax.data.loading import load_dataset, load_files, load_npz
+from a3jax.data.pictures import Labelled, LazyImages
 
 __all__ = [
     "CORRUPTIONS",

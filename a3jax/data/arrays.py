@@ -1,19 +1,20 @@
 """Test sets in NumPy's and PyTorch's files. No code in them is run."""
 
+import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.data.paths import StrPath, local_path
-from a3jax.data.selection import choose, how_many
-from a3jax.data.text import shortened
+from a3jax.core.refusals import adding, refusing, shortened
 
 TORCH_SUFFIXES = (".pt", ".pth")
+# What NumPy raises on a damaged file.
+UNREADABLE = (OSError, ValueError, EOFError, MemoryError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 # The names of images and labels in a file, in order of preference.
 _PAIRS = (
     ("images", "labels"),
@@ -26,27 +27,40 @@ _PAIRS = (
     ("data", "labels"),
     ("arr_0", "arr_1"),
 )
-# What NumPy raises on a damaged file.
-UNREADABLE = (OSError, ValueError, EOFError, MemoryError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_OTHER_FORMATS = {
+    r".*(ubyte|\.idx\d?)(\.gz)?": "in MNIST's IDX format",
+    r"(data_batch_\d|test_batch)(\.bin)?": "one of CIFAR's batches (for those, give --dataset=cifar10)",
+    r".*\.(pkl|pickle|p)(\.gz)?": "a Python pickle",
+    r".*\.(h5|hdf5)": "an HDF5 file",
+    r".*\.mat": "a MATLAB file",
+    r".*\.(parquet|arrow)": "a Parquet or Arrow table",
+    r".*\.tfrecords?(-\d+-of-\d+)?": "a TFRecord file (for a set that TFDS prepared, give --dataset)",
+    r".*\.(xlsx?|ods)": "a spreadsheet (save its labels as CSV UTF-8)",
+}
 
 
-def load_npz(path: StrPath, n: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The images and labels of an .npz file, or `n` of them, chosen as `load_files` chooses."""
-    return chosen_pairs(*read_npz(local_path(path)), n, path)
+def refuse_other_format(path: Path) -> None:
+    for pattern, description in _OTHER_FORMATS.items():
+        if re.fullmatch(pattern, path.name, re.IGNORECASE):
+            raise InputError(
+                f"{path} is {description}, which a3jax doesn't read. Load it in Python, and save it with "
+                'np.savez(FILE, images=images, labels=labels). See "Other formats" in docs/data.md.'
+            )
 
 
 def read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
     advice = "Save it with np.savez(FILE, images=images, labels=labels)."
     if not zipfile.is_zipfile(_existing(path)):
         raise InputError(f"The data file {path} is not an .npz archive, or is cut short. {advice}")
-    try:
-        with np.load(path) as archive:
-            images, labels = _pair_among(archive.files, path, advice)
-            return archive[images], archive[labels]
-    except InputError:
-        raise
-    except UNREADABLE as error:
-        raise InputError(f"The data file {path} can't be read: {error}. {advice}") from error
+    with refusing(UNREADABLE, f"The data file {path} can't be read", advice), np.load(path) as archive:
+        return _pair_among(archive, path, advice)
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """An .npy file as a read-only memory map."""
+    advice = "It must be one whole array of numbers, as np.save(FILE, array) writes it."
+    with refusing(UNREADABLE, f"The data file {path} can't be read", advice):
+        return np.lib.format.open_memmap(_existing(path), mode="r")
 
 
 def read_torch_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -54,11 +68,9 @@ def read_torch_pair(path: Path) -> tuple[np.ndarray, np.ndarray]:
     advice = 'Save it with torch.save({"images": images, "labels": labels}, FILE).'
     arrays = _read_torch(path, advice)
     if len(arrays) == 1:
-        raise InputError(
-            f"{path} holds one tensor, and no labels. Give them as --labels=FILE. Or else: {advice}"
-        )
+        raise InputError(f"{path} holds one tensor, and no labels. Give them as --labels=FILE. {advice}")
     images, labels = _pair_among(arrays, path, advice)
-    return channels_last(arrays[images], path), arrays[labels]
+    return channels_last(images, path), labels
 
 
 def read_torch_array(path: Path) -> np.ndarray:
@@ -68,15 +80,6 @@ def read_torch_array(path: Path) -> np.ndarray:
     if len(arrays) != 1:
         raise InputError(f"The data file {path} holds {shortened(list(arrays), 200)}. {advice}")
     return arrays.popitem()[1]
-
-
-def _read_torch(path: Path, advice: str) -> dict[str, np.ndarray]:
-    from a3jax.convert.saved_data import read_saved_data  # only here, since its package imports Flax
-
-    try:
-        return read_saved_data(_existing(path))
-    except InputError as error:
-        raise InputError(f"{error}\n{advice}") from error
 
 
 def channels_last(images: np.ndarray, path: Path) -> np.ndarray:
@@ -93,51 +96,21 @@ def channels_last(images: np.ndarray, path: Path) -> np.ndarray:
     return np.moveaxis(images, 1, -1) if channels_come_first else images
 
 
-def _pair_among(names: Iterable[str], path: Path, advice: str) -> tuple[str, str]:
-    spelled = {name.lower(): name for name in names}
+def _read_torch(path: Path, advice: str) -> dict[str, np.ndarray]:
+    from a3jax.convert.checkpoint import read_saved_data  # only here, since its package imports Flax
+
+    with adding(after=f"\n{advice}"):
+        return read_saved_data(_existing(path))
+
+
+def _pair_among(arrays: Mapping[str, np.ndarray], path: Path, advice: str) -> tuple[np.ndarray, np.ndarray]:
+    spelled = {name.lower(): name for name in arrays}
     for images, labels in _PAIRS:
         # Of more than two unnamed arrays, the first two are usually the training set.
         if {images, labels} <= set(spelled) and not (images == "arr_0" and "arr_2" in spelled):
-            return spelled[images], spelled[labels]
-    held = shortened(list(spelled.values()), 200)
+            return arrays[spelled[images]], arrays[spelled[labels]]
+    held = shortened(list(arrays), 200)
     raise InputError(f"The data file {path} holds {held}, not images and labels. {advice}")
-
-
-def map_npy(path: Path) -> np.ndarray:
-    """An .npy file as a read-only memory map."""
-    _existing(path)
-    try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except UNREADABLE as error:
-        raise InputError(
-            f"The data file {path} can't be read: {error}. It must be one whole array of numbers, as "
-            "np.save(FILE, array) writes it."
-        ) from error
-
-
-def first_pairs(
-    images: np.ndarray, labels: np.ndarray, n: int | None, origin: object
-) -> tuple[np.ndarray, np.ndarray]:
-    """For the standard test sets, whose first `n` images are what others evaluate."""
-    images, labels = _matched(images, labels, origin)
-    n = how_many(n, len(images), origin)
-    return images[:n], np.array(labels[:n])
-
-
-def chosen_pairs(
-    images: np.ndarray, labels: np.ndarray, n: int | None, origin: object
-) -> tuple[np.ndarray, np.ndarray]:
-    images, labels = _matched(images, labels, origin)
-    chosen, labels = choose(labels, n, origin)
-    # A slice leaves a memory map on the disk.
-    return images[: len(chosen)] if chosen[-1] < len(chosen) else images[chosen], labels
-
-
-def _matched(images: np.ndarray, labels: np.ndarray, origin: object) -> tuple[np.ndarray, np.ndarray]:
-    images, labels = np.atleast_1d(images, labels)
-    if len(images) != len(labels):
-        raise InputError(f"There are {len(images)} images and {len(labels)} labels for {origin}.")
-    return images, labels
 
 
 def _existing(path: Path) -> Path:

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.data import imagenet, pictures
-from a3jax.data.arrays import UNREADABLE, first_pairs, map_npy
+from a3jax.core.refusals import refusing
+from a3jax.data import imagenet
+from a3jax.data.arrays import UNREADABLE, map_npy
 from a3jax.data.download import Published, fetch
-from a3jax.data.lazy import Labelled
 from a3jax.data.paths import StrPath, data_folder
+from a3jax.data.pictures import Labelled, Listing
 from a3jax.data.preprocessing import Transform
+from a3jax.data.selection import take
 
 # In RobustBench's order.
 CORRUPTIONS = (
@@ -22,16 +24,11 @@ CORRUPTIONS = (
 )
 SEVERITIES = (1, 2, 3, 4, 5)
 ARCHIVES = {
-    "CIFAR-10-C": Published(
-        "https://zenodo.org/records/2535967/files/CIFAR-10-C.tar",
-        2_918_471_680,
-        "md5:56bf5dcef84df0e2308c6dcbcbbd8499",
-    ),
-    "CIFAR-100-C": Published(
-        "https://zenodo.org/records/3555552/files/CIFAR-100-C.tar",
-        2_918_473_216,
-        "md5:11f0ed0f1191edbf9fa23466ae6021d3",
-    ),
+    name: Published(f"https://zenodo.org/records/{record}/files/{name}.tar", size, checksum, "md5")
+    for name, record, size, checksum in (
+        ("CIFAR-10-C", 2535967, 2_918_471_680, "56bf5dcef84df0e2308c6dcbcbbd8499"),
+        ("CIFAR-100-C", 3555552, 2_918_473_216, "11f0ed0f1191edbf9fa23466ae6021d3"),
+    )
 }
 _FOLDERS = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C", "imagenet": "ImageNet-C"}
 
@@ -71,7 +68,7 @@ def load_corrupted(
                 f"The folder {folder} does not exist. Unpack the archives of "
                 f"https://zenodo.org/records/2235448 in {folder.parents[1]}, or give another --data_dir."
             )
-        return imagenet.load_listed(folder, image_list, n, preprocessing or "Res224", None)
+        return imagenet.list_folder(folder, image_list, n).decode(preprocessing or "Res224")
 
     images, labels = _cifar_array(folder, corruption), _cifar_array(folder, "labels")
     if images.ndim != 4 or images.dtype != np.uint8 or len(images) % len(SEVERITIES) or labels.ndim != 1:
@@ -82,8 +79,8 @@ def load_corrupted(
     size = len(images) // len(SEVERITIES)
     block = slice((severity - 1) * size, severity * size)
     labels = labels[block] if len(labels) == len(images) else labels
-    images, labels = first_pairs(images[block], labels, n, f"each severity in {folder}")
-    return pictures.reshaped(images, preprocessing, None), labels.astype(np.int64)
+    images, labels = take(images[block], labels, n, f"each severity in {folder}", first=True)
+    return Listing(images, labels.astype(np.int64), images.shape[-1]).decode(preprocessing)
 
 
 def _cifar_array(folder: Path, name: str) -> np.ndarray:
@@ -91,9 +88,8 @@ def _cifar_array(folder: Path, name: str) -> np.ndarray:
         return map_npy(folder / f"{name}.npy")
     # Read in place: unpacking would take another 2.9 GB.
     path = fetch(ARCHIVES[folder.name], folder.with_suffix(".tar"))
-    try:
-        with tarfile.open(path) as archive:
-            member = archive.extractfile(f"{folder.name}/{name}.npy")
-            return np.load(io.BytesIO(member.read() if member else b""))
-    except (*UNREADABLE, tarfile.TarError, KeyError) as error:
-        raise InputError(f"{path} is damaged: {error}. Delete it, and it is downloaded again.") from error
+    damage = (*UNREADABLE, tarfile.TarError, KeyError)
+    remedy = "Delete it, and it is downloaded again."
+    with refusing(damage, f"{path} is damaged", remedy), tarfile.open(path) as archive:
+        member = archive.extractfile(f"{folder.name}/{name}.npy")
+        return np.load(io.BytesIO(member.read() if member else b""))

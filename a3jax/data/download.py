@@ -24,13 +24,13 @@ RETRIES = 3
 class Published(NamedTuple):
     url: str
     size: int
-    checksum: str  # as in "sha256:d412..."
+    checksum: str
+    algorithm: str = "sha256"
 
     def check(self, path: Path) -> None:
-        algorithm, expected = self.checksum.split(":")
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
-        if digest.hexdigest() != expected:
+            digest = hashlib.file_digest(file, lambda: hashlib.new(self.algorithm, usedforsecurity=False))
+        if digest.hexdigest() != self.checksum:
             raise InputError(f"Its {path.stat().st_size:,} bytes have the wrong checksum.")
 
 

@@ -1,65 +1,34 @@
 """Folders of image files: one subfolder for each class, or a list of files and labels."""
 
+import collections
+import contextlib
+import functools
 import os
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.data import imagenet, listed_files, lists, pictures
-from a3jax.data.classes import composed
-from a3jax.data.lazy import Labelled
-from a3jax.data.other_formats import refuse_other_format
-from a3jax.data.paths import StrPath
-from a3jax.data.preprocessing import IMAGENET_DEFAULT, Transform
-from a3jax.data.selection import choose
+from a3jax.core.refusals import refusing, shortened
+from a3jax.data import arrays, imagenet, pictures
+from a3jax.data.preprocessing import IMAGENET_DEFAULT
+from a3jax.data.text import composed
 
 _SYSTEM_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 _SPLITS = {"train", "test", "val", "valid", "validation"}
 _NAME_THEM = "List the model's classes in a file, one name to a line, and give it as --classes."
 
 
-def load_folder(
-    folder: Path,
-    labels: StrPath | None,
-    classes: Mapping[str, int] | None,
-    n: int | None,
-    preprocessing: str | Transform | None,
-    channels: int | None,
-    first_label: int | None,
-) -> Labelled:
-    if labels is None:
-        paths, numbers = _by_class(folder, classes)
-    else:
-        names, numbers = lists.read_labelled_files(labels, classes or imagenet.classes(), first_label)
-        paths = listed_files.locate(folder, names)
-        listed_files.require_files(paths, f"The paths in {labels} start from {folder}.")
-    chosen, numbers = choose(numbers, n, labels or folder)
-
-    # The defaults follow from the whole folder, so that `n` changes no pixel.
-    is_imagenet = all(path.parent.name in imagenet.classes() for path in paths)
-    if preprocessing is None and is_imagenet and not pictures.all_one_size(paths, _is_turned_upright):
-        preprocessing = IMAGENET_DEFAULT
-    if channels is None:
-        channels = 1 if not is_imagenet and pictures.all_grey(paths) else 3
-    files = [paths[index] for index in chosen]
-    return pictures.decode(files, preprocessing, channels, upright=_is_turned_upright), numbers
-
-
-def _is_turned_upright(path: Path) -> bool:
-    return not imagenet.is_own_file(path)
-
-
-def _by_class(folder: Path, classes: Mapping[str, int] | None) -> tuple[list[Path], np.ndarray]:
-    try:
+def by_class(folder: Path, classes: Mapping[str, int] | None) -> tuple[list[Path], np.ndarray]:
+    """The images in the subfolders, in the order of their classes, and their labels."""
+    with refusing(OSError, f"The folder {folder} can't be read"):
         found = {composed(path.name): _images_below(path) for path in _entries(folder) if path.is_dir()}
-    except OSError as error:
-        raise InputError(f"The folder {folder} can't be read: {error}.") from error
     filled = [name for name, paths in found.items() if paths]
     if not filled:
         for path in _entries(folder):
-            refuse_other_format(path)
+            arrays.refuse_other_format(path)
         raise InputError(
             f"The folder {folder} has no subfolders with images. Put each class in its own, or list paths "
             "and labels in a CSV file and give it as --labels."
@@ -74,10 +43,47 @@ def _by_class(folder: Path, classes: Mapping[str, int] | None) -> tuple[list[Pat
             f"The folders {unknown[:5]} in {folder} are not among the listed classes. Name each folder as "
             "its class is named, or give the names that you use as --classes."
         )
-    pairs = [
-        (numbers[name], path) for name in sorted(filled, key=numbers.__getitem__) for path in found[name]
-    ]
-    return [path for _, path in pairs], np.array([number for number, _ in pairs], np.int64)
+    filled.sort(key=numbers.__getitem__)
+    labels = {path: numbers[name] for name in filled for path in found[name]}
+    return list(labels), np.array(list(labels.values()), np.int64)
+
+
+def locate(folder: Path, names: list[str]) -> list[Path]:
+    """The file for each name, which may lack its suffix. A name that matches none stays as it is."""
+    images_in = functools.cache(_images_by_stem)
+    paths: dict[Path, str] = {}
+    for name in names:
+        spellings = (folder / s for s in (name, composed(name), unicodedata.normalize("NFD", name)))
+        if not (path := next(filter(os.path.isfile, spellings), None)):
+            path = folder / name
+            path, *others = images_in(path.parent).get(composed(path.name), [path])
+            if others:
+                raise InputError(f"{name} could be {path} or {others[0]}. List it with its suffix.")
+        if paths.setdefault(path, name) != name:
+            raise InputError(f"{shortened(path, 200)} is listed twice, under two spellings. Remove one.")
+    return list(paths)
+
+
+def usual_preprocessing(paths: list[Path]) -> str | None:
+    """ImageNet's for its images, unless they have been brought to one size already."""
+    if not _is_imagenet(paths):
+        return None
+    sizes = (pictures.size_of(path, is_turned_upright(path)) for path in paths)
+    first = next(sizes)
+    return None if all(size == first for size in sizes) else IMAGENET_DEFAULT
+
+
+def usual_channels(paths: list[Path]) -> int:
+    return 1 if not _is_imagenet(paths) and all(map(pictures.is_grey, paths)) else 3
+
+
+def is_turned_upright(path: Path) -> bool:
+    """Every published figure reads the files that ImageNet named without their EXIF orientation."""
+    return not imagenet.OWN_FILE.fullmatch(path.stem)
+
+
+def _is_imagenet(paths: list[Path]) -> bool:
+    return all(path.parent.name in imagenet.classes() for path in paths)
 
 
 def _number_classes(folder: Path, names: list[str], filled: list[str]) -> Mapping[str, int]:
@@ -111,3 +117,12 @@ def _images_below(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
         elif path.suffix.lower() in pictures.SUFFIXES:
             images.append(path)
     return images
+
+
+def _images_by_stem(folder: Path) -> dict[str, list[Path]]:
+    found = collections.defaultdict(list)
+    with contextlib.suppress(OSError):  # its images are then reported as missing
+        for path in sorted(folder.iterdir()):
+            if path.suffix.lower() in pictures.SUFFIXES:
+                found[composed(path.stem)].append(path)
+    return found

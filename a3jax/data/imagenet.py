@@ -8,24 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.data import listed_files, lists, pictures, prepared
+from a3jax.core.refusals import shortened
+from a3jax.data import lists, prepared
 from a3jax.data.classes import read_classes
 from a3jax.data.download import Published, fetch
-from a3jax.data.lazy import Labelled
 from a3jax.data.paths import StrPath, cache_folder
-from a3jax.data.preprocessing import Transform
-from a3jax.data.rows import read_rows
+from a3jax.data.pictures import Listing, require_files
 from a3jax.data.selection import choose
-from a3jax.data.text import shortened
+from a3jax.data.text import read_rows
 
 IMAGE_LIST = Published(
     "https://raw.githubusercontent.com/RobustBench/robustbench/78fcc9e48a07a861268f295a777b975f25155964"
     "/robustbench/helper_files/imagenet_test_image_ids.txt",
     194_999,
-    "sha256:d4121626d07722a0126c35b1563042e46a546f1a05ce705f2cdc635896d58574",
+    "d4121626d07722a0126c35b1563042e46a546f1a05ce705f2cdc635896d58574",
 )
+OWN_FILE = re.compile(r"ILSVRC\d{4}_(val|test)_\d{8}|n\d{8}_\d+")  # the names that ImageNet gave
 _IN_TFDS = "imagenet2012"
-_OWN_FILE = re.compile(r"ILSVRC\d{4}_(val|test)_\d{8}|n\d{8}_\d+")
 
 
 @functools.cache
@@ -34,49 +33,30 @@ def classes() -> Mapping[str, int]:
     return read_classes(Path(__file__).with_name("imagenet_classes.txt"))
 
 
-def is_own_file(path: Path) -> bool:
-    """Whether ImageNet named this file. Every published figure reads those without their EXIF orientation."""
-    return bool(_OWN_FILE.fullmatch(path.stem))
-
-
-def load_validation(
-    data_dir: Path,
-    image_list: StrPath | None,
-    n: int | None,
-    preprocessing: str | Transform,
-    channels: int | None,
-) -> Labelled:
+def list_validation(data_dir: Path, image_list: StrPath | None, n: int | None) -> Listing:
     """From `data_dir/val`, as RobustBench has it; from `data_dir` itself; or from TFDS's copy there."""
     if (data_dir / "val").is_dir():
-        return load_listed(data_dir / "val", image_list, n, preprocessing, channels)
+        return list_folder(data_dir / "val", image_list, n)
     if any(data_dir.glob("n" + "[0-9]" * 8)) or any(data_dir.glob("ILSVRC2012_val_*")):
-        return load_listed(data_dir, image_list, n, preprocessing, channels)
+        return list_folder(data_dir, image_list, n)
     if prepared.is_prepared(_IN_TFDS, data_dir):
         names, labels = _read_list(image_list, n)
-        images, _ = prepared.load_prepared(
-            _IN_TFDS, data_dir, "validation", None, preprocessing, channels, files=[file for _, file in names]
-        )
-        return images, labels
+        files = [file for _, file in names]
+        return prepared.list_split(_IN_TFDS, data_dir, "validation", None, files)._replace(labels=labels)
     raise InputError(
         f"There is no ImageNet in {data_dir}, and its licence rules out a download from here. Get the "
         "validation images of 2012 from image-net.org, and give the folder that holds `val` as --data_dir."
     )
 
 
-def load_listed(
-    folder: Path,
-    image_list: StrPath | None,
-    n: int | None,
-    preprocessing: str | Transform,
-    channels: int | None,
-) -> Labelled:
+def list_folder(folder: Path, image_list: StrPath | None, n: int | None) -> Listing:
     """`n` of the list's images. Their labels come from the list, whichever classes `folder` has."""
     names, labels = _read_list(image_list, n)
     # The published archive unpacks without class folders.
     flat = not any((folder / wnid).is_dir() for wnid, _ in names) and any(folder.glob("*.JPEG"))
     paths = [folder / file if flat else folder / wnid / file for wnid, file in names]
-    listed_files.require_files(paths, f"To use just the images that are there, give --data={folder}.")
-    return pictures.decode(paths, preprocessing, 3 if channels is None else channels), labels
+    require_files(paths, f"To use just the images that are there, give --data={folder}.")
+    return Listing(paths, labels)
 
 
 def _read_list(image_list: StrPath | None, n: int | None) -> tuple[list[tuple[str, str]], np.ndarray]:

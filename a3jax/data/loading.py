@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.data import archives, arrays, imagenet, lists, pictures, prepared
+from a3jax.data import archives, arrays, folders, imagenet, lists, prepared
 from a3jax.data.classes import read_classes
-from a3jax.data.folders import load_folder
-from a3jax.data.lazy import Labelled
-from a3jax.data.other_formats import refuse_other_format
 from a3jax.data.paths import StrPath, data_folder, local_path
+from a3jax.data.pictures import Labelled, Listing, require_files
 from a3jax.data.preprocessing import IMAGENET_DEFAULT, Preprocessing, Transform
+from a3jax.data.selection import choose, take
 
 # NAME/CONFIG:VERSION. TFDS would look a name with a namespace up on the network.
 _TFDS_NAME = re.compile(r"\w{1,100}(/\w[\w.+-]{0,100})?(:[\d*]+\.[\d*]+\.[\d*]+)?")
@@ -46,12 +45,12 @@ def load_dataset(
     Preprocessing.named(preprocessing)  # refuses before any download
     if name == "imagenet":
         _refuse_unused(name, split=None if split in ("val", "validation") else split)
-        return imagenet.load_validation(folder, image_list, n, preprocessing or IMAGENET_DEFAULT, channels)
+        preprocessing = preprocessing or IMAGENET_DEFAULT
+        return imagenet.list_validation(folder, image_list, n).decode(preprocessing, channels)
 
     _refuse_unused(name, image_list=image_list)
     if _TFDS_NAME.fullmatch(name) and prepared.is_prepared(name, folder):
-        canonical = name.partition(":")[0] in archives.SOURCES
-        return prepared.load_prepared(name, folder, split, n, preprocessing, channels, unshuffle=canonical)
+        return prepared.list_split(name, folder, split, n).decode(preprocessing, channels)
     if name not in archives.SOURCES:
         raise InputError(
             f"Unknown data set {name!r}. Give {', '.join(archives.SOURCES)}, imagenet, or a set that "
@@ -59,8 +58,13 @@ def load_dataset(
             "and corrupted images need --corruption."
         )
     path = archives.unpacked(name, split or "test", folder)
-    pixels, labels = arrays.first_pairs(*arrays.read_npz(path), n, path)
-    return pictures.reshaped(pixels, preprocessing, channels), labels
+    pixels, labels = take(*arrays.read_npz(path), n, path, first=True)
+    return Listing(pixels, labels, pixels.shape[-1]).decode(preprocessing, channels)
+
+
+def load_npz(path: StrPath, n: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The images and labels of an .npz file, or `n` of them, chosen as `load_files` chooses."""
+    return take(*arrays.read_npz(local_path(path)), n, path)
 
 
 def load_files(
@@ -90,17 +94,26 @@ def load_files(
     path = local_path(path)
     names = classes if isinstance(classes, Mapping | None) else read_classes(classes)
     if labels is not None:
-        refuse_other_format(local_path(labels))
+        arrays.refuse_other_format(local_path(labels))
     if path.is_dir():
-        images, numbers = load_folder(path, labels, names, n, preprocessing, channels, first_label)
+        if labels is None:
+            paths, numbers = folders.by_class(path, names)
+        else:
+            files, numbers = lists.read_labelled_files(labels, names or imagenet.classes(), first_label)
+            paths = folders.locate(path, files)
+            require_files(paths, f"The paths in {labels} start from {path}.")
+        chosen, numbers = choose(numbers, n, labels or path)
+        # The defaults follow from the whole folder, so that `n` changes no pixel.
+        preprocessing = folders.usual_preprocessing(paths) if preprocessing is None else preprocessing
+        channels = folders.usual_channels(paths) if channels is None else channels
+        listing = Listing([paths[index] for index in chosen], numbers, channels, folders.is_turned_upright)
+        images, _ = listing.decode(preprocessing)
     else:
-        refuse_other_format(path)
+        arrays.refuse_other_format(path)
         if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            raise InputError(
-                f"{path} holds no images. Give their folder as --data, and this list as --labels."
-            )
+            raise InputError(f"{path} holds no images. Give their folder as --data, and this as --labels.")
         _refuse_unused(f"the arrays of {path}", preprocessing=preprocessing, channels=channels)
-        images, numbers = arrays.chosen_pairs(*_read_arrays(path, labels, names, first_label), n, path)
+        images, numbers = take(*_read_arrays(path, labels, names, first_label), n, path)
     if first_label:
         if numbers.dtype.kind not in "iuf" or numbers.min() < 1:
             raise InputError(f"The labels of {labels or path} don't count from 1. Leave --first_label out.")
@@ -111,15 +124,14 @@ def load_files(
 def _read_arrays(
     path: Path, labels: StrPath | None, names: Mapping[str, int] | None, first_label: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
+    is_torch = path.suffix.lower() in arrays.TORCH_SUFFIXES
     if path.suffix.lower() == ".npy":
         images = arrays.map_npy(path)
-    elif path.suffix.lower() in arrays.TORCH_SUFFIXES and labels is not None:
+    elif is_torch and labels is not None:
         images = arrays.channels_last(arrays.read_torch_array(path), path)
     else:
         _refuse_unused(f"{path}, which holds its labels", labels=labels, classes=names)
-        return (arrays.read_torch_pair if path.suffix.lower() in arrays.TORCH_SUFFIXES else arrays.read_npz)(
-            path
-        )
+        return arrays.read_torch_pair(path) if is_torch else arrays.read_npz(path)
 
     if labels is None:
         raise InputError(f"{path} holds no labels. Give them as --labels=FILE, in an .npy or text file.")

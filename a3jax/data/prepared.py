@@ -9,29 +9,9 @@ from typing import Any
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.data import pictures
-from a3jax.data.lazy import Labelled
-from a3jax.data.preprocessing import Transform
+from a3jax.data import archives
+from a3jax.data.pictures import Listing
 from a3jax.data.selection import how_many
-
-
-@contextlib.contextmanager
-def _tensorflow_datasets() -> Iterator[Any]:
-    """The library, kept from asking Google Cloud Storage for anything."""
-    try:
-        import tensorflow_datasets as tfds
-        from tensorflow_datasets.core.utils import gcs_utils, temporary_assignment
-    except ImportError as error:
-        raise InputError(
-            f'This data set needs tensorflow-datasets ({error}): pip install "a3jax[data]".'
-        ) from error
-    with temporary_assignment(gcs_utils, "_is_gcs_disabled", True):
-        yield tfds
-
-
-def _one_line(error: Exception) -> str:
-    """TFDS's messages run to pages."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def is_prepared(name: str, data_dir: Path) -> bool:
@@ -39,39 +19,35 @@ def is_prepared(name: str, data_dir: Path) -> bool:
     return any(not path.parent.name.startswith("incomplete") for path in folder.glob("**/dataset_info.json"))
 
 
-def load_prepared(
-    name: str,
-    data_dir: Path,
-    split: str | None,
-    n: int | None,
-    preprocessing: str | Transform | None,
-    channels: int | None,
-    *,
-    unshuffle: bool = False,
-    files: Sequence[str] | None = None,
-) -> Labelled:
-    """A split's images in TFDS's order, unless a keyword gives another.
+def list_split(
+    name: str, data_dir: Path, split: str | None, n: int | None, files: Sequence[str] | None = None
+) -> Listing:
+    """The records that have `files` as their `file_name`, or else the first `n`.
 
-    Args:
-        unshuffle: Restores the source files' order, for a set whose records are keyed by their index.
-        files: Takes the records that have these in `file_name`.
+    MNIST and CIFAR come in their authors' order, and any other set in TFDS's.
     """
-    with _tensorflow_datasets() as tfds, _reading(name, data_dir):
+    try:
+        import tensorflow_datasets as tfds
         from tensorflow_datasets.core.read_only_builder import builder_from_files
+        from tensorflow_datasets.core.utils import gcs_utils, temporary_assignment
+    except ImportError as error:
+        advice = 'pip install "a3jax[data]"'
+        raise InputError(f"This data set needs tensorflow-datasets ({error}): {advice}.") from error
 
+    # TFDS is kept from asking Google Cloud Storage for anything.
+    with temporary_assignment(gcs_utils, "_is_gcs_disabled", True), _reading(name, data_dir):
         builder = builder_from_files(name, data_dir=str(data_dir))
         split = _choose_split(name, list(builder.info.splits), split)
-        examples = _Examples(tfds, builder, split)
-        order = _original_order(examples, split) if unshuffle else np.arange(len(examples))
+        images = _Images(tfds, builder, split)
         if files is not None:
-            order = _by_file_name(examples, files)
-        order = order[: how_many(n, len(order), f"{name}'s {split} split")]
-        labels = np.array([examples[index][examples.label] for index in order], np.int64)
+            images.order = _by_file_name(images, files)
+        elif name.partition(":")[0] in archives.SOURCES:
+            images.order = _original_order(images, split)
+        count = how_many(n, len(images), f"{name}'s {split} split")
+        labels = np.array([images.example(index)[images.label] for index in range(count)], np.int64)
     if labels.min() < 0:
         raise InputError(f"The {split} split of {name} has no labels. Choose another with --split.")
-    if channels is None:
-        channels = 1 if builder.info.features[examples.image].shape[2:] in ((), (1,)) else 3
-    return pictures.decode(_Pictures(examples, order), preprocessing, channels), labels
+    return Listing(images, labels, 1 if builder.info.features[images.image].shape[2:] in ((), (1,)) else 3)
 
 
 @contextlib.contextmanager
@@ -81,9 +57,10 @@ def _reading(name: str, data_dir: object) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # from TFDS, protobuf, ArrayRecord or Arrow
+        reason = " ".join(str(error).split())[:300]  # TFDS's messages run to pages
         raise InputError(
-            f"The data set {name} in {data_dir} can't be read ({_one_line(error)}). Check its config and "
-            "version, as in NAME/CONFIG:1.0.0, or prepare it again."
+            f"The data set {name} in {data_dir} can't be read ({type(error).__name__}: {reason}). Check its "
+            "config and version, as in NAME/CONFIG:1.0.0, or prepare it again."
         ) from error
 
 
@@ -94,8 +71,8 @@ def _choose_split(name: str, splits: list[str], asked: str | None) -> str:
     raise InputError(f"{name} has no {asked or 'test'} split. Give --split as one of: {', '.join(splits)}.")
 
 
-class _Examples:
-    """A split's examples by position, with their images still encoded."""
+class _Images(Sequence[Any]):
+    """A split's images, still encoded. `order` holds the positions of their records."""
 
     def __init__(self, tfds: Any, builder: Any, split: str) -> None:
         self.info = info = builder.info
@@ -105,36 +82,26 @@ class _Examples:
         if image.np_dtype != np.uint8 or len(image.shape) not in (2, 3):
             raise InputError(f"The images of {info.name} are not 8-bit pictures. Save them in an .npy file.")
         # We decode, since TFDS would use OpenCV where it is installed, whose JPEG pixels differ.
-        self._decoders = {
-            key: tfds.decode.SkipDecoding()
-            for key, feature in info.features.items()
-            if isinstance(feature, tfds.features.Image)
-        }
+        self._decoders = {key: tfds.decode.SkipDecoding() for key in _of_kind(info, tfds.features.Image)}
         if info.file_format in (None, tfds.core.FileFormat.TFRECORD):
             self._records: Any = _TFRecords(info.splits[split].filepaths)
         else:
             raw = tfds.decode.DeserializeMethod.RAW_BYTES
             self._records = builder.as_data_source(split, deserialize_method=raw)
+        self.order = np.arange(len(self._records))
         if len(self) != info.splits[split].num_examples:
             raise ValueError(f"its files hold {len(self)} of {info.splits[split].num_examples} examples")
 
     def __len__(self) -> int:
-        return len(self._records)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        with _reading(self.info.name, self.info.data_dir):
-            return self.info.features.deserialize_example_np(self._records[index], decoders=self._decoders)
-
-
-class _Pictures(Sequence[Any]):
-    def __init__(self, examples: _Examples, order: np.ndarray) -> None:
-        self._examples, self._order = examples, order
-
-    def __len__(self) -> int:
-        return len(self._order)
+        return len(self.order)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._examples[self._order[index]][self._examples.image]
+        return self.example(index)[self.image]
+
+    def example(self, index: int) -> dict[str, Any]:
+        with _reading(self.info.name, self.info.data_dir):
+            record = self._records[self.order[index]]
+            return self.info.features.deserialize_example_np(record, decoders=self._decoders)
 
 
 class _TFRecords:
@@ -158,37 +125,39 @@ class _TFRecords:
 
     def __getitem__(self, index: int) -> bytes:
         path, start, length = self._places[index]
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(length)
+        return np.fromfile(path, np.uint8, length, offset=start).tobytes()
+
+
+def _of_kind(info: Any, kind: type) -> list[str]:
+    return [key for key, feature in info.features.items() if isinstance(feature, kind)]
 
 
 def _feature(info: Any, role: str, position: int, kind: type) -> str:
     """The feature that the set declares for this role, or that has its name, or the only one of its kind."""
     declared = info.supervised_keys[position] if info.supervised_keys else None
-    of_kind = [key for key, feature in info.features.items() if isinstance(feature, kind)]
+    of_kind = _of_kind(info, kind)
     for key in (declared, role, *(of_kind if len(of_kind) == 1 else ())):
         if key in list(info.features.keys()):
             return str(key)
     raise InputError(f"{info.name} has no one {role} among its features, {', '.join(info.features.keys())}.")
 
 
-def _by_file_name(examples: _Examples, files: Sequence[str]) -> np.ndarray:
-    positions = {examples[index]["file_name"].decode(): index for index in range(len(examples))}
-    if missing := [file for file in files if file not in positions]:
+def _by_file_name(images: _Images, files: Sequence[str]) -> np.ndarray:
+    positions = {images.example(index)["file_name"].decode(): index for index in range(len(images))}
+    if lacking := [file for file in files if file not in positions]:
         raise InputError(
-            f"{examples.info.name} lacks {len(missing):,} of the listed images, such as {missing[0]}."
+            f"{images.info.name} lacks {len(lacking):,} of the listed images, such as {lacking[0]}."
         )
     return np.array([positions[file] for file in files])
 
 
-def _original_order(examples: _Examples, split: str) -> np.ndarray:
+def _original_order(images: _Images, split: str) -> np.ndarray:
     """Where each image of the source files lies, now that TFDS has sorted them by a hash of their index."""
     from tensorflow_datasets.core.hashing import Hasher
 
-    positions = range(len(examples))
-    if "id" in examples.info.features:  # as in b"test_00016"
-        return np.argsort([int(examples[index]["id"].rpartition(b"_")[2]) for index in positions])
-    if examples.info.disable_shuffling:
-        return np.array(positions)
+    positions = range(len(images))
+    if "id" in images.info.features:  # as in b"test_00016"
+        return np.argsort([int(images.example(index)["id"].rpartition(b"_")[2]) for index in positions])
+    if images.info.disable_shuffling:
+        return images.order
     return np.argsort(sorted(positions, key=Hasher(split).hash_key))

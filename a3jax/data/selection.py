@@ -48,6 +48,20 @@ def choose(labels: np.ndarray, n: int | None, origin: object) -> tuple[np.ndarra
     return chosen, noted
 
 
+def take(
+    images: np.ndarray, labels: np.ndarray, n: int | None, origin: object, *, first: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """`n` images and labels. Of a standard test set, the `first` are what others evaluate."""
+    images, labels = np.atleast_1d(images, labels)
+    if len(images) != len(labels):
+        raise InputError(f"There are {len(images)} images and {len(labels)} labels for {origin}.")
+    if first:
+        labels = labels[: how_many(n, len(labels), origin)]
+    chosen, labels = choose(labels, n, origin)
+    # A slice leaves a memory map on the disk.
+    return images[: len(chosen)] if chosen[-1] < len(chosen) else images[chosen], labels
+
+
 def _is_grouped(classes: np.ndarray, sizes: np.ndarray) -> bool:
     """Whether the labels are sorted, or neighbours share a class far more often than after a shuffle."""
     steps, total = np.diff(classes), len(classes)

@@ -1,43 +1,43 @@
-"""Flax layers set up to compute what PyTorch's do."""
+"""Flax layers set up to compute what PyTorch's do.
+
+Saved runs know a model by a hash of its program and of its weights, which are in the order of the layers'
+names. So renaming a layer, or swapping the terms of a sum, makes another model of it.
+"""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from flax import nnx
 
-Activation = Callable[[jax.Array], jax.Array]
+Layer = Callable[[jax.Array], jax.Array]
+
+
+class Chain(nnx.Module):
+    """Applies its layers in turn. Each keyword names its layer, as a checkpoint does."""
+
+    def __init__(self, **layers: Layer) -> None:
+        self.order = tuple(layers)
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for name in self.order:
+            x = getattr(self, name)(x)
+        return x
 
 
 def conv(
-    inputs: int,
-    outputs: int,
-    size: int,
-    *,
-    stride: int = 1,
-    padding: int | str = 0,
-    groups: int = 1,
-    bias: bool = True,
-    rngs: nnx.Rngs,
+    inputs: int, outputs: int, size: int, stride: int = 1, padding: int | str = 0, **rest: Any
 ) -> nnx.Conv:
     # Flax's default, "SAME", pads a strided convolution on one side only.
-    return nnx.Conv(
-        inputs,
-        outputs,
-        (size, size),
-        stride,
-        padding=padding,
-        feature_group_count=groups,
-        use_bias=bias,
-        rngs=rngs,
-    )
+    return nnx.Conv(inputs, outputs, (size, size), stride, padding=padding, **rest)
 
 
-def plain_conv(
-    inputs: int, outputs: int, size: int, stride: int = 1, *, groups: int = 1, rngs: nnx.Rngs
-) -> nnx.Conv:
+def plain_conv(inputs: int, outputs: int, size: int, stride: int = 1, **rest: Any) -> nnx.Conv:
     """A convolution as residual networks have it: no bias, and padded evenly."""
-    return conv(inputs, outputs, size, stride=stride, padding=size // 2, groups=groups, bias=False, rngs=rngs)
+    return conv(inputs, outputs, size, stride, size // 2, use_bias=False, **rest)
 
 
 def batch_norm(channels: int, *, affine: bool = True, rngs: nnx.Rngs) -> nnx.BatchNorm:
@@ -47,6 +47,19 @@ def batch_norm(channels: int, *, affine: bool = True, rngs: nnx.Rngs) -> nnx.Bat
 def layer_norm(channels: int, epsilon: float = 1e-6, *, rngs: nnx.Rngs) -> nnx.LayerNorm:
     # The fast variance loses its digits where the mean is large, as it is in trained transformers.
     return nnx.LayerNorm(channels, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def mlp(width: int, rngs: nnx.Rngs) -> Chain:
+    wide = 4 * width
+    return Chain(fc1=nnx.Linear(width, wide, rngs=rngs), act=gelu, fc2=nnx.Linear(wide, width, rngs=rngs))
+
+
+def conv_stem(widths: tuple[int, ...], strides: tuple[int, ...], rngs: nnx.Rngs) -> list[Layer]:
+    """The layers that Singh et al. (2023) put in place of a patch embedding."""
+    layers: list[Layer] = []
+    for inputs, outputs, stride in zip((3, *widths), widths, strides, strict=False):
+        layers += conv(inputs, outputs, 3, stride, 1, rngs=rngs), layer_norm(outputs, rngs=rngs), gelu
+    return layers
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -62,35 +75,9 @@ def flatten(x: jax.Array) -> jax.Array:
     return x.transpose(0, 3, 1, 2).reshape(len(x), math.prod(x.shape[1:]))
 
 
+def average(x: jax.Array) -> jax.Array:
+    return x.mean(axis=(1, 2))
+
+
 def identity(x: jax.Array) -> jax.Array:
     return x
-
-
-class SqueezeExcitation(nnx.Module):
-    def __init__(self, channels: int, squeezed: int, rngs: nnx.Rngs) -> None:
-        self.fc1 = conv(channels, squeezed, 1, rngs=rngs)
-        self.fc2 = conv(squeezed, channels, 1, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x * jax.nn.sigmoid(self.fc2(jax.nn.relu(self.fc1(x.mean(axis=(1, 2), keepdims=True)))))
-
-
-class Mlp(nnx.Module):
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.fc1 = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.fc2 = nnx.Linear(4 * width, width, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.fc2(gelu(self.fc1(x)))
-
-
-def conv_stem(widths: tuple[int, ...], strides: tuple[int, ...], rngs: nnx.Rngs) -> list[Activation]:
-    """The layers that Singh et al. (2023) put in place of a patch embedding."""
-    layers: list[Activation] = []
-    for inputs, outputs, stride in zip((3, *widths), widths, strides, strict=False):
-        layers += (
-            conv(inputs, outputs, 3, stride=stride, padding=1, rngs=rngs),
-            layer_norm(outputs, rngs=rngs),
-            gelu,
-        )
-    return layers

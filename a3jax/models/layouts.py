@@ -10,6 +10,7 @@ from a3jax.core.errors import InputError
 
 Tensors = dict[str, np.ndarray]
 
+NOTHING = "(?!)"  # a pattern that never matches
 _WRAPPERS = r"^(module\.|model\.|_orig_mod\.|0\.)+"
 _CONSTANTS = {
     r"^(normali[sz](e|er|ation)\.)?(mu|mean|new_mean)$": "mu",
@@ -22,7 +23,7 @@ class Layout:
     """Each mapping holds substitutions for `re.sub`, applied in turn."""
 
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # from the Flax names to the file's
-    unused: str = "(?!)"  # matches the start of tensors that play no part in the logits
+    unused: str = NOTHING  # matches the start of tensors that play no part in the logits
     older: Callable[[Tensors], Mapping[str, str]] = lambda _: {}  # from a file's older names to its newer
     wrappers: str = _WRAPPERS
     head: str = "fc.weight"  # the Flax name of a tensor with a row for each class
@@ -69,7 +70,7 @@ _NUMBERED_SHORTCUT = {r"shortcut\.": "shortcut.0.", "shortcut_norm": "shortcut.1
 _HAIKU = {r"^bn1": "batchnorm", "bn1": "batchnorm_0", "bn2": "batchnorm_1", r"^fc\b": "logits"}
 _SEARCHED = _stages("blocks.{0}.layer.") | {"^conv1": "stem_conv"}
 
-AS_NAMED = Layout(wrappers="(?!)")
+AS_NAMED = Layout(wrappers=NOTHING, head="")  # of the reference networks, which have ten classes
 ALEXNET = Layout(head="classifier.6.weight")
 # Madry's robustness library saves a second copy of the network in its attacker.
 TORCHVISION = Layout(_LAYERS, unused=r"attacker\.")

@@ -1,7 +1,6 @@
 """An architecture and a checkpoint, joined into a classifier."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 from collections.abc import Callable
@@ -12,14 +11,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from a3jax.convert import load_weights, read_checkpoint
-from a3jax.convert.checkpoint import explaining_failure
 from a3jax.convert.state_dicts import UnknownKey
 from a3jax.convert.weights import tensor_names
 from a3jax.core.errors import InputError
+from a3jax.core.refusals import adding
 from a3jax.models import prefixes
-from a3jax.models.architectures import find_architecture
-from a3jax.models.families import Architecture
-from a3jax.models.layers import Activation, identity
+from a3jax.models.architectures import Architecture, find_architecture
+from a3jax.models.layers import Layer, identity
 from a3jax.models.layouts import AS_NAMED, Tensors
 from a3jax.models.normalisation import NORMALISATIONS, Normalisation, checked
 
@@ -29,9 +27,7 @@ _USUAL_CLASSES, _MAX_CLASSES = 10, 1_000_000
 class ImageModel(nnx.Module):
     """A network behind its normalisation: NHWC floats in [0, 1] to logits."""
 
-    def __init__(
-        self, network: Activation, input_shape: tuple[int, int, int], normalisation: Activation = identity
-    ) -> None:
+    def __init__(self, network: Layer, input_shape: tuple[int, ...], normalisation: Layer = identity) -> None:
         self.network = network
         self.input_shape = input_shape
         self.normalisation = normalisation
@@ -74,14 +70,15 @@ def load_with_tensors(name: str, path: str | os.PathLike[str], key: str | None) 
         refusal = InputError(f"The checkpoint {path} has no weights for {name} under the key {key!r}.")
     except InputError as error:
         refusal = error
-    fitting = _fitting_prefixes(architecture, saved)
+    needed = tensor_names(partial(architecture.build, classes=_USUAL_CLASSES))
+    fitting = prefixes.fitting_prefixes(saved, needed, architecture.layout)
     if not fitting or (fitting == [""] and prefix in (None, ".")):
         raise refusal
-    with explaining_failure(f"the checkpoint {path}"):
-        selection = prefixes.select(saved, fitting, place, prefix)
-    tensors = architecture.layout.tidy(selection.tensors)
+    with adding(f"Can't read the checkpoint {path}: "):
+        chosen, notes = prefixes.select(saved, fitting, place, prefix)
+    tensors = architecture.layout.tidy(chosen)
     model = assemble(architecture, tensors, name, path)
-    for note in selection.notes:
+    for note in notes:
         _note(model, note)
     return model, tensors
 
@@ -99,15 +96,6 @@ def _read(path: str | os.PathLike[str], key: str | None) -> tuple[Tensors, str |
         raise unknown
 
 
-def _fitting_prefixes(architecture: Architecture, saved: Tensors) -> list[str]:
-    """Those under which each of the network's tensors has its name."""
-    layout, build = dataclasses.replace(architecture.layout, wrappers="(?!)"), architecture.build
-    if architecture.layout is not AS_NAMED:
-        build = partial(build, classes=_USUAL_CLASSES)
-    needed = set(map(layout.saved_name, tensor_names(build)))
-    return prefixes.fitting_prefixes(saved, len(needed), lambda group: needed <= set(layout.tidy(group)))
-
-
 def assemble(
     architecture: Architecture,
     tensors: Tensors,
@@ -120,30 +108,21 @@ def assemble(
 
     `pass_over` is told of tensors that the network lacks. Without it, they are refused.
     """
-    layout, build, weights = architecture.layout, architecture.build, dict(tensors)
-    if layout is not AS_NAMED:
-        head = weights.get(layout.saved_name(layout.head))
-        rows = len(head) if head is not None and head.ndim else 0
-        classes = classes or (rows if 0 < rows <= _MAX_CLASSES else _USUAL_CLASSES)
-        build = partial(build, classes=classes)
-
-    normalisation = architecture.normalisation
+    layout, normalisation, weights = architecture.layout, architecture.normalisation, dict(tensors)
+    head = weights.get(layout.saved_name(layout.head))
+    rows = len(head) if head is not None and head.ndim else 0
+    classes = classes or (rows if 0 < rows <= _MAX_CLASSES else _USUAL_CLASSES)
     yields_to_the_file = isinstance(normalisation, Normalisation | None) or layout is AS_NAMED
     if {"mu", "sigma"} <= set(weights) and yields_to_the_file:
-        mean, std = (
-            weights.pop(constant).real.astype(float).ravel().tolist() for constant in ("mu", "sigma")
-        )
+        mean, std = (weights.pop(part).real.astype(float).ravel().tolist() for part in ("mu", "sigma"))
         normalisation = checked(mean, std, architecture.input_shape[2], f"in {path}")
-    mismatch = f"The checkpoint {path} doesn't fit {name}. Check that the two belong together."
-    network = load_weights(
-        build, weights, mismatch=mismatch, saved_name=layout.saved_name, pass_over=pass_over
-    )
+    build = partial(architecture.build, classes=classes)
+    misfit = f"The checkpoint {path} doesn't fit {name}. Check that the two belong together."
+    network = load_weights(build, weights, mismatch=misfit, saved_name=layout.saved_name, pass_over=pass_over)
     if normalisation:
         return ImageModel(network, architecture.input_shape, normalisation)
     if not (usual := architecture.usual):
-        raise InputError(
-            f"{name} takes its normalisation from the checkpoint, and {path} has no mu and sigma."
-        )
+        raise InputError(f"{name} takes its normalisation from the file, and {path} has no mu and sigma.")
     if usual == "cifar10" and classes == 100:
         usual = "cifar100"
     model = ImageModel(network, architecture.input_shape, NORMALISATIONS[usual])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.models.layers import Activation, identity
+from a3jax.models.layers import Layer, identity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ def per_image(images: jax.Array) -> jax.Array:
     return (images - images.mean((1, 2, 3), keepdims=True)) * jax.lax.rsqrt(variance)
 
 
-NORMALISATIONS: dict[str, Activation] = {
+NORMALISATIONS: dict[str, Layer] = {
     "none": identity,
     "half": Normalisation((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
     "per-image": per_image,
@@ -49,7 +49,7 @@ NORMALISATIONS: dict[str, Activation] = {
 FROM_FILE = "file"
 
 
-def parse_normalisation(text: str, channels: int) -> Activation | None:
+def parse_normalisation(text: str, channels: int) -> Layer | None:
     """A name, or the means and deviations as in "0.5,0.4,0.4/0.2". None stands for the checkpoint's own."""
     if text == FROM_FILE:
         return None

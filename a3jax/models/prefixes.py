@@ -1,40 +1,39 @@
 """Finds a network's tensors under whatever prefix a wrapper gave them, such as Lightning's `net.`."""
 
 import collections
+import dataclasses
 import re
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
+from a3jax.convert.state_dicts import CHOOSE_KEY
 from a3jax.core.errors import InputError
-from a3jax.models.layouts import Tensors
+from a3jax.core.refusals import listed
+from a3jax.models.layouts import NOTHING, Layout, Tensors
 
-_MAX_DEPTH, _MAX_NAMES_SHOWN = 8, 10
+_MAX_DEPTH = 8
 _OF_THE_INPUT = r"_?((new|pixel|img|image|input|data|norm|normali[sz]e)_)?"
 _CONSTANTS = {"mu": _OF_THE_INPUT + "(mu|means?)", "sigma": _OF_THE_INPUT + "(sigma|stds?|sds?)"}
 _OF_A_LAYER = re.compile(r"(^|\.)(weight|bias|running_mean)$")
 _OF_A_LOSS = re.compile(r"criterion|loss", re.IGNORECASE)
 
 
-class Selection(NamedTuple):
-    """One network's tensors without their prefix, and what a report should say about the rest."""
-
-    tensors: Tensors
-    notes: tuple[str, ...] = ()
-
-
-def fitting_prefixes(tensors: Tensors, least: int, fits: Callable[[Tensors], bool]) -> list[str]:
-    """Those, such as "net." or "", with at least so many tensors under them, which `fits` accepts."""
+def fitting_prefixes(tensors: Tensors, flax_names: list[str], layout: Layout) -> list[str]:
+    """Those, such as "net." or "", under which each of the network's tensors has its name."""
+    needed, tidy = set(map(layout.saved_name, flax_names)), dataclasses.replace(layout, wrappers=NOTHING).tidy
     groups: dict[str, Tensors] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         for prefix in _prefixes(name):
             groups[prefix][name.removeprefix(prefix)] = tensor
-    return [prefix for prefix, group in groups.items() if len(group) >= least and fits(group)]
+    large = (prefix for prefix, group in groups.items() if len(group) >= len(needed))
+    return [prefix for prefix in large if needed <= set(tidy(groups[prefix]))]
 
 
-def select(tensors: Tensors, fitting: list[str], place: str | None, asked: str | None) -> Selection:
-    """The tensors under the one prefix that fits, or under that which was `asked` for.
+def select(
+    tensors: Tensors, fitting: list[str], place: str | None, asked: str | None
+) -> tuple[Tensors, list[str]]:
+    """The tensors under the one prefix that fits or that was `asked` for, and notes on the rest for a report.
 
     `place` is the key that led to `tensors` in their file.
     """
@@ -52,18 +51,20 @@ def select(tensors: Tensors, fitting: list[str], place: str | None, asked: str |
     if asked is None and (layers := [name for name in ignored if _may_change_logits(name, rest[name])]):
         raise InputError(
             f"its network is under {prefix!r}, beside tensors that may be part of the model: "
-            f"{_listed(layers)}. If they are, pass the PyTorch module. If they are not, choose "
+            f"{listed(layers, 10)}. If they are, pass the PyTorch module. If they are not, choose "
             f"{_key(place, prefix)!r} with key= (--checkpoint_key on the command line)."
         )
     notes = []
     if ignored:
-        notes.append(f"The checkpoint's network is under {prefix!r}. These were ignored: {_listed(ignored)}.")
+        notes.append(
+            f"The checkpoint's network is under {prefix!r}. These were ignored: {listed(ignored, 10)}."
+        )
     if re.search(r"(^|\.)[1-9]\.", prefix) and not constants:
         notes.append(
             f"The checkpoint's network is under {prefix!r}, so another layer came before it. The file "
             "has no normalising constants for that layer."
         )
-    return Selection(constants | own, tuple(notes))
+    return constants | own, notes
 
 
 def _prefixes(name: str) -> Iterator[str]:
@@ -80,9 +81,7 @@ def _choose(fitting: list[str], place: str | None, asked: str | None) -> str:
         return chosen[0]
     problem = f"it holds {len(chosen)} sets of weights" if chosen else f"it has no network under {asked!r}"
     keys = [repr(_key(place, prefix)) for prefix in chosen or fitting]
-    raise InputError(
-        f"{problem}. Choose with key= (--checkpoint_key on the command line) from: {_listed(keys)}."
-    )
+    raise InputError(f"{problem}. {CHOOSE_KEY}: {listed(keys)}.")
 
 
 def _key(place: str | None, prefix: str) -> str:
@@ -115,8 +114,3 @@ def _may_change_logits(name: str, tensor: np.ndarray) -> bool:
     """Whether it looks like a layer's tensor, or like a constant for each colour."""
     is_suspect = _OF_A_LAYER.search(name) or _constant_kind(name) or tensor.size == 3
     return bool(is_suspect) and not _OF_A_LOSS.search(name)
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(names[:_MAX_NAMES_SHOWN])
-    return shown if len(names) <= _MAX_NAMES_SHOWN else f"{shown} and {len(names) - _MAX_NAMES_SHOWN} more"

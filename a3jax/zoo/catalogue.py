@@ -6,6 +6,7 @@ import difflib
 import functools
 from fractions import Fraction
 from importlib import resources
+from typing import Any
 
 from a3jax.core.errors import InputError
 
@@ -26,11 +27,11 @@ class Entry:
     """
 
     dataset: str
-    threat_model: str  # Linf, L2 or corruptions
+    threat_model: str
     name: str
     family: str
     architecture: str  # as the leaderboard calls it
-    network: str | None  # a name for `a3jax.models.find_architecture`, or None if there is no Flax network
+    network: str | None
     preprocessing: str | None
     eps: float | None
     clean_accuracy: float
@@ -41,7 +42,7 @@ class Entry:
     licence: str
     keys: tuple[str, ...]  # where in a checkpoint the weights lie: the first of these that it has
     sources: tuple[str, ...]  # a Google Drive id or a URL for each file
-    strict: bool = True  # False where RobustBench passes over tensors that the network lacks
+    strict: bool = True
 
     @property
     def classes(self) -> int:
@@ -92,10 +93,13 @@ def find_entry(name: str, dataset: str | None = None, threat_model: str | None =
     if listed := [f"{e.dataset} under {e.threat_model}" for e in _table() if e.name == name]:
         asked = " under ".join(str(part) for part in (dataset, threat_model) if part)
         raise InputError(f"The zoo has no {name} for {asked}. It is listed for {', '.join(listed)}.")
-    names = {entry.name.lower(): entry.name for entry in _table()}
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
-    hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
+    hint = f" Did you mean {nearest!r}?" if (nearest := nearest_name(str(name))) else ""
     raise InputError(f"The zoo has no model {name!r}.{hint} See: a3jax zoo")
+
+
+def nearest_name(name: str) -> str | None:
+    names = {entry.name.lower(): entry.name for entry in _table()}
+    return next((names[match] for match in difflib.get_close_matches(name.lower(), names, n=1)), None)
 
 
 @functools.cache
@@ -104,27 +108,12 @@ def _table() -> tuple[Entry, ...]:
     return tuple(map(_entry, csv.DictReader(text.splitlines())))
 
 
-def _entry(row: dict[str, str]) -> Entry:
-    return Entry(
-        dataset=row["dataset"],
-        threat_model=row["threat_model"],
-        name=row["name"],
-        family=row["family"],
-        architecture=row["architecture"],
-        network=row["network"] or None,
-        preprocessing=row["preprocessing"] or None,
-        eps=float(Fraction(row["eps"])) if row["eps"] else None,
-        clean_accuracy=_share(row["clean_acc"]),
-        autoattack_accuracy=_share(row["autoattack_acc"]) if row["autoattack_acc"] else None,
-        best_known_accuracy=_share(row["best_known_acc"]),
-        corruptions_accuracy=_share(row["corruptions_acc"]) if row["corruptions_acc"] else None,
-        unreliable=bool(row["unreliable"]),
-        licence=row["licence"],
-        keys=tuple(filter(None, row["keys"].split(";"))),
-        sources=tuple(row["sources"].split(";")),
-        strict=not row["ignores_extras"],
-    )
-
-
-def _share(percent: str) -> float:
-    return float(Fraction(percent) / 100)
+def _entry(row: dict[str, Any]) -> Entry:
+    """The table has accuracies in percent, and leaves a cell empty where there is no value."""
+    for kind in ("clean", "autoattack", "best_known", "corruptions"):
+        percent = row.pop(f"{kind}_acc")
+        row[f"{kind}_accuracy"] = float(Fraction(percent) / 100) if percent else None
+    row |= {name: row[name] or None for name in ("network", "preprocessing")}
+    row |= {name: tuple(filter(None, row[name].split(";"))) for name in ("keys", "sources")}
+    row |= {"eps": float(Fraction(row["eps"])) if row["eps"] else None, "unreliable": bool(row["unreliable"])}
+    return Entry(strict=not row.pop("ignores_extras"), **row)

@@ -13,16 +13,15 @@ from flax import nnx
 from a3jax.convert import read_checkpoint
 from a3jax.convert.converted import origin_of
 from a3jax.core.errors import InputError
+from a3jax.core.refusals import listed
 from a3jax.data.paths import StrPath
 from a3jax.models import find_architecture
-from a3jax.models.layouts import Tensors
-from a3jax.models.loading import ImageModel, assemble
+from a3jax.models.loading import ImageModel, assemble, load_with_tensors
 from a3jax.zoo import files
 from a3jax.zoo.catalogue import Entry
-from a3jax.zoo.download import browser_link, download_checkpoint
 
 _log = logging.getLogger("a3jax")
-_MAX_NAMES_SHOWN = 20
+_CONVERTED = ".safetensors"
 
 
 class ZooModel(nnx.Module):
@@ -48,51 +47,49 @@ def load_entry(entry: Entry, model_dir: StrPath, *, must_save: bool = False) -> 
     return ZooModel(entry, [_load_member(entry, network, *member, must_save) for member in members])
 
 
+def convert_entry(entry: Entry, model_dir: StrPath) -> list[Path]:
+    """Writes the converted copies, and fails where loading would carry on without them."""
+    load_entry(entry, model_dir, must_save=True)
+    return [path.with_suffix(_CONVERTED) for path in files.checkpoint_paths(entry, model_dir)]
+
+
+def convert_checkpoint(network: str, checkpoint: StrPath, out: str, key: str | None) -> None:
+    """Writes only the weights that `network` uses, once they are known to fit it."""
+    target = Path(out).expanduser()
+    if files.is_url(out):
+        raise InputError(f"--out must be a local file, and {out} is a URL.")
+    _, tensors = load_with_tensors(network, checkpoint, key)
+    origin = files.origin(network, Path(checkpoint)) | ({"key": key} if key else {})
+    if target.exists() and origin_of(target) != origin:
+        raise InputError(f"{target} exists, and holds something else. Delete it or choose another --out.")
+    files.save_converted(target, tensors, origin)
+
+
 def _load_member(entry: Entry, network: str, source: str, path: Path, must_save: bool) -> ImageModel:
     architecture = find_architecture(network)
     fill = partial(assemble, architecture, name=str(entry), classes=entry.classes)
-    original, converted = files.find_original(path, source), files.converted_path(path)
+    original, converted = files.find_original(path, source), path.with_suffix(_CONVERTED)
     # Once the original is deleted, the copy stands alone.
-    expected = files.origin(network, original) if original else {"network": network}
-    has_copy = expected.items() <= (origin_of(converted) or {}).items()
+    origin = files.origin(network, original) if original else {"network": network}
+    has_copy = origin.items() <= (origin_of(converted) or {}).items()
     if has_copy:
         with contextlib.suppress(InputError):  # A damaged copy is made again.
             return fill(read_checkpoint(converted), path=converted)
 
-    saved = _read_original(entry, source, original or path)
-    if not original:
-        expected = files.origin(network, path)
+    path = original or path
+    saved = files.read_original(entry, source, path)
     tensors = architecture.layout.tidy(saved)
     extra: list[str] = []
-    model = fill(tensors, path=original or path, pass_over=None if entry.strict else extra.extend)
-    if not entry.strict:
-        unused = [name for name in saved if not architecture.layout.tidy({name: saved[name]})]
-        _name_ignored(extra + unused, original or path)
+    model = fill(tensors, path=path, pass_over=None if entry.strict else extra.extend)
+    unused = [name for name in saved if not architecture.layout.tidy({name: saved[name]})]
+    if not entry.strict and (ignored := listed(extra + unused)):
+        _log.warning("As in RobustBench, these tensors of %s are passed over: %s.", path, ignored)
     needed = {name: tensor for name, tensor in tensors.items() if name not in extra}
+    origin = origin if original else files.origin(network, path)
     try:
-        files.save_converted(converted, needed, expected, repair=has_copy)
+        files.save_converted(converted, needed, origin, repair=has_copy)
     except InputError as error:
         if must_save:
             raise
         _log.warning("%s", error)
     return model
-
-
-def _read_original(entry: Entry, source: str, path: Path) -> Tensors:
-    read = partial(read_checkpoint, prefer=(*entry.keys, "state_dict", ".", "model"))
-    if not path.exists() and (downloaded := download_checkpoint(source, path, read)):
-        return downloaded
-    try:
-        return read(path)
-    except InputError as error:
-        raise InputError(
-            f"{error}\nDelete it and run again, or open {browser_link(source)} in a browser and save the "
-            "file in its place."
-        ) from error
-
-
-def _name_ignored(names: list[str], path: Path) -> None:
-    if names:
-        more = f" and {len(names) - _MAX_NAMES_SHOWN} more" * (len(names) > _MAX_NAMES_SHOWN)
-        shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + more
-        _log.warning("As in RobustBench, these tensors of %s are passed over: %s.", path, shown)
