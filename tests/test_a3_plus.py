@@ -5,7 +5,7 @@ import pytest
 
 import a3jax
 from a3jax import attacks, demo
-from a3jax.attacks.gains import Gains
+from a3jax.attacks.a3_plus.odds import GainEstimate
 from experiments.reference import Setting
 from tests.linear import Linear, assert_witnesses
 
@@ -58,7 +58,7 @@ def test_it_stops_early_when_nothing_falls():
 
 
 def test_the_odds_allow_for_tries_that_stopped_at_a_break():
-    rng, estimate, fresh = np.random.default_rng(0), Gains(typical=0.001), np.zeros(4000)
+    rng, estimate, fresh = np.random.default_rng(0), GainEstimate(typical=0.001), np.zeros(4000)
     gains, gaps = rng.exponential(0.3, 4000), rng.uniform(0, 0.6, 4000)
     estimate.learn(np.minimum(gains, gaps), gains >= gaps, fresh)
     asked = np.array([0.01, 0.1, 0.3])

@@ -9,19 +9,26 @@ maximised. A try is one search of one image, and a survivor is an image that is 
 from a3jax.attacks.a3 import A3, PaperA3
 from a3jax.attacks.a3_plus import A3Plus
 from a3jax.attacks.adi import Adi
-from a3jax.attacks.autoattack import (
+from a3jax.attacks.base import Attack
+from a3jax.attacks.baselines import (
     AutoAttack,
+    adi_pgd,
     apgd,
     apgd_ce,
     apgd_dlr,
     apgd_targeted,
     fab,
     fab_targeted,
+    fgsm,
+    ifgsm,
+    mt_pgd,
+    odi,
+    pgd,
+    pgd_k,
+    r_adi_pgd,
+    sparse_search,
     square,
 )
-from a3jax.attacks.base import Attack
-from a3jax.attacks.baselines import adi_pgd, fgsm, ifgsm, mt_pgd, odi, pgd, pgd_k, r_adi_pgd
-from a3jax.attacks.black_box import sparse_search
 from a3jax.attacks.osd import Osd
 from a3jax.attacks.registry import ATTACKS
 from a3jax.attacks.restarts import Restarts

@@ -5,20 +5,18 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from a3jax.attacks import adi
-from a3jax.attacks.fixed import FixedSchedule, Restart, Restarting, Tally
 from a3jax.attacks.osd import Keep, Osd
+from a3jax.attacks.restarts import FixedSchedule
+from a3jax.attacks.state_machine import Choice, Restart, StateMachine, Tally, where
 from a3jax.core.threat import Linf
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Problem
 from a3jax.kernels import Bias, Kernel, Odi, Pgd, RandomCorner, UniformNoise
-from a3jax.kernels.plans import Choice, where
 
 
 class Stage(NamedTuple):
-    share: float
+    share: float  # of the survivors, which OSD keeps
     odi_steps: int
     attack_steps: int
     restarts: int
@@ -53,27 +51,11 @@ MASKED = (
     Stage(0.5, 10, 55, 20),
 )
 
-_FLOOR = 100
-_MASKED_SHARE = 0.05
-_FEW_SURVIVORS = 0.1
-_GRADIENTS_PER_IMAGE = 1000
-_STEPS_WHEN_SPENT = 15
-
-
-class _ClassRules(NamedTuple):
-    """The release has rules for 10, 100 and 1,000 classes. A model gets the nearest, by ratio."""
-
-    up_to: float
-    ranks: int
-    trusts_signs: bool
-    longer: bool
-
-
-_CLASS_RULES = (
-    _ClassRules(31, 9, True, False),
-    _ClassRules(316, 14, False, False),
-    _ClassRules(np.inf, 20, False, True),
-)
+_FLOOR = 100  # the fewest images that OSD keeps
+_MASKED_SHARE, _FEW_SURVIVORS = 0.05, 0.1
+_GRADIENTS_PER_IMAGE, _STEPS_WHEN_SPENT = 1000, 15
+# The release has rules for 10, 100 and 1,000 classes. A model gets the nearest by ratio, up to these limits.
+_LIKE_TEN, _LIKE_HUNDRED = 31, 316
 
 
 class _Progress(NamedTuple):
@@ -90,40 +72,35 @@ class _Progress(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class A3(Restarting):
+class A3(StateMachine):
     """Adaptive Auto Attack, with the schedule of its released code, which gave the published figures."""
 
     name: str = "a3"
+    allows_bfloat16 = True
 
     def glance(self, problem: Problem) -> Kernel | None:
         return RandomCorner() if isinstance(problem.threat, Linf) else None
 
     def restart_count(self, problem: Problem) -> int:
-        rules = _rules_for(problem.classes)
         return sum(
-            max(_adjusted(number, masked, rules, True).restarts for masked in (False, True))
+            max(_stage(problem.classes, number, masked, True).restarts for masked in (False, True))
             for number in range(len(USUAL))
         )
 
-    def first(self, problem: Problem, tally: Tally) -> _Progress:
+    def first(self, tally: Tally) -> _Progress:
         return _Progress(few_survive=tally.unbroken_share < _FEW_SURVIVORS)
 
     def restart_in(self, problem: Problem, state: _Progress, tally: Tally) -> Restart:
-        classes, rules = problem.classes, _rules_for(problem.classes)
-        turns = math.lcm(*_periods(rules, classes))
+        turns = math.lcm(*_periods(problem.classes))
         stage = (len(USUAL), state.stage), (2, state.masked)
         direction = (len(adi.ALL_SIGNS), state.signs), (turns, (state.restart - state.observed) % turns)
         spent = 2, tally.gradients_each >= _GRADIENTS_PER_IMAGE
-        kernels = (
-            Choice.of(UniformNoise()),
-            Choice(functools.partial(_odi, classes), (*stage, *direction)),
-            Choice(functools.partial(_pgd, rules), (*stage, spent)),
-        )
-        return Restart(kernels, self.keep(_stage_in(state, rules).share))
+        odi = Choice(functools.partial(_odi, problem.classes), *stage, *direction)
+        pgd = Choice(functools.partial(_pgd, problem.classes), *stage, spent)
+        return Restart((Choice(UniformNoise), odi, pgd), self.keep(_stage_in(state, problem.classes).share))
 
     def following(self, problem: Problem, state: _Progress, tally: Tally) -> _Progress:
-        rules = _rules_for(problem.classes)
-        observes = (state.stage == 1) & (state.restart == state.observed) & rules.trusts_signs
+        observes = (state.stage == 1) & (state.restart == state.observed) & (problem.classes <= _LIKE_TEN)
         state = state._replace(
             restart=state.restart + 1,
             restarts_in_stage=state.restarts_in_stage + 1,
@@ -138,7 +115,7 @@ class A3(Restarting):
             after_stage_0=where(state.stage == 0, tally.survivors, state.after_stage_0),
             observed=where(state.stage == 0, state.restart, state.observed),
         )
-        return where(state.restarts_in_stage < _stage_in(state, rules).restarts, state, next_stage)
+        return where(state.restarts_in_stage < _stage_in(state, problem.classes).restarts, state, next_stage)
 
     def goes_on(self, problem: Problem, state: _Progress) -> Any:
         return state.stage < len(USUAL)
@@ -155,72 +132,53 @@ class A3(Restarting):
         return UniformNoise(), Odi(), Pgd()
 
     def cost(self, problem: Problem, survivors: int) -> Passes:
-        total = Passes()
+        total, few_survive = Passes(), survivors < _FEW_SURVIVORS * problem.images
         for number in range(len(USUAL)):
-            stage = _adjusted(
-                number, False, _rules_for(problem.classes), survivors < _FEW_SURVIVORS * problem.images
-            )
+            stage = _stage(problem.classes, number, False, few_survive)
             steps, tries = stage.odi_steps + stage.attack_steps, self.keep(stage.share).out_of(survivors)
             total = total.plus(Passes(steps + 1, steps).times(tries * stage.restarts))
         return total
 
-    @property
-    def allows_bfloat16(self) -> bool:
-        return True
 
-
-def _rules_for(classes: int) -> _ClassRules:
-    return next(rules for rules in _CLASS_RULES if classes <= rules.up_to)
-
-
-def _adjusted(number: int, masked: bool, rules: _ClassRules, few_survive: Any) -> Stage:
+def _stage(classes: int, number: int, masked: bool, few_survive: bool = False) -> Stage:
     stage = (MASKED if masked else USUAL)[number]
-    if rules.longer:
+    if classes > _LIKE_HUNDRED:
         restarts = 32 if number == len(USUAL) - 1 and not masked else stage.restarts + 1
         stage = stage._replace(attack_steps=stage.attack_steps + 10, restarts=restarts)
-    if few_survive:
-        stage = stage._replace(share=1, restarts=stage.restarts + 10)
-    return stage
+    return stage._replace(share=1, restarts=stage.restarts + 10) if few_survive else stage
 
 
-def _stage_in(state: _Progress, rules: _ClassRules) -> Stage:
+def _stage_in(state: _Progress, classes: int) -> Stage:
     indices = (len(USUAL), state.stage), (2, state.masked), (2, state.few_survive)
-    return Choice(lambda number, masked, few: _adjusted(number, masked, rules, few), indices).made()
+    return Choice(functools.partial(_stage, classes), *indices).made()
 
 
-def _odi(classes: int, number: int, masked: bool, signs: int, turn: int) -> Odi | None:
-    steps = (MASKED if masked else USUAL)[number].odi_steps
-    bias = _bias(number, turn, masked, adi.ALL_SIGNS[signs], _rules_for(classes), classes)
-    return Odi(steps, bias) if steps else None
-
-
-def _pgd(rules: _ClassRules, number: int, masked: bool, spent: bool) -> Pgd:
-    steps = _adjusted(number, masked, rules, False).attack_steps
+def _pgd(classes: int, number: int, masked: bool, spent: bool) -> Pgd:
+    steps = _stage(classes, number, masked).attack_steps
     return Pgd(min(steps, _STEPS_WHEN_SPENT) if spent else steps)
 
 
-def _periods(rules: _ClassRules, classes: int) -> tuple[int, int]:
-    """After how many restarts the first and the second favoured class come round again."""
-    return min(rules.ranks, classes - 1), min(4, classes - 1)
-
-
-def _bias(stage: int, turn: int, masked: bool, signs: adi.Signs, rules: _ClassRules, classes: int) -> Bias:
-    """The direction of restart `turn`, counted from stage 1. The favoured class takes each rank in turn."""
-    if stage < 2:
-        return Bias()
-    rank, second = (1 + turn % period for period in _periods(rules, classes))
-    if masked:
-        bias = adi.Signs(1, 1).bias(rank)
-        if stage >= 11:
-            bias = dataclasses.replace(bias, true_low=0.0, true_high=0.0)
-    else:
-        bias = signs.bias(rank)
-        if stage >= 10:
-            bias = Bias(
-                -0.8, 0.1, (rank, second if rules.trusts_signs else rank), (bias.weights[0], adi.RIVAL_WEIGHT)
-            )
+def _odi(classes: int, number: int, masked: bool, signs: int, turn: int) -> Odi | None:
+    """That of restart `turn`, counted from stage 1. The favoured class takes each rank in turn."""
+    steps = _stage(classes, number, masked).odi_steps
+    if number < 2:
+        return Odi(steps) if steps else None
+    rank, second = (1 + turn % period for period in _periods(classes))
+    bias = (adi.Signs(1, 1) if masked else adi.ALL_SIGNS[signs]).bias(rank)
+    if masked and number >= 11:
+        bias = dataclasses.replace(bias, true_low=0.0, true_high=0.0)
+    elif not masked and number >= 10:
+        ranks = rank, second if classes <= _LIKE_TEN else rank
+        bias = Bias(-0.8, 0.1, ranks, (bias.weights[0], adi.RIVAL_WEIGHT))
     # The other classes' noise grows with their number, and the bias has to stay audible.
-    return bias.times(max(classes / 10, 1))
+    return Odi(steps, bias.times(max(classes / 10, 1)))
+
+
+def _periods(classes: int) -> tuple[int, int]:
+    """After how many restarts the first and the second favoured class come round again."""
+    if classes <= _LIKE_TEN:
+        return min(9, classes - 1), min(4, classes - 1)
+    return 14 if classes <= _LIKE_HUNDRED else 20, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,6 +187,7 @@ class PaperA3(FixedSchedule):
 
     name: str = "a3-paper"
     restarts: int = 62
+    allows_bfloat16 = True
 
     def restart_count(self, problem: Problem) -> int:
         return self.restarts
@@ -238,7 +197,3 @@ class PaperA3(FixedSchedule):
 
     def keep(self, restart: int) -> Keep:
         return Osd().at(restart)
-
-    @property
-    def allows_bfloat16(self) -> bool:
-        return True

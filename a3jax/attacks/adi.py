@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from a3jax.kernels import Bias, Kernel, Odi, UniformNoise
-from a3jax.kernels.odi import ANY_RANK
+from a3jax.kernels.base import Kernel
+from a3jax.kernels.starts import ANY_RANK, Bias, Odi, UniformNoise
 
 RIVAL_WEIGHT = 0.8
 

@@ -59,22 +59,16 @@ class Attack(abc.ABC):
 
 def check_round(round_: object, attack: str, ledger: Ledger) -> None:
     """Refuses what a user's attack yields, if the engine can't run it."""
-    tries = getattr(round_, "tries", None)
-    if (
-        not isinstance(round_, Round)
-        or not isinstance(tries, tuple | list)
-        or set(map(type, tries)) - {Tries}
-    ):
+    tries = round_.tries if isinstance(round_, Round) else None
+    if not isinstance(tries, tuple | list) or set(map(type, tries)) - {Tries}:
         raise InputError(
             f"The attack {attack!r} must yield Round(name, restart, stage, (Tries(ids, kernels),))."
         )
-    for group in round_.tries:
+    for group in tries:
         if not isinstance(group.kernels, tuple | list):
             raise InputError(f"The attack {attack!r} must give Tries a tuple of kernels, such as (Pgd(10),).")
-        for name, values, count in (
-            ("ids", group.ids, len(ledger)),
-            ("targets", group.targets, ledger.classes),
-        ):
+        columns = ("ids", group.ids, len(ledger)), ("targets", group.targets, ledger.classes)
+        for name, values, count in columns:
             if values is not None and not _are_indices(values, len(group.ids), count):
                 raise InputError(
                     f"The attack {attack!r} must give the {name} of its tries as a NumPy array of integers "
@@ -88,13 +82,12 @@ def _are_indices(values: object, length: int, count: int) -> bool:
     return bool(np.all((values >= 0) & (values < count)))
 
 
-def refuse_unfit(
-    attack: str, kernels: Iterable[Kernel], problem: Problem, gradient_error: str | None
-) -> None:
+def refuse_unfit(name: str, kernels: Iterable[Kernel], problem: Problem, gradient_error: str | None) -> None:
+    """Refuses an attack if one of its kernels can't run on this problem."""
     for kernel in kernels:
-        check_kernel(kernel, problem.threat, problem.classes, attack)
+        check_kernel(kernel, problem.threat, problem.classes, name)
         if any(kernel.passes(problem.classes)) and not problem.has_gradient(kernel.smooths):
             raise InputError(
-                f"The attack {attack!r} needs gradients, and reverse mode can't differentiate the "
+                f"The attack {name!r} needs gradients, and reverse mode can't differentiate the "
                 f"model ({gradient_error}). Use 'a3-plus' or 'square', or pass a surrogate model."
             )

@@ -1,45 +1,43 @@
 """Attacks by name."""
 
 import difflib
-import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from a3jax.attacks import autoattack, baselines
+from a3jax.attacks import baselines
 from a3jax.attacks.a3 import A3, PaperA3
 from a3jax.attacks.a3_plus import A3Plus
 from a3jax.attacks.base import Attack
-from a3jax.attacks.black_box import sparse_search
 from a3jax.core.errors import InputError
 from a3jax.kernels import Kernel
 
 AttackChoice = str | Attack | Sequence[str | Attack]
 
-_BUILDERS: tuple[Callable[[], Attack], ...] = (
-    A3Plus,
-    A3,
-    PaperA3,
-    autoattack.AutoAttack,
-    functools.partial(autoattack.AutoAttack, "plus"),
-    functools.partial(autoattack.AutoAttack, "rand"),
-    autoattack.apgd,
-    autoattack.apgd_ce,
-    autoattack.apgd_dlr,
-    autoattack.apgd_targeted,
-    autoattack.fab,
-    autoattack.fab_targeted,
-    autoattack.square,
-    sparse_search,
-    baselines.fgsm,
-    functools.partial(baselines.pgd_k, 20),
-    baselines.ifgsm,
-    baselines.pgd,
-    baselines.odi,
-    baselines.mt_pgd,
-    baselines.adi_pgd,
-    baselines.r_adi_pgd,
+_BUILT_IN = (
+    A3Plus(),
+    A3(),
+    PaperA3(),
+    baselines.AutoAttack(),
+    baselines.AutoAttack("plus"),
+    baselines.AutoAttack("rand"),
+    baselines.apgd(),
+    baselines.apgd_ce(),
+    baselines.apgd_dlr(),
+    baselines.apgd_targeted(),
+    baselines.fab(),
+    baselines.fab_targeted(),
+    baselines.square(),
+    baselines.sparse_search(),
+    baselines.fgsm(),
+    baselines.pgd_k(20),
+    baselines.ifgsm(),
+    baselines.pgd(),
+    baselines.odi(),
+    baselines.mt_pgd(),
+    baselines.adi_pgd(),
+    baselines.r_adi_pgd(),
 )
-ATTACKS: dict[str, Attack] = {attack.name: attack for attack in (build() for build in _BUILDERS)}
+ATTACKS: dict[str, Attack] = {attack.name: attack for attack in _BUILT_IN}
 
 
 def resolve(choice: AttackChoice) -> tuple[Attack, ...]:
@@ -50,10 +48,10 @@ def resolve(choice: AttackChoice) -> tuple[Attack, ...]:
         return tuple(_named(name.strip()) for name in choice.split(","))
     if isinstance(choice, list | tuple) and choice:
         return tuple(attack for item in choice for attack in resolve(item))
-    hint = ' Wrap a kernel, as in attacks.Restarts("mine", kernel).' * isinstance(choice, Kernel)
-    raise InputError(
-        f"attack must be a name, an a3jax.attacks.Attack or a list of them, and is {choice!r}.{hint}"
-    )
+    message = f"attack must be a name, an a3jax.attacks.Attack or a list of them, and is {choice!r}."
+    if isinstance(choice, Kernel):
+        message += ' Wrap a kernel, as in attacks.Restarts("mine", kernel).'
+    raise InputError(message)
 
 
 def _named(name: str) -> Attack:

@@ -1,17 +1,63 @@
-"""An attack assembled from a start, a base search and, optionally, OSD."""
+"""Attacks whose restarts are known beforehand. `Restarts` assembles one from a start, a search and OSD."""
 
+import abc
 import dataclasses
-import functools
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from a3jax.attacks.adi import Adi, Signs
-from a3jax.attacks.fixed import FixedSchedule
+from a3jax.attacks.adi import ALL_SIGNS, Adi, Signs
 from a3jax.attacks.osd import Keep, Osd
+from a3jax.attacks.state_machine import Choice, Restart, StateMachine, Tally
 from a3jax.core.errors import InputError
 from a3jax.core.losses import DLR_CLASSES, Loss, read_loss
+from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Problem
+from a3jax.engine.rounds import cost_of
 from a3jax.kernels import Kernel, Pgd, SmoothedPgd
 from a3jax.kernels.base import checked_count
+
+
+class _Place(NamedTuple):
+    restart: Any = 0
+    signs: Any = 0
+
+
+class FixedSchedule(StateMachine):
+    """An attack whose restarts depend on nothing but the signs that ADI sees in the first."""
+
+    @abc.abstractmethod
+    def try_at(self, problem: Problem, restart: int, signs: Signs) -> tuple[Kernel | None, ...]:
+        """Every restart has the same types in the same places, with None for one that it leaves out."""
+
+    @abc.abstractmethod
+    def keep(self, restart: int) -> Keep: ...
+
+    def first(self, tally: Tally) -> _Place:
+        return _Place()
+
+    def restart_in(self, problem: Problem, state: _Place, tally: Tally) -> Restart:
+        restart, signs = (self.restart_count(problem), state.restart), (len(ALL_SIGNS), state.signs)
+
+        def kernel_at(place: int) -> Choice:
+            return Choice(lambda r, s: self.try_at(problem, r, ALL_SIGNS[s])[place], restart, signs)
+
+        places = range(len(self.try_at(problem, 0, Signs())))
+        return Restart(tuple(map(kernel_at, places)), Choice(self.keep, restart).made())
+
+    def following(self, problem: Problem, state: _Place, tally: Tally) -> _Place:
+        return _Place(state.restart + 1, state.signs + (state.restart == 0) * tally.signs)
+
+    def kernels(self, problem: Problem) -> tuple[Kernel, ...]:
+        return self._present(problem, self.restart_count(problem) - 1)
+
+    def cost(self, problem: Problem, survivors: int) -> Passes:
+        total = Passes()
+        for restart in range(self.restart_count(problem)):
+            each = cost_of(self._present(problem, restart), problem.classes)
+            total = total.plus(each.times(self.keep(restart).out_of(survivors)))
+        return total
+
+    def _present(self, problem: Problem, restart: int) -> tuple[Kernel, ...]:
+        return tuple(filter(None, self.try_at(problem, restart, Signs())))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +84,8 @@ class Restarts(FixedSchedule):
 
     def __post_init__(self) -> None:
         starts = () if isinstance(self.start, Adi) else self.start
-        if not isinstance(starts, tuple | list) or not all(
-            isinstance(k, Kernel) for k in (self.base, *starts)
-        ):
+        kernels = (self.base, *starts) if isinstance(starts, tuple | list) else (None,)
+        if not all(isinstance(kernel, Kernel) for kernel in kernels):
             raise InputError(
                 "Restarts takes a name, a kernel and a tuple of kernels to start with, as in "
                 'Restarts("mine", Pgd(10), (UniformNoise(),)).'
@@ -59,15 +104,18 @@ class Restarts(FixedSchedule):
         return dataclasses.replace(self, name=f"{self.name}+osd", osd=osd or Osd())
 
     def restart_count(self, problem: Problem) -> int:
-        return len(self._ranks(problem))
+        if problem.targeted or not self.targets:  # with the user's target, every restart aims at that one
+            return self.restarts
+        cycles, rest = divmod(self.restarts, self.targets)
+        return cycles * min(self.targets, problem.rivals) + min(rest, problem.rivals)
 
     def try_at(self, problem: Problem, restart: int, signs: Signs) -> tuple[Kernel | None, ...]:
-        ranks = self._ranks(problem)
         start: Any = self.start.kernels(restart, signs) if isinstance(self.start, Adi) else self.start
-        if self.first_from_clean and ranks[restart] not in ranks[:restart]:
+        base: Any = self.base
+        if targets := min(self.targets, problem.rivals):
+            base = dataclasses.replace(base, target_rank=1 + restart % targets)
+        if self.first_from_clean and restart < max(targets, 1):
             start = (None,) * len(start)
-        aim: Any = {"target_rank": ranks[restart]}
-        base: Any = dataclasses.replace(self.base, **aim) if ranks[restart] else self.base  # type: ignore[type-var]
         return *start, *base.phases(problem.threat)
 
     def keep(self, restart: int) -> Keep:
@@ -75,9 +123,11 @@ class Restarts(FixedSchedule):
 
     def note(self, problem: Problem) -> str | None:
         loss = read_loss(getattr(self.base, "loss", Loss.MARGIN))
-        if problem.rule.needs_margin:
-            return None
-        if not isinstance(loss, Loss) or problem.classes >= DLR_CLASSES.get(loss, 0):
+        if (
+            problem.rule.needs_margin
+            or not isinstance(loss, Loss)
+            or problem.classes >= DLR_CLASSES.get(loss, 0)
+        ):
             return None
         used = "margin loss" if loss == Loss.DLR else "targeted margin loss, f_t - f_y,"
         return f"DLR is undefined for {problem.classes} classes, so {self.name} used the {used} instead."
@@ -85,15 +135,3 @@ class Restarts(FixedSchedule):
     @property
     def allows_bfloat16(self) -> bool:
         return isinstance(self.base, Pgd | SmoothedPgd)
-
-    def _ranks(self, problem: Problem) -> tuple[int, ...]:
-        return _ranks(self.restarts, self.targets, problem.rivals, problem.targeted)
-
-
-@functools.lru_cache(maxsize=64)  # the progress line asks for every restart's, several times a second
-def _ranks(restarts: int, targets: int, rivals: int, targeted: bool) -> tuple[int, ...]:
-    """The rank of each restart's target, or 0 for none."""
-    ranks = [1 + r % targets if targets else 0 for r in range(restarts)]
-    if targeted:  # every restart aims at the user's target, from a start of its own
-        return tuple(min(rank, 1) for rank in ranks)
-    return tuple(rank for rank in ranks if rank <= rivals)

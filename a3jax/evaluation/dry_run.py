@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from a3jax.attacks import Restarts, apgd_dlr, black_box
+from a3jax.attacks import Restarts, apgd_dlr
+from a3jax.attacks.a3_plus.second_opinions import black_box_kernels
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.classifier import Model
 from a3jax.core.goal import GoalChoice
@@ -98,7 +99,7 @@ def check(
     sample.conditions, sample.threats = request.conditions.of(ids), request.threats[-1:]
     run = Run(sample)
     notes = run.notes  # later ones would be about the trial's own attack
-    queries = Restarts("queries", black_box.kernels(request.problem, _TRIAL_STEPS)[0])
+    queries = Restarts("queries", black_box_kernels(request.problem, _TRIAL_STEPS)[0])
     run.attack([apgd_dlr(_TRIAL_STEPS) if run.ledger.problem.differentiable else queries])
 
     accuracy, name = float(run.ledger.clean_correct.mean()), ",".join(each.name for each in request.attacks)

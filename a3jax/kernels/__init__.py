@@ -10,14 +10,12 @@ from a3jax.core.pytrees import traced_fields
 from a3jax.kernels.apgd import Apgd
 from a3jax.kernels.base import Kernel, Query, Reply, Task
 from a3jax.kernels.fab import Fab
-from a3jax.kernels.hill_climb import HillClimb
-from a3jax.kernels.odi import Bias, Odi
 from a3jax.kernels.pgd import Pgd
+from a3jax.kernels.random_search import HillClimb, SparseSearch
 from a3jax.kernels.smoothed_pgd import SmoothedPgd
 from a3jax.kernels.sparse_pgd import SparsePgd
-from a3jax.kernels.sparse_search import SparseSearch
 from a3jax.kernels.square import Square
-from a3jax.kernels.starts import RandomCorner, SphereNoise, UniformNoise
+from a3jax.kernels.starts import Bias, Odi, RandomCorner, SphereNoise, UniformNoise
 
 __all__ = [
     "Apgd",

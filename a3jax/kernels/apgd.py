@@ -1,7 +1,6 @@
 """Auto-PGD: for Linf and L2 (Croce and Hein 2020), and for L1 (Croce and Hein 2021)."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -61,7 +60,7 @@ class Apgd(Kernel):
             if steps
         )
 
-    def passes(self, classes: int) -> Sequence[bool]:
+    def passes(self, classes: int) -> list[bool]:
         return [True] * checked_count(self.steps, "The number of APGD steps") + [False]
 
     def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, ApgdState]:
@@ -127,14 +126,13 @@ class SparseApgd(Kernel):
 
     projects = leaves_ball = True
 
-    def passes(self, classes: int) -> Sequence[bool]:
+    def passes(self, classes: int) -> list[bool]:
         return [True] * self.steps + [False]
 
     def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, SparseState]:
         threat = threat.scaled(self.radius)
-        point = threat.project(
-            start + self.noise * threat.span * threat.random_direction(key, start), task.clean
-        )
+        noisy = start + self.noise * threat.span * threat.random_direction(key, start)
+        point = threat.project(noisy, task.clean)
         state = SparseState(Iterate.unseen(point), jnp.float32(threat.eps), _changed(point, task))
         return Query(point, _aim(self, task)), state
 
@@ -159,10 +157,8 @@ class SparseApgd(Kernel):
 
 def _aim(kernel: Apgd | SparseApgd, task: Task) -> Objective:
     """The rank is 1 unless it is set, so at that rank the margin stays untargeted."""
-    return task.aim(
-        kernel.loss,
-        jnp.where((kernel.loss == Loss.MARGIN) & (kernel.target_rank == 1), 0, kernel.target_rank),
-    )
+    is_untargeted = (kernel.loss == Loss.MARGIN) & (kernel.target_rank == 1)
+    return task.aim(kernel.loss, jnp.where(is_untargeted, 0, kernel.target_rank))
 
 
 def _percent(steps: int, percent: int) -> jax.Array:

@@ -66,7 +66,8 @@ class Task(NamedTuple):
         """
         if callable(loss):
             raise InputError("Keep a loss function in a field of the kernel, and pass that field to aim.")
-        loss, rank = losses.read_loss(loss) if isinstance(loss, str) else loss, jnp.asarray(target_rank)
+        loss = losses.read_loss(loss) if isinstance(loss, str) else loss
+        rank = jnp.asarray(target_rank)
         replacements = {Loss.WEIGHTED: Loss.GAP}
         if self.rule.needs_margin:
             replacements |= dict.fromkeys((Loss.CROSS_ENTROPY, Loss.DLR), Loss.MARGIN)
@@ -131,22 +132,18 @@ class Kernel(abc.ABC):
         projects: Whether it keeps its queries within the threat. If not, each one is projected for it.
         black_box: Whether it uses no gradients, so that its successes suggest that they are masked.
         smooths: Whether it asks for surrogate gradients, through `Query.smoothing` and `Query.widening`.
+        leaves_ball: Whether it queries outside the ball on purpose. Those points don't count.
+        minimises: Whether it goes on after a break, so that the nearest misclassified point is kept.
+        diversifies: Whether it follows a direction among the logits, which ADI observes.
     """
 
-    # The norms that it is defined for, or None for any but L0 and patches.
     norms: ClassVar[tuple[str, ...] | None] = None
-    # Whether it keeps its queries within the threat by itself. If not, each one is projected for it.
     projects: ClassVar[bool] = False
-    # Whether it queries outside the ball on purpose. Those points are measured, and don't count.
-    leaves_ball: ClassVar[bool] = False
-    # Whether it goes on after a break, and the nearest misclassified point is kept.
-    minimises: ClassVar[bool] = False
-    # Whether this kernel follows an output direction, which ADI observes.
-    diversifies: ClassVar[bool] = False
-    # Whether this is a search without gradients, whose successes suggest that they are masked.
     black_box: ClassVar[bool] = False
-    # Whether it asks for surrogate gradients, through `Query.smoothing` and `Query.widening`.
     smooths: ClassVar[bool] = False
+    leaves_ball: ClassVar[bool] = False
+    minimises: ClassVar[bool] = False
+    diversifies: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if {"init", "step"} & vars(cls).keys() and "projects" not in vars(cls):
@@ -193,16 +190,8 @@ def checked_count(value: int, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def checked_size(value: Any, name: str) -> None:
-    """Refuses a step size that is not one number, or is negative. A traced one can't be seen."""
-    number = (
-        value.item() if isinstance(value, np.ndarray | jax.Array) and _is_concrete_scalar(value) else value
+def is_number(value: Any, least: float) -> bool:
+    """Whether it is one finite number, and at least `least`."""
+    return (
+        isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) < math.inf
     )
-    if value is None or (isinstance(number, jax.core.Tracer) and not number.ndim):
-        return
-    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= float(number) < math.inf:
-        raise InputError(f"{name} must be one number that is not negative, such as 2/255, and is {value!r}.")
-
-
-def _is_concrete_scalar(array: Any) -> bool:
-    return not array.ndim and not isinstance(array, jax.core.Tracer)

@@ -1,9 +1,7 @@
 """Calls a kernel's methods, and names the mistake if what it returns can't be used."""
 
-import contextlib
 import dataclasses
 import numbers
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +12,7 @@ from a3jax.core import keys, losses
 from a3jax.core.errors import InputError
 from a3jax.core.threat import Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task
+from a3jax.transforms.tracing import first_line
 
 
 class _KeyData(NamedTuple):
@@ -47,44 +46,32 @@ def check_kernel(kernel: object, threat: Threat, classes: int, attack: str) -> N
         )
 
 
-def first(kernel: Kernel, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, Any]:
-    with _blamed(kernel, "init") as name:
-        return _usable(name, kernel, threat, task, kernel.init(threat, task, start, key))
-
-
-def following(
+def checked_step(
     kernel: Kernel, threat: Threat, task: Task, query: Query, state: Any, reply: Reply, index: jax.Array
 ) -> tuple[Query, Any]:
-    with _blamed(kernel, "step") as name:
-        query, after = _usable(
-            name, kernel, threat, task, kernel.step(threat, task, query, _with_keys(state), reply, index)
-        )
-    structures: Any = jax.tree.structure(after), jax.tree.structure(state)
-    same_shapes = structures[0] == structures[1] and all(
-        jnp.shape(new) == old.shape and (_is_float(old) or not _is_float(new))
-        for new, old in zip(jax.tree.leaves(after), jax.tree.leaves(state), strict=True)
-    )
-    if not same_shapes:
+    with_keys = jax.tree.map(lambda x: keys.fold(x.data) if _is_data(x) else x, state, is_leaf=_is_data)
+    query, after = checked_call(kernel, "step", threat, task, query, with_keys, reply, index)
+    structure: Any = jax.tree.structure(state)
+    if structure != jax.tree.structure(after) or not jax.tree.all(jax.tree.map(_fits, after, state)):
         raise InputError(
-            f"{name} returns the state {_types(after)}, and init gave {_types(state)}. They must agree, so "
-            "start with zeros of the right shape and type, such as jnp.zeros_like(start)."
+            f"{type(kernel).__name__}.step returns the state {_types(after)}, and init gave {_types(state)}. "
+            "They must agree, so start with zeros of the right shape and type, such as jnp.zeros_like(start)."
         )
     return query, after
 
 
-@contextlib.contextmanager
-def _blamed(kernel: Kernel, method: str) -> Iterator[str]:
+def checked_call(kernel: Kernel, method: str, threat: Threat, task: Task, *others: Any) -> tuple[Query, Any]:
+    """The result of `init` or `step`, with a point that the threat allows and a state that can be saved."""
     name = f"{type(kernel).__name__}.{method}"
     try:
-        yield name
+        return _usable(name, kernel, threat, task, getattr(kernel, method)(threat, task, *others))
     except InputError:
         raise
     except Exception as error:  # the user's code can raise anything
         hint = ""
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
             hint = "\nIts arguments and fields are traced, so use jax.numpy, and jnp.where in place of `if`."
-        line = str(error).strip().partition("\n")[0]
-        raise InputError(f"{name} fails on one image, with {type(error).__name__}: {line}{hint}") from error
+        raise InputError(f"{name} fails on one image, with {first_line(error)}{hint}") from error
 
 
 def _usable(name: str, kernel: Kernel, threat: Threat, task: Task, result: Any) -> tuple[Query, Any]:
@@ -101,11 +88,12 @@ def _usable(name: str, kernel: Kernel, threat: Threat, task: Task, result: Any) 
     return query, jax.tree.map(lambda x: _KeyData(jax.random.key_data(x)) if _is_key(x) else x, state)
 
 
-def _with_keys(state: Any) -> Any:
-    def is_data(node: Any) -> bool:
-        return isinstance(node, _KeyData)
+def _fits(new: Any, old: jax.Array) -> bool:
+    return jnp.shape(new) == old.shape and (_is_float(old) or not _is_float(new))
 
-    return jax.tree.map(lambda x: keys.fold(x.data) if is_data(x) else x, state, is_leaf=is_data)
+
+def _is_data(node: Any) -> bool:
+    return isinstance(node, _KeyData)
 
 
 def _is_key(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """The fast adaptive boundary attack (Croce and Hein 2020)."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +38,7 @@ class Fab(Kernel):
     norms = ("Linf", "L2", "L1")
     projects = leaves_ball = True
 
-    def passes(self, classes: int) -> Sequence[bool]:
+    def passes(self, classes: int) -> list[bool]:
         gradients = 1 if self.target_rank else classes - 1
         return ([True] * gradients + [False]) * checked_count(self.steps, "The number of FAB steps")
 

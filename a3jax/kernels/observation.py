@@ -11,6 +11,7 @@ import numpy as np
 
 from a3jax.core import keys, losses
 from a3jax.core.goal import Goal, finite
+from a3jax.core.losses import Loss
 from a3jax.kernels.base import Query
 from a3jax.transforms import routes
 
@@ -57,14 +58,14 @@ def observe(
     raw, lead, route = routes.unpacked(outputs) if rerouted else (outputs, None, query.route)
     loss, weights = query.objective
     read = functools.partial(_read_logits, own_losses) if goal.rule.function is None else _read_output
-    observation, slopes = jax.vmap(read, (0, 0, 0 if loss.ndim else None, 0))(raw, goal, loss, weights)
+    seen, slopes = jax.vmap(read, (0, 0, 0 if loss.ndim else None, 0))(raw, goal, loss, weights)
     if lead is not None:
-        observation, slopes = jax.vmap(_with_lead)(observation, slopes, lead)
+        seen, slopes = jax.vmap(_with_lead)(seen, slopes, lead)
         slopes = jnp.pad(slopes, [(0, 0), (0, outputs.shape[1] - slopes.shape[1])])
     if pull_back is not None:
         each_loss = jnp.broadcast_to(loss, len(raw))
-        observation = jax.vmap(_add_gradient)(observation, pull_back(slopes)[0], query.point, each_loss)
-    return observation._replace(route=route)
+        seen = jax.vmap(_add_gradient)(seen, pull_back(slopes)[0], query.point, each_loss)
+    return seen._replace(route=route)
 
 
 def _with_lead(seen: Observation, slopes: jax.Array, lead: jax.Array) -> tuple[Observation, jax.Array]:
@@ -106,7 +107,7 @@ def mean_over_draws(each: Observation) -> Observation:
 def margin_query(points: Any, classes: int) -> Query:
     """A batch of queries for the margin at these points, as host arrays."""
     count = points.shape[0]
-    loss: Any = np.full(count, losses.Loss.MARGIN, np.int32)
+    loss: Any = np.full(count, Loss.MARGIN, np.int32)
     weights: Any = np.zeros((count, classes), np.float32)
     smoothing, widening = np.zeros((2, count), np.float32)
     route = np.zeros((count, *routes.NO_ROUTE.shape), np.int32)
@@ -124,7 +125,7 @@ def _read_logits(
     loss, slopes = losses.value_and_gradient(logits, goal, losses.Objective(chosen, weights), own_losses)
     margin, met = goal.judge(raw)
     overflows = ~jnp.isfinite(raw.max())  # -inf beside finite logits only masks a class
-    observation = Observation(
+    seen = Observation(
         logits=logits,
         loss=loss,
         margin=margin,
@@ -133,7 +134,7 @@ def _read_logits(
         health=jnp.zeros(len(Health), jnp.int32).at[Health.NON_FINITE_LOGITS].set(undefined | overflows),
         gradient=None,
     )
-    return observation, slopes
+    return seen, slopes
 
 
 def _read_output(
@@ -141,31 +142,26 @@ def _read_output(
 ) -> tuple[Observation, jax.Array]:
     """The same through a goal function, which is every loss but ODI's."""
     # Two scores leave ODI no direction to choose, so its random weights seed one among the outputs.
-    direction = (
-        2 * keys.uniform(keys.fold(jax.lax.bitcast_convert_type(weights, np.uint32)), output.shape) - 1
-    )
+    key = keys.fold(jax.lax.bitcast_convert_type(weights, np.uint32))
+    direction = 2 * keys.uniform(key, output.shape) - 1
     value, slopes, size = goal.rule.function.measure(output, goal.given, direction)
-    seen, _ = _read_logits((), jnp.stack([0, value]), goal, jnp.int32(losses.Loss.MARGIN), weights)
+    seen, _ = _read_logits((), jnp.stack([0, value]), goal, jnp.int32(Loss.MARGIN), weights)
     # The size of the logits is what tells the rest of the search how large a rounding error can be.
     logits = seen.logits + size
     seen = seen._replace(logits=logits, clearly_misclassified=is_clear(seen.margin, logits))
-    return seen, jnp.where(chosen == losses.Loss.WEIGHTED, direction, slopes)
+    return seen, jnp.where(chosen == Loss.WEIGHTED, direction, slopes)
 
 
-def _add_gradient(
-    observation: Observation, gradient: jax.Array, point: jax.Array, loss: jax.Array
-) -> Observation:
+def _add_gradient(seen: Observation, gradient: jax.Array, point: jax.Array, loss: jax.Array) -> Observation:
     broken = ~jnp.isfinite(gradient)
     largest = jnp.max(jnp.where(broken, 0, jnp.abs(gradient)))
     # A pixel with no derivative, such as a square root's at 0, is sent inwards to where it has one.
     sign = jnp.where(jnp.isnan(gradient), jnp.where(point < 0.5, 1, -1), jnp.sign(gradient))
     # On a sound model cross-entropy can underflow, and DLR is flat where the label ranks third.
     # A user's own loss may be flat anywhere.
-    telling = (
-        (loss != losses.Loss.CROSS_ENTROPY) & (loss < len(losses.Loss)) & (observation.misclassified == 0)
-    )
+    telling = (loss != Loss.CROSS_ENTROPY) & (loss < len(Loss)) & (seen.misclassified == 0)
     counts = jnp.array([telling, telling & (largest == 0) & ~broken.any(), broken.any()], jnp.int32)
-    return observation._replace(
+    return seen._replace(
         gradient=jnp.where(broken, sign * jnp.where(largest > 0, largest, 1), gradient),
-        health=observation.health.at[: Health.NON_FINITE_LOGITS].set(counts),
+        health=seen.health.at[: Health.NON_FINITE_LOGITS].set(counts),
     )

@@ -1,9 +1,10 @@
 """Projected gradient ascent (Madry et al. 2018), with A3's cosine step or a fixed one."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from a3jax.core.errors import InputError
@@ -11,7 +12,7 @@ from a3jax.core.losses import Loss, LossChoice
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.sparse import Sparse
 from a3jax.core.threat import Threat
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, checked_size
+from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, is_number
 from a3jax.kernels.sparse_pgd import SparsePgd
 
 
@@ -42,9 +43,9 @@ class Pgd(Kernel):
             raise InputError(f"Under {threat.name}, PGD chooses its own steps. Leave step_size out.")
         return (SparsePgd(self.steps, self.target_rank, loss=self.loss),)
 
-    def passes(self, classes: int) -> Sequence[bool]:
-        checked_size(self.step_size, "step_size")
-        checked_size(self.relative_step, "relative_step")
+    def passes(self, classes: int) -> list[bool]:
+        _check_size(self.step_size, "step_size")
+        _check_size(self.relative_step, "relative_step")
         return [True] * checked_count(self.steps, "The number of PGD steps") + [False]
 
     def cosine(self, index: jax.Array) -> jax.Array:
@@ -63,3 +64,12 @@ class Pgd(Kernel):
         size = threat.eps * share if self.step_size is None else self.step_size
         point = threat.project(threat.ascend(query.point, reply.gradient, size), task.clean)
         return query._replace(point=point), None
+
+
+def _check_size(value: Any, name: str) -> None:
+    """Refuses a step size that is not one number, or is negative. A traced one can't be seen."""
+    is_scalar = isinstance(value, np.ndarray | jax.Array) and not value.ndim
+    if value is None or (is_scalar and isinstance(value, jax.core.Tracer)):
+        return
+    if not is_number(value.item() if is_scalar else value, least=0):
+        raise InputError(f"{name} must be one number that is not negative, such as 2/255, and is {value!r}.")

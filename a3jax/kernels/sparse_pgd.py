@@ -4,7 +4,6 @@ Projected ascent is of little use there, as the projection keeps its first choic
 searches keep a value and a score for every entry, changed or not, and change those with the best scores.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -73,7 +72,7 @@ class SparsePgd(Kernel):
     def suits(cls, threat: Threat) -> bool:
         return not isinstance(threat, Norm)
 
-    def passes(self, classes: int) -> Sequence[bool]:
+    def passes(self, classes: int) -> list[bool]:
         return [True] * checked_count(self.steps, "The number of steps") + [False]
 
     def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, Any]:

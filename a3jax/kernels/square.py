@@ -1,7 +1,6 @@
 """Square Attack (Andriushchenko et al. 2020): random search over windows, with no gradients."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from a3jax.core.solvers import TINY
 from a3jax.core.threat import L2, Linf, Norm
 from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
 
+# The first window's share of the image, and the queries after which its area is halved.
 _FIRST_SHARE = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -36,9 +36,8 @@ class Window(NamedTuple):
 
     @property
     def mask(self) -> jax.Array:
-        return (
-            (self.rows >= 0) & (self.rows < self.height) & (self.columns >= 0) & (self.columns < self.width)
-        )
+        in_rows = (self.rows >= 0) & (self.rows < self.height)
+        return in_rows & (self.columns >= 0) & (self.columns < self.width)
 
 
 @traced_fields
@@ -52,7 +51,7 @@ class Square(Kernel):
     norms = ("Linf", "L2", "L1")
     projects = black_box = True
 
-    def passes(self, classes: int) -> Sequence[bool]:
+    def passes(self, classes: int) -> list[bool]:
         return [False] * (1 + checked_count(self.queries, "The number of Square queries"))
 
     def init(self, threat: Any, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, SquareState]:
@@ -92,7 +91,7 @@ def _as_input(picture: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.moveaxis(picture, 2, 0) if channel_axis(shape) == 0 else picture.reshape(shape)
 
 
-def _window(shape: Sequence[int], side: jax.Array, draws: jax.Array) -> Window:
+def _window(shape: tuple[int, ...], side: jax.Array, draws: jax.Array) -> Window:
     """A window at a uniformly random place, which can touch every edge."""
     height, width = jnp.minimum(side, shape[0]), jnp.minimum(side, shape[1])
     top = (draws[0] * (shape[0] - height + 1)).astype(jnp.int32)
@@ -175,9 +174,8 @@ def _move_mass(
     side = jnp.maximum(_side(area), 3) | 1
     filled, emptied = _window(clean.shape, side, draws[0:2]), _window(clean.shape, side, draws[2:4])
     offset, channels = best - clean, clean.shape[2]
-    shape = _bump(threat, filled, draws[4]) * keys.signs(draws[5:]) + _normalised(
-        threat, offset * filled.mask
-    )
+    bump = _bump(threat, filled, draws[4]) * keys.signs(draws[5:])
+    shape = bump + _normalised(threat, offset * filled.mask)
     unspent = jnp.maximum(threat.eps**threat.order - jnp.sum(_mass(threat, offset)), 0)
     mass = _mass(threat, offset * (filled.mask | emptied.mask)) + unspent / channels
     # Under L1 the window is overfilled, so that the projection thins out the rest of the image.

@@ -27,7 +27,9 @@ class Inputs(NamedTuple):
     threat: Threat
     mask: Any
     key: jax.Array
+    # Only `pgd` has these.
     start: Any = None
+    step_size: Any = None
 
 
 def read_inputs(
@@ -56,7 +58,7 @@ def read_inputs(
         label = _read_classes(labels, count, "label")
     if targets is not None:
         known = label if isinstance(label, np.ndarray) else None
-        seen = can_be_seen(targets)
+        seen = _can_be_seen(targets)
         targets = read_targets(targets, known, count) if seen else _read_classes(targets, count, "target")
     threat = _read_threat(norm, without_torch(eps), bounds, count)
     # The function joins once the model's output is known. It may be a new lambda at each call.
@@ -64,13 +66,13 @@ def read_inputs(
     return Inputs(clean, goal, threat, read_mask(mask, clean.shape), _read_key(key))
 
 
-def can_be_seen(values: Any) -> bool:
+def _can_be_seen(values: Any) -> bool:
     return not isinstance(values, jax.core.Tracer) and getattr(values, "is_fully_addressable", True)
 
 
 def _read_images(images: Any, bounds: Bounds | None) -> jax.Array:
-    checkable = all(map(can_be_seen, bounds or ()))
-    if can_be_seen(images) and checkable:
+    checkable = all(map(_can_be_seen, bounds or ()))
+    if _can_be_seen(images) and checkable:
         Images(images, bounds)
     images = jnp.asarray(images)
     if images.ndim < 2 or not images.size:
@@ -82,7 +84,7 @@ def _read_images(images: Any, bounds: Bounds | None) -> jax.Array:
 
 
 def _read_classes(labels: Any, count: int, noun: str) -> Any:
-    if can_be_seen(labels):
+    if _can_be_seen(labels):
         return read_labels(labels, count, noun)
     if labels.shape[:1] != (count,) or labels.ndim > 2:
         raise InputError(f"Pass one {noun} for each of {count} images, not an array shaped {labels.shape}.")
@@ -96,14 +98,14 @@ def _classes_in(labels: Any, count: int) -> Any:
 
 
 def _read_threat(norm: NormChoice, eps: Any, bounds: Bounds | None, count: int) -> Threat:
-    if can_be_seen(eps) and not np.ndim(eps):
+    if _can_be_seen(eps) and not np.ndim(eps):
         return make_threat(norm, eps, bounds)
-    radii = as_array(eps, "radii in eps") if can_be_seen(eps) else eps
+    radii = as_array(eps, "radii in eps") if _can_be_seen(eps) else eps
     if radii.shape not in ((), (count,)):
         raise InputError(
             f"eps must be one number, or one for each of {count} images, not shaped {radii.shape}."
         )
-    for extreme in (radii.min(), radii.max()) if can_be_seen(eps) else ():
+    for extreme in (radii.min(), radii.max()) if _can_be_seen(eps) else ():
         make_threat(norm, extreme.item(), bounds)
     return norm_named(norm)(jnp.asarray(radii, jnp.float32), bounds)
 
@@ -111,17 +113,16 @@ def _read_threat(norm: NormChoice, eps: Any, bounds: Bounds | None, count: int) 
 def _read_key(key: Any) -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and not shape:
-        return jax.random.key_data(key)
+        return jax.random.key_data(key)[-2:]
     if dtype != np.uint32 or shape not in ((2,), (4,)):
         raise InputError(f"key must be one JAX random key, such as jax.random.key(0), and is {key!r}.")
-    return jnp.asarray(key)
+    return jnp.asarray(key)[-2:]
 
 
 def widened(threat: Threat, clean: jax.Array) -> Bounds:
     """Bounds for each image that leave a pixel free if it lies outside them, as one can under `jit`."""
     excess = jnp.maximum(threat.low - clean, clean - threat.high)
-    outside = excess > _ROUNDING * (
-        1 if threat.bounds is None else rounding_of(threat.low, threat.high, clean)
-    )
+    scale = 1 if threat.bounds is None else rounding_of(threat.low, threat.high, clean)
+    outside = excess > _ROUNDING * scale
     low, high = jnp.minimum(threat.low, clean), jnp.maximum(threat.high, clean)
     return Bounds(jnp.where(outside, -math.inf, low), jnp.where(outside, math.inf, high), threat.span)

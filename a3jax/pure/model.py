@@ -1,5 +1,6 @@
 """A model inside the caller's trace. Its weights may be traced, and spread over a mesh."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from a3jax.core.goal import Goal
 from a3jax.engine import passes
 from a3jax.engine.devices import Devices
 from a3jax.evaluation.inputs.admission import failure_on
-from a3jax.evaluation.inputs.binary import SAY_WHICH
+from a3jax.evaluation.inputs.binary import SAY_WHICH, as_two_probabilities
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation
 from a3jax.transforms import frozen, jaxprs, sigmoids, tracing, unstable
@@ -22,17 +23,14 @@ from a3jax.transforms.precision import Precision, at_highest
 
 # A model's jaxpr, which takes the weights, the images and a key, and those weights.
 Traced = tuple[Any, list[jax.Array]]
+# About the most by which each precision moves a margin, as a share of the largest logit.
+_DOUBT = {Precision.BFLOAT16: 0.02, Precision.TF32: 0.003}
 
 
 def trace(classifier: Classifier, images: Any, key: jax.Array, whole_output: bool = False) -> Traced:
     def model(images: jax.Array, key: jax.Array) -> jax.Array:
-        outputs = classifier(images, keys.fold(key[-2:]) if classifier.stochastic else None)
+        outputs = classifier(images, keys.fold(key) if classifier.stochastic else None)
         return tracing.checked_logits(outputs, len(images))
-
-    def as_two_probabilities(images: jax.Array, key: jax.Array) -> jax.Array:
-        outputs = classifier(images, keys.fold(key[-2:]) if classifier.stochastic else None)
-        probability = jnp.asarray(outputs, jnp.float32).reshape(-1, 1)
-        return jnp.concatenate([1 - probability, probability], axis=1)
 
     try:
         closed = jax.make_jaxpr(model)(images, key)
@@ -47,83 +45,87 @@ def trace(classifier: Classifier, images: Any, key: jax.Array, whole_output: boo
                 "The model returns one number for each image, and not from a linear layer or a sigmoid, so "
                 f"it may be a logit or a probability. {SAY_WHICH}"
             )
-        closed = jax.make_jaxpr(as_two_probabilities)(images, key)
-    return jaxprs.without_constants(closed), jax.lax.stop_gradient(list(closed.consts))
+        return trace(as_two_probabilities(classifier), images, key, whole_output=True)
+    return jaxpr, jax.lax.stop_gradient(list(closed.consts))
 
 
+@dataclasses.dataclass(frozen=True)
 class PureModel:
     """The model and, if there is one, the surrogate whose gradients lead the search.
 
     The search uses the logits behind a final softmax or sigmoid, unless the loss or the goal is the user's.
 
-    Args:
+    Attributes:
         trace_for: Both of them, traced for a batch like this one.
+        functions: The user's losses, in the order in which the queries number them.
         on_one_device: Whether it is outside any mesh, so that all the rewrites apply.
         precision: That of the search.
         draws: The keys behind each pass, if the model is randomised.
         whole_output: Whether a goal function reads the outputs.
     """
 
-    def __init__(
-        self,
-        trace_for: Callable[[Any], list[Traced]],
-        functions: Sequence[losses.LossFunction],
-        on_one_device: bool,
-        precision: Precision = Precision.FLOAT32,
-        draws: int = 1,
-        whole_output: bool = False,
-    ) -> None:
-        self._trace_for, self._on_one_device = trace_for, on_one_device
-        self._precision, self._draws = precision, draws
-        self._own_losses = tuple(losses.own_loss(function) for function in functions)
-        self._devices, self._keeps_head = Devices.local(), whole_output or bool(functions)
+    trace_for: Callable[[Any], list[Traced]]
+    functions: Sequence[losses.LossFunction]
+    on_one_device: bool
+    precision: Precision = Precision.FLOAT32
+    draws: int = 1
+    whole_output: bool = False
 
     def logits(self, points: jax.Array, key: jax.Array) -> jax.Array:
         """Those that the search climbs, from one draw and with nothing rewritten for speed."""
-        jaxpr, weights = self._trace_for(points)[0]
+        jaxpr, weights = self.trace_for(points)[0]
         return unstable.evaluate(self._behind_head(jaxpr), *weights, points, key)[0]
 
     def exact_logits(self, points: jax.Array, key: jax.Array) -> jax.Array:
         """The model's own outputs, without the TF32 or bfloat16 products that accelerators default to."""
-        jaxpr, weights = self._trace_for(points)[0]
+        jaxpr, weights = self.trace_for(points)[0]
         return unstable.evaluate(jaxprs.rewrite(jaxpr, at_highest), *weights, points, key)[0]
 
     def observe(self, query: Query, goal: Goal, key: jax.Array, gradient: bool, smooth: bool) -> Observation:
-        traced = self._trace_for(query.point)[: 1 + gradient]
+        traced, devices = self.trace_for(query.point)[: 2 if gradient else 1], Devices.local()
         program, *guides = (self._program(jaxpr) for jaxpr, _ in traced)
         search_pass = passes.SearchPass(
             program=program,
-            devices=self._devices,
+            devices=devices,
             gradient=gradient,
             smooth=smooth and gradient,
-            precision=self._precision if gradient else self._precision.for_forward_passes,
-            draws=self._draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
+            precision=self.precision if gradient else self.precision.for_forward_passes,
+            draws=self.draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
             takes_log=False,
-            for_cpu=self._devices.are_cpus,
-            own_losses=self._own_losses,
+            for_cpu=devices.are_cpus,
+            own_losses=tuple(map(losses.own_loss, self.functions)),
             guide=next(iter(guides), None),
             may_reroute=False,
             # The caller's jit may spread the batch over devices, which cuDNN's token counts don't follow.
-            may_fuse_attention=self._on_one_device and (self._devices.are_cpus or jax.device_count() == 1),
+            may_fuse_attention=self.on_one_device and (devices.are_cpus or jax.device_count() == 1),
         )
         notes: set[str] = set()
         search, recipes = passes.rewritten(
-            search_pass, query, goal, key, notes=notes, in_mesh=not self._on_one_device
+            search_pass, query, goal, key, notes=notes, in_mesh=not self.on_one_device
         )
         if attention.FUSED in notes:  # nor do they follow vmap
             search = jax.custom_batching.sequential_vmap(search)
         # What depends on the weights alone is the same at every step, so XLA can take it out of the loop.
         weights = [weight for _, each in traced for weight in each]
-        return search([frozen.compute(recipe, weights) for recipe in recipes], query, goal, key)
+        seen = search([frozen.compute(recipe, weights) for recipe in recipes], query, goal, key)
+        if (
+            self.precision in _DOUBT
+        ):  # later restarts skip a broken image, so it must be broken in float32 too
+            is_sure = seen.margin > _DOUBT[self.precision] * jnp.abs(seen.logits.max(axis=1))
+            seen = seen._replace(misclassified=seen.misclassified * is_sure)
+        if self.functions:  # the worst point is then the one with the highest loss
+            seen = seen._replace(margin=jax.vmap(losses.own_loss(self.functions[0]))(seen.logits, goal)[0])
+        return seen
 
     def _program(self, jaxpr: Any) -> tracing.Program:
         jaxpr = self._behind_head(jaxpr)
-        if self._precision is Precision.FLOAT32 and not self._devices.are_cpus:
+        if self.precision is Precision.FLOAT32 and not Devices.local().are_cpus:
             jaxpr = jaxprs.rewrite(jaxpr, at_highest)
         return tracing.unnamed(jaxpr)
 
     def _behind_head(self, jaxpr: Any) -> Any:
-        return jaxpr if self._keeps_head else sigmoids.without_sigmoid_or_softmax(jaxpr) or jaxpr
+        keeps_head = self.whole_output or self.functions
+        return jaxpr if keeps_head else sigmoids.without_sigmoid_or_softmax(jaxpr) or jaxpr
 
 
 def _reads_key(jaxpr: Any) -> bool:

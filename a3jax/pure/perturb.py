@@ -1,5 +1,6 @@
 """`perturb`: any attack with a fixed schedule, as one pure function of a batch."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,8 +8,8 @@ import jax.numpy as jnp
 
 from a3jax.adapters import refuse_encoder
 from a3jax.attacks.base import refuse_unfit
-from a3jax.attacks.fixed import Restarting
 from a3jax.attacks.registry import AttackChoice, resolve
+from a3jax.attacks.state_machine import StateMachine
 from a3jax.core import losses
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
@@ -17,9 +18,7 @@ from a3jax.core.threat import NormChoice, Threat, norm_named
 from a3jax.engine.ledger import Problem
 from a3jax.pure import setting, tensors
 from a3jax.pure.inputs import Inputs, read_inputs
-from a3jax.pure.model import PureModel
-from a3jax.pure.restarts import PureSearch
-from a3jax.transforms.precision import Precision
+from a3jax.pure.search import PureSearch
 
 
 class Perturbation(NamedTuple):
@@ -98,29 +97,23 @@ def perturb(
     outline = Problem(norm_named(norm)(0.0), images=1, classes=2)
     functions = losses.numbered([list(part.kernels(outline)) for part in parts(outline)])[1]
 
-    def search(batch: PureSearch, model: PureModel, inputs: Inputs) -> Perturbation:
-        problem = Problem(batch.threat, batch.size, batch.classes, rule=batch.given.task.rule)
-        found = batch.clean_pass()
+    def search(batch: PureSearch, inputs: Inputs) -> Perturbation:
+        problem = Problem(batch.threat, len(batch.ids), batch.task.classes, rule=batch.task.rule)
         for part in parts(problem):
             refuse_unfit(part.name, part.kernels(problem), problem, None)
-            if not isinstance(part, Restarting):
+            if not isinstance(part, StateMachine):
                 raise InputError(
                     f"The attack {part.name!r} decides its schedule as it goes, so it can't run inside jit. "
                     "Pass it to evaluate, or give perturb a fixed one, such as 'a3', 'pgd-10' or an "
                     "attacks.Restarts."
                 )
-            found = batch.attack(part, problem, found)
-        points = setting.rounded_inwards(batch, found.point)
-        return _judged(batch, points, model.exact_logits(points, inputs.key[-2:]))
-
-    def run(model: Model, surrogate: Model | None, inputs: Inputs, fastest: Precision) -> Perturbation:
-        return setting.run(
-            search, model, surrogate, inputs, rule.function, functions, fastest, max(a.draws for a in attacks)
-        )
+        points = batch.rounded_inwards(batch.worst_points(parts(problem), problem))
+        margin, met = jax.vmap(_judge)(batch.task.goal, batch.model.exact_logits(points, inputs.key))
+        return Perturbation(points, met & batch.for_each_image(_is_admissible, points), margin)
 
     key = tensors.read_key(key, images)
     return tensors.run(
-        run,
+        functools.partial(setting.run, search, rule.function, functions, max(a.draws for a in attacks)),
         (model, surrogate),
         read_inputs(images, labels, key, norm, eps, bounds, mask, targets, rule, bool(functions)),
         settings=(attacks, rule.function),
@@ -131,16 +124,13 @@ def perturb(
     )
 
 
-def _judged(batch: PureSearch, points: jax.Array, outputs: jax.Array) -> Perturbation:
-    def is_admissible(threat: Threat, point: jax.Array, task: Any) -> jax.Array:
-        threat = threat.around(task.clean, task.mask)
-        return threat.holds(point, task.clean) & jnp.all(threat.clip(point) == point)
+def _is_admissible(threat: Threat, point: jax.Array, clean: jax.Array) -> jax.Array:
+    return threat.holds(point, clean) & jnp.all(threat.clip(point) == point)
 
-    def judge(goal: Goal, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if goal.rule.function is None:
-            return goal.judge(row)
-        value = goal.rule.function.value(row, goal.given)
-        return value, value > 0
 
-    margin, met = jax.vmap(judge)(batch.given.task.goal, outputs)
-    return Perturbation(points, met & batch.for_each_image(is_admissible, points, batch.given.task), margin)
+def _judge(goal: Goal, output: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One image's margin, and whether its goal is met."""
+    if goal.rule.function is None:
+        return goal.judge(output)
+    value = goal.rule.function.value(output, goal.given)
+    return value, value > 0

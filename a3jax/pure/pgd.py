@@ -8,19 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from a3jax.adapters import refuse_encoder
+from a3jax.attacks.state_machine import Choice
 from a3jax.core import losses
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import without_torch
 from a3jax.core.goal import GoalChoice, Rule
-from a3jax.core.threat import NormChoice, Threat
-from a3jax.kernels import Pgd, Task, UniformNoise
-from a3jax.kernels.plans import Choice
+from a3jax.core.threat import NormChoice
+from a3jax.kernels import Pgd, UniformNoise
 from a3jax.pure import setting, tensors
 from a3jax.pure.inputs import Inputs, read_inputs
-from a3jax.pure.model import PureModel
-from a3jax.pure.restarts import PureSearch, streams
-from a3jax.transforms.precision import Precision
+from a3jax.pure.search import PureSearch, streams
 
 
 def pgd(
@@ -72,31 +70,24 @@ def pgd(
     key = tensors.read_key(key, images)
     inputs = read_inputs(images, labels, key, norm, eps, bounds, mask, targets, rule, bool(functions))
     if start is not None:
-        inputs = inputs._replace(start=jnp.asarray(without_torch(start), jnp.float32))
-        if inputs.start.shape != inputs.clean.shape:
-            raise InputError(f"start is shaped {inputs.start.shape}, and the images {inputs.clean.shape}.")
+        start = jnp.asarray(without_torch(start), jnp.float32)
+        if start.shape != inputs.clean.shape:
+            raise InputError(f"start is shaped {start.shape}, and the images {inputs.clean.shape}.")
 
-    def projected(threat: Threat, point: jax.Array, task: Task) -> jax.Array:
-        return threat.around(task.clean, task.mask).project(point, task.clean)
-
-    def search(kernel: Pgd, batch: PureSearch, model: PureModel, inputs: Inputs) -> jax.Array:
-        first = None if start is None else batch.for_each_image(projected, inputs.start, batch.given.task)
-        noise = Choice.of(UniformNoise() if random_start and start is None else None).plan(batch.classes)
+    def search(batch: PureSearch, inputs: Inputs) -> jax.Array:
+        first, noise = inputs.start, UniformNoise() if random_start and inputs.start is None else None
+        if first is not None:
+            first = batch.for_each_image(lambda threat, point, clean: threat.project(point, clean), first)
+        (climb,) = dataclasses.replace(kernel, step_size=inputs.step_size).phases(inputs.threat)
+        plans = batch.plans(Choice(lambda: noise), Choice(lambda: climb))
         # Only the last iterate is wanted, so the pass that would look at it is left out.
-        climb: Any = Choice.of(*kernel.phases(inputs.threat)).plan(batch.classes)
-        kernels, keys = [noise, climb._replace(has_trailing=False)], streams("pgd", range(1), 2)[0]
-        last = batch.run(batch.given, jnp.arange(batch.size), kernels, keys, first).rows.query.point
-        return setting.rounded_inwards(batch, last)
-
-    def attack(model: Model, surrogate: Model | None, inputs: Inputs, fastest: Precision, size: Any) -> Any:
-        sized = functools.partial(search, dataclasses.replace(kernel, step_size=size))
-        return setting.run(sized, model, surrogate, inputs, rule.function, functions, fastest)
+        plans[-1] = plans[-1]._replace(trailing=0)
+        return batch.rounded_inwards(batch.run(plans, streams("pgd", [0], 2)[0], first).query.point)
 
     return tensors.run(
-        attack,
+        functools.partial(setting.run, search, rule.function, functions, 1),
         (model, surrogate),
-        inputs,
-        step_size,
+        inputs._replace(start=start, step_size=step_size),
         settings=("pgd", steps, kernel.loss, random_start, rule.function),
         whole_output=rule.function is not None,
         precision=precision,

@@ -1,6 +1,6 @@
 """Puts a model and a batch together, wherever they are placed, and hands them to a search."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,29 +10,21 @@ import numpy as np
 
 from a3jax.adapters import classifier_for
 from a3jax.core import losses
-from a3jax.core.bounds import Bounds
 from a3jax.core.classifier import Model
 from a3jax.core.conditions import check_goal
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal, Rule
 from a3jax.core.images import check_label_range
-from a3jax.core.threat import TOLERANCE, Threat
 from a3jax.engine.devices import Devices
-from a3jax.kernels import Query, Task
-from a3jax.kernels.observation import Observation
+from a3jax.kernels import Task
 from a3jax.pure.inputs import Inputs, widened
 from a3jax.pure.model import PureModel, Traced, trace
-from a3jax.pure.restarts import Given, PureSearch
+from a3jax.pure.search import PureSearch
 from a3jax.transforms import meshes
 from a3jax.transforms.goals import GoalFunction
 from a3jax.transforms.precision import Precision
 
 T = TypeVar("T")
-# It must return arrays with a row for each image.
-Search = Callable[[PureSearch, PureModel, Inputs], T]
-
-# About the most by which each precision moves a margin, as a share of the largest logit.
-_DOUBT = {Precision.BFLOAT16: 0.02, Precision.TF32: 0.003, Precision.FLOAT32: 0}
 
 
 def fastest_precision(precision: str, allows_bfloat16: bool) -> Precision:
@@ -40,17 +32,17 @@ def fastest_precision(precision: str, allows_bfloat16: bool) -> Precision:
 
 
 def run(
-    search: Search[T],
+    search: Callable[[PureSearch, Inputs], T],
+    goal_function: Callable[..., Any] | None,
+    functions: Sequence[losses.LossFunction],
+    draws: int,
     model: Model,
     surrogate: Model | None,
     inputs: Inputs,
-    goal_function: Callable[..., Any] | None,
-    functions: Sequence[losses.LossFunction],
     precision: Precision,
-    draws: int = 1,
 ) -> T:
-    """`search`'s result, as a constant for differentiation."""
-    clean, key, whole_output = inputs.clean, inputs.key[-2:], goal_function is not None
+    """`search`'s result, which must have a row for each image, as a constant for differentiation."""
+    clean, key, whole_output = inputs.clean, inputs.key, goal_function is not None
     models = [each for each in (model, surrogate) if each is not None]
     classifiers: list[Any] = [classifier_for(each, clean.shape[1:], whole_output) for each in models]
     whole = [trace(classifier, clean, key, whole_output) for classifier in classifiers]
@@ -76,7 +68,7 @@ def run(
         def trace_for(points: jax.Array) -> list[Traced]:
             if len(points) == len(clean) and not mesh.manual_axes:
                 return whole
-            return [trace(classifier, points, inputs.key[-2:], whole_output) for classifier in classifiers]
+            return [trace(classifier, points, inputs.key, whole_output) for classifier in classifiers]
 
         def takes_groups(size: int) -> bool:
             if set(mesh.axis_names) != set(mesh.manual_axes):  # images would travel between devices
@@ -88,7 +80,7 @@ def run(
             return True
 
         pure = PureModel(trace_for, functions, mesh.empty, precision, draws, whole_output)
-        return search(_batch(pure, inputs, functions, takes_groups, _DOUBT[precision]), pure, inputs)
+        return search(_search_of(pure, inputs, takes_groups), inputs)
 
     if not mesh.explicit_axes:
         return jax.lax.stop_gradient(within(whole, inputs))
@@ -109,51 +101,22 @@ def check_classes(inputs: Inputs, classes: int) -> None:
     check_goal(inputs.goal, classes)
 
 
-def rounded_inwards(batch: PureSearch, points: jax.Array) -> jax.Array:
-    """Around 255, a pixel plus eps can round a hundred times as far outside the ball as it does in [0, 1]."""
-
-    def one(threat: Threat, point: jax.Array, clean: jax.Array) -> jax.Array:
-        outside = threat.length(point - clean) > threat.eps + TOLERANCE
-        return jnp.where(outside, jnp.nextafter(point, clean), point)
-
-    return batch.for_each_image(one, points, batch.given.task.clean)
-
-
-def _batch(
-    model: PureModel,
-    inputs: Inputs,
-    functions: Sequence[losses.LossFunction],
-    takes_groups: Callable[[int], bool],
-    doubt: float,
-) -> PureSearch:
-    clean, goal, threat, mask, key, _ = inputs
-    logits = model.logits(clean, key[-2:])
+def _search_of(model: PureModel, inputs: Inputs, takes_groups: Callable[[int], bool]) -> PureSearch:
+    clean, goal, threat, mask, key, *_ = inputs
+    logits = model.logits(clean, key)
     logits = logits[:, : goal.rule.classes(logits.shape[1])]
-    has_classes: Any = True
-    if goal.label is None:
-        label, has_classes = _classes_behind(goal.given, logits)
-        goal = dataclasses.replace(goal, label=label)
-    label, target = jax.tree.map(lambda array: jnp.asarray(array, jnp.int32), (goal.label, goal.target))
+    label, has_classes = _classes_behind(goal.given, logits) if goal.label is None else (goal.label, True)
+    label, target = jax.tree.map(lambda array: jnp.asarray(array, jnp.int32), (label, goal.target))
     goal = Goal(label, target, jax.tree.map(jnp.asarray, goal.given), goal.rule)
-
-    def observe(query: Query, goal: Goal, key: jax.Array, gradient: bool, smooth: bool) -> Observation:
-        seen = model.observe(query, goal, key, gradient, smooth)
-        if doubt:  # later restarts skip a broken image, so it has to be broken in float32 too
-            is_sure = seen.margin > doubt * jnp.abs(seen.logits.max(axis=1))
-            seen = seen._replace(misclassified=seen.misclassified * is_sure)
-        if functions:  # the worst point is then the one with the highest loss
-            seen = seen._replace(margin=jax.vmap(losses.own_loss(functions[0]))(seen.logits, goal)[0])
-        return seen._replace(misclassified=seen.misclassified * (has_classes | (target is not None)))
-
     # Until a pass ranks the wrong classes, any class will do for them.
-    rivals = jnp.broadcast_to(
-        (label if target is None else target)[:, None], (len(clean), logits.shape[1] - 1)
-    )
-    mask = None if mask is None else jnp.broadcast_to(mask, clean.shape)
-    axes = type(threat)(0 if jnp.ndim(threat.eps) else None, Bounds(0, 0, None))
+    rivals = jnp.repeat((label if target is None else target)[:, None], logits.shape[1] - 1, axis=1)
+    task = Task.of(clean, goal, rivals, None if mask is None else jnp.broadcast_to(mask, clean.shape))
     threat = type(threat)(jnp.asarray(threat.eps, jnp.float32), widened(threat, clean))
-    rows = Given(Task.of(clean, goal, rivals, mask), threat)
-    return PureSearch(observe, rows, axes, key, functions, takes_groups, logits)
+    falses = (jnp.zeros_like(array, bool, ()) for array in jax.tree.leaves((task, threat, key, logits)))
+    varies, can_break = functools.reduce(jnp.logical_or, falses), has_classes | (target is not None)
+    # Keys that differ in one bit, as jax.random.key(0) and key(1) do, must not meet in a kernel's draws.
+    key = key * np.uint32(0x9E3779B1)
+    return PureSearch(model, task, threat, jnp.arange(len(clean)), key, can_break, varies, takes_groups)
 
 
 def _classes_behind(given: Any, logits: jax.Array) -> tuple[jax.Array, Any]:

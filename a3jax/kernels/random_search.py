@@ -1,6 +1,5 @@
-"""Random search for threats that limit where an image changes, after Sparse-RS (Croce et al. 2022)."""
+"""Random searches, which take no gradients. Square Attack is one too, and has a file of its own."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +15,64 @@ from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, select
 
 _FIRST_SWAP = 0.2  # the share of the changed entries that the first proposals replace
 _RECOLOURINGS, _MOVES = 0.25, 0.3  # the shares of the proposals that keep the pixels, and that move a patch
+# `HillClimb`'s step grows on a success and shrinks on a failure, which balances at one success in five.
+# It also grows on a tie, to get off the plateaus of a model that rounds its input.
+_GROWTH, _GROWTH_ON_TIE, _SHRINKAGE = 1.5, 1.1, 0.9
+_SMALLEST_STEP, _FIRST_STEP, _LARGEST_STEP = 0.02, 0.3, 1.0
+
+
+class ClimbState(NamedTuple):
+    best_point: jax.Array
+    best_loss: jax.Array
+    step: jax.Array  # as a share of eps
+    key: jax.Array
+
+
+@traced_fields
+class HillClimb(Kernel):
+    """Tries random steps from the best point, keeping what raises the margin or the gap to `target_rank`.
+
+    It is a (1+1) evolution strategy. Under L2, Square's windows find the region and can't settle in it.
+    """
+
+    queries: int = 1000
+    target_rank: int = 0
+    loss: LossChoice = Loss.MARGIN
+
+    projects = black_box = True
+
+    def passes(self, classes: int) -> list[bool]:
+        return [False] * checked_count(self.queries, "The number of queries")
+
+    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, ClimbState]:
+        state = ClimbState(start, jnp.float32(-jnp.inf), jnp.float32(_FIRST_STEP), jax.random.key_data(key))
+        return Query(start, task.aim(self.loss, self.target_rank)), state
+
+    def step(
+        self, threat: Threat, task: Task, query: Query, state: ClimbState, reply: Reply, index: jax.Array
+    ) -> tuple[Query, ClimbState]:
+        better, tied = reply.loss > state.best_loss, reply.loss == state.best_loss
+        best = jnp.where(better, query.point, state.best_point)
+        factor = jnp.where(better, _GROWTH, jnp.where(tied, _GROWTH_ON_TIE, jnp.float32(_SHRINKAGE)))
+        size = jnp.clip(state.step * factor, _SMALLEST_STEP, _LARGEST_STEP)
+        noise = threat.movable(2 * keys.uniform(keys.fold(state.key, step=index), best.shape) - 1)
+        proposal = threat.project(threat.ascend(best, noise, size * threat.eps), task.clean)
+        state = ClimbState(best, jnp.maximum(reply.loss, state.best_loss), size, state.key)
+        return query._replace(point=jnp.where(index == self.queries - 1, best, proposal)), state
 
 
 class Candidate(NamedTuple):
     point: jax.Array
     signs: jax.Array  # for each entry, the bound that it goes to if it changes
     scores: jax.Array  # which choose the entries that change
+
+
+class Draws(NamedTuple):
+    """The uniform draws behind one proposal."""
+
+    choices: jax.Array  # four: the kind of proposal, a shift along each axis, and a side
+    colours: jax.Array  # one for each entry
+    places: jax.Array  # one for each entry
 
 
 class SearchState(NamedTuple):
@@ -33,7 +84,7 @@ class SearchState(NamedTuple):
 
 @traced_fields
 class SparseSearch(Kernel):
-    """Swaps or recolours a few pixels, or moves or repaints a patch, and keeps what raises the loss."""
+    """Swaps or recolours a few pixels, or moves or repaints a patch, after Sparse-RS (Croce et al. 2022)."""
 
     queries: int = 5000
     target_rank: int = 0
@@ -45,7 +96,7 @@ class SparseSearch(Kernel):
     def suits(cls, threat: Threat) -> bool:
         return not isinstance(threat, Norm)
 
-    def passes(self, classes: int) -> Sequence[bool]:
+    def passes(self, classes: int) -> list[bool]:
         return [False] * checked_count(self.queries, "The number of queries")
 
     def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, SearchState]:
@@ -59,10 +110,10 @@ class SparseSearch(Kernel):
     ) -> tuple[Query, SearchState]:
         # A tie is accepted, to get off the plateaus of a model that rounds or thresholds its input.
         best = select(reply.loss >= state.best_loss, state.latest, state.best)
-        draws = keys.uniform(keys.fold(state.key, step=index + 1), (4 + 2 * query.point.size,))
-        fields = draws[4:].reshape(2, *query.point.shape)
+        uniform = keys.uniform(keys.fold(state.key, step=index + 1), (4 + 2 * query.point.size,))
+        draws = Draws(uniform[:4], *uniform[4:].reshape(2, *query.point.shape))
         propose = _move_or_repaint if isinstance(threat, Patch) else _swap_or_recolour
-        signs, scores = propose(threat, task.clean, best, (1 - index / self.queries) ** 3, draws[:4], *fields)
+        signs, scores = propose(threat, task.clean, best, (1 - index / self.queries) ** 3, draws)
         latest = select(index == self.queries - 1, best, _candidate(threat, task.clean, signs, scores))
         state = SearchState(best, jnp.maximum(reply.loss, state.best_loss), latest, state.key)
         return query._replace(point=latest.point), state
@@ -80,21 +131,17 @@ def _signs(threat: Threat, clean: jax.Array, draws: jax.Array) -> jax.Array:
 
 
 def _swap_or_recolour(
-    threat: Threat,
-    clean: jax.Array,
-    best: Candidate,
-    boldness: jax.Array,
-    draws: jax.Array,
-    colours: jax.Array,
-    places: jax.Array,
+    threat: Threat, clean: jax.Array, best: Candidate, boldness: jax.Array, draws: Draws
 ) -> tuple[jax.Array, jax.Array]:
+    """L0: the signs and scores of a proposal. `boldness` falls from 1 to 0 during the search."""
+    choices, colours, places = draws
     changed = best.point != clean
     free = threat.movable(jnp.ones_like(clean)) * ~changed
     share = _FIRST_SWAP * boldness * changed.sum() / jnp.maximum(free.sum(), 1)
     added = (free > 0) & (places >= jnp.minimum(1 - share, jnp.max(places * free)))
     # Sent to its other bound, an entry that started at a bound would merely drop out.
     movable = changed & (threat.room(clean, -best.signs) > 0)
-    recolours = (draws[0] < _RECOLOURINGS) & movable.any()
+    recolours = (choices[0] < _RECOLOURINGS) & movable.any()
     flipped = recolours & movable & (places == jnp.max(places * movable))
     signs = jnp.where(changed, jnp.where(flipped, -best.signs, best.signs), _signs(threat, clean, colours))
     # The added entries outscore all others, and so push out random ones.
@@ -102,24 +149,20 @@ def _swap_or_recolour(
 
 
 def _move_or_repaint(
-    threat: Any,
-    clean: jax.Array,
-    best: Candidate,
-    boldness: jax.Array,
-    draws: jax.Array,
-    colours: jax.Array,
-    places: jax.Array,
+    threat: Any, clean: jax.Array, best: Candidate, boldness: jax.Array, draws: Draws
 ) -> tuple[jax.Array, jax.Array]:
+    """The same for a patch."""
+    choices, colours, places = draws
     channels = channel_axes(clean.shape)
     axes = tuple(axis for axis in range(clean.ndim) if axis not in channels)
     window = threat.best_support(threat.movable(best.scores)).astype(jnp.float32)
     reach = 1.5 + boldness * np.take(clean.shape, axes)
-    shift = jnp.round(reach * (2 * draws[1:3] - 1)).astype(jnp.int32)
+    shift = jnp.round(reach * (2 * choices[1:3] - 1)).astype(jnp.int32)
     moved = jnp.roll(best.signs, shift, axes), jnp.roll(window, shift, axes)
 
-    side = jnp.ceil(draws[3] * boldness * threat.eps).clip(1)
+    side = jnp.ceil(choices[3] * boldness * threat.eps).clip(1)
     square = threat.with_eps(side).best_support(threat.movable(window), 1 + 0.1 * places)
     colour = keys.signs(colours[tuple(slice(None if axis in channels else 1) for axis in range(clean.ndim))])
     # A proposal that changes nothing would waste its query.
     colour = jnp.where(jnp.any(square & (colour != best.signs)), colour, -colour)
-    return select(draws[0] < _MOVES, moved, (jnp.where(square, colour, best.signs), window))
+    return select(choices[0] < _MOVES, moved, (jnp.where(square, colour, best.signs), window))
