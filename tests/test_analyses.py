@@ -13,7 +13,7 @@ from scipy import special
 import a3jax
 from a3jax import InputError, analyses
 from a3jax.analyses import confidence
-from a3jax.analyses.shift import SetAccuracy
+from a3jax.analyses.accuracy import SetAccuracy
 from tests.linear import QUICK, Linear, apply
 
 PLAIN = {"attack": QUICK, "progress": False, "batch_size": 4}

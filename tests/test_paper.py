@@ -18,7 +18,7 @@ from a3jax.cli import options
 from a3jax.core.threat import Linf
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.model import Verdict
-from a3jax.paper import comparisons, figures, published
+from a3jax.paper import comparisons, figures
 from a3jax.paper.figures import AblatedA3
 from a3jax.paper.wrappers import Screen, Screened
 from experiments import subjects
@@ -266,13 +266,13 @@ def chosen_by(flag_file, *arguments):
 
 
 def test_the_zoo_flag_file_names_every_zoo_model_of_table_1():
-    wanted = [row for row in published.results() if row["in_table1"] == "1"]
+    wanted = [row for row in comparisons.published_results() if row["in_table1"] == "1"]
     assert len(wanted) == 47
     chosen = chosen_by("zoo.flags")
     assert [subject.published_as for subject in chosen] == [
         (r["dataset"], r["model"]) for r in wanted if r["model"]
     ]
-    assert all("autoattack" in published.figures_for(subject) for subject in chosen)
+    assert all("autoattack" in comparisons.published_figures(subject) for subject in chosen)
 
 
 def test_the_demo_flag_file_loads():
@@ -289,5 +289,8 @@ def test_reference_models_bring_their_weights_data_and_radius(tmp_path):
     trades, *others, retrained = subjects.chosen(parsed(subjects.define_flags, *arguments, mine))
     assert (len(others), others[-1].eps, others[-1].source["n"]) == (5, 8 / 255, 9)
     assert others[-1].source["data"] == str(tmp_path / "data/cifar10_test.npz")
-    assert (published.figures_for(trades)["a3"], published.figures_for(retrained)) == (92.71, {})
+    assert (comparisons.published_figures(trades)["a3"], comparisons.published_figures(retrained)) == (
+        92.71,
+        {},
+    )
     assert len(chosen_by("reference.flags", f"--reference_dir={tmp_path}")) > 1

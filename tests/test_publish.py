@@ -21,7 +21,7 @@ from a3jax.cli.main import main
 from a3jax.core.images import Images
 from a3jax.data import load_npz
 from a3jax.evaluation.reports.report import AttackShare
-from a3jax.publish import charts, curves, data_sets, scores
+from a3jax.publish import charts, curves, data_sets
 from a3jax.publish.attack_names import attack_label, is_thorough, own_attacks
 from tests.linear import QUICK
 from tests.saved_runs import (
@@ -232,18 +232,21 @@ def test_a_page_for_all_or_nothing_robust(robust, tmp_path):
     assert not any("nan" in path["d"] for path in page.all("path"))
 
 
-def test_the_charts_figures(linear):
+def test_accuracy_is_drawn_against_passes():
     fell = {"broken_at_forward": np.array([-1, 30, 6, 6]), "broken_at_backward": np.array([-1, 10, 2, 2])}
     report = with_outcomes([1, 0, 0, 0], forward_passes=60, backward_passes=20, **fell)
-    np.testing.assert_array_equal(scores.accuracy_against_passes(report), [[2, 10, 20], [0.5, 0.25, 0.25]])
+    line = charts.draw(report, ["0"])[charts.PASSES].axes[0].lines[1]
+    assert line.get_xydata().tolist() == [[1, 100], [2, 50], [10, 25], [20, 25]]
 
-    exact, correct = (
-        linear.exact("Linf", linear_run().eps),
-        linear.logits(linear.images).argmax(1) == linear.labels,
-    )
-    members = {str(c): linear.labels == c for c in np.unique(linear.labels)}
-    expected = [(c, of.sum(), correct[of].mean(), exact[of].mean()) for c, of in members.items()]
-    assert scores.class_scores(linear_run(), list("0123456789")) == expected
+
+def test_the_page_has_the_exact_figures_of_each_class(linear, tmp_path, no_charts):
+    exact, correct = linear.exact("Linf", linear_run().eps), linear.exact("Linf", 0)
+    text = page_of(linear_run(), tmp_path, class_names="abcdefghij", examples=0).text
+    members = {"abcdefghij"[label]: linear.labels == label for label in np.unique(linear.labels)}
+    for name, own in members.items():
+        assert f"{name}{own.sum()}{correct[own].mean():.2%}{exact[own].mean():.2%}" in text
+    weakest = min(members, key=lambda name: exact[members[name]].mean())
+    assert f"The least robust class is {weakest}, at {exact[members[weakest]].mean():.2%} of" in text
 
 
 def test_names_stay_text_in_the_page(tmp_path):
@@ -474,6 +477,7 @@ def test_runs_on_other_images_are_not_compared():
         ("compare run", "DIR is missing"),
         ("compare run run --name=a", "one name for each of the 2 runs"),
         ("leaderboard run missing", "missing holds no report.json"),
+        ("leaderboard --out=sweep.csv", "a sweep's own list"),
         ("leaderboard --out=run", "ends in .html or .csv"),
     ],
 )

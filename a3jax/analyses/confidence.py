@@ -1,4 +1,4 @@
-"""Calibration and out-of-distribution detection: what the top softmax probability is worth."""
+"""What a model's confidence tells: whether it is right, the image is an outlier, or it was trained on."""
 
 import math
 from collections.abc import Mapping
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import optimize, special, stats
+import scipy
 
-from a3jax.analyses.network import Network, log_odds
+from a3jax.analyses.network import Network, analysis_threat
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.images import Images
@@ -74,7 +74,7 @@ def reliability(logits: np.ndarray, labels: np.ndarray, bins: int = 15) -> Relia
     """Over bins of equal width in [0, 1]."""
     confidence, correct = _top_probability(logits), logits.argmax(axis=1) == labels
     values = [confidence, correct, np.ones(len(labels))]
-    sums = stats.binned_statistic(confidence, values, "sum", bins, range=(0, 1)).statistic
+    sums = scipy.stats.binned_statistic(confidence, values, "sum", bins, range=(0, 1)).statistic
     confidences, hits, counts = sums[:, sums[-1] > 0]
     return Reliability(confidences / counts, hits / counts, counts.astype(int))
 
@@ -83,10 +83,10 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """The divisor of the logits that makes the labels likeliest (Guo et al. 2017)."""
 
     def loss(log_temperature: float) -> float:
-        log_probabilities = special.log_softmax(logits / math.exp(log_temperature), axis=1)
+        log_probabilities = scipy.special.log_softmax(logits / math.exp(log_temperature), axis=1)
         return -log_probabilities[np.arange(len(labels)), labels].mean()
 
-    return math.exp(optimize.minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x)
+    return math.exp(scipy.optimize.minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x)
 
 
 def out_of_distribution(model: Model, images: Any, outliers: Mapping[str, Any]) -> dict[str, Detection]:
@@ -104,9 +104,9 @@ def out_of_distribution(model: Model, images: Any, outliers: Mapping[str, Any]) 
 
 
 def _detect(inside: np.ndarray, outside: np.ndarray) -> Detection:
-    scores = [log_odds(logits, logits.argmax(axis=1)) for logits in (inside, outside)]
+    scores = [_log_odds(logits, logits.argmax(axis=1)) for logits in (inside, outside)]
     # U counts the pairs in which the inlier scores higher, and ties as half.
-    wins = stats.mannwhitneyu(*scores, method="asymptotic").statistic
+    wins = scipy.stats.mannwhitneyu(*scores, method="asymptotic").statistic
     auroc = float(wins) / (len(inside) * len(outside))
     return Detection(auroc, _top_probability(inside), _top_probability(outside))
 
@@ -128,4 +128,58 @@ def as_outliers(images: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _top_probability(logits: np.ndarray) -> np.ndarray:
-    return special.softmax(logits, axis=1).max(axis=1)
+    return scipy.special.softmax(logits, axis=1).max(axis=1)
+
+
+class Leakage(NamedTuple):
+    """The attacks' accuracies weigh members and others equally, so 0.5 is a guess."""
+
+    inputs: str
+    member_accuracy: float
+    other_accuracy: float
+    from_correctness: float
+    from_confidence: float
+    # The chance of so good a best threshold if members and others were alike.
+    p_value: float
+
+
+def privacy_leakage(
+    model: Model,
+    members: tuple[Any, Any],
+    others: tuple[Any, Any],
+    *,
+    norm: str = "Linf",
+    eps: float | None = None,
+    seed: int = 0,
+) -> list[Leakage]:
+    """Membership inference on clean inputs, then on those of ten-step PGD (Song et al. 2019).
+
+    `members` are images and labels that the model was trained on, and `others` ones that it wasn't.
+
+    One attack guesses from correctness, and the other from the best threshold on the true class's
+    probability. Members and others weigh equally, so 0.5 is a guess. `p_value`, from a one-sided
+    Kolmogorov-Smirnov test, is the chance of so good a threshold if members and others were alike.
+    """
+    threat = analysis_threat(norm, eps)
+    network = Network(model, *others)
+    trained = network.read(members[0], "members")
+    sets = [(trained, network.read_labels(members[1], len(trained))), (network.images, network.labels)]
+    clean = [network.logits(images) for images, _ in sets]
+    attacks = (network.attack(images, labels, threat, "PGD-10", seed) for images, labels in sets)
+    attacked = [np.concatenate([network.logits(points) for _, points in batches]) for batches in attacks]
+    labels = [truth for _, truth in sets]
+    return [_infer("clean", clean, labels), _infer("adversarial", attacked, labels)]
+
+
+def _infer(inputs: str, logits: list[np.ndarray], labels: list[np.ndarray]) -> Leakage:
+    member, other = (float(np.mean(z.argmax(axis=1) == y)) for z, y in zip(logits, labels, strict=True))
+    # The best threshold's true less its false positive rate is the one-sided Kolmogorov-Smirnov statistic.
+    test = scipy.stats.ks_2samp(*map(_log_odds, logits, labels), alternative="less", method="asymp")
+    from_confidence = (1 + float(test.statistic)) / 2
+    return Leakage(inputs, member, other, (1 + member - other) / 2, from_confidence, float(test.pvalue))
+
+
+def _log_odds(logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """log p / (1 − p) of one class in each row: it ranks as p does, and doesn't round to a tie near 1."""
+    chosen = np.arange(logits.shape[1]) == classes[:, None]
+    return logits[chosen] - scipy.special.logsumexp(np.where(chosen, -np.inf, logits), axis=1)

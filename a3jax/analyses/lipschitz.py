@@ -42,14 +42,11 @@ def smoothness(
     comparable.
     """
     threat = analysis_threat(norm, eps)
-    steps, most_layers = (
-        checked_count(steps, "The number of steps"),
-        checked_count(most_layers, "most_layers"),
-    )
+    steps = checked_count(steps, "The number of steps")
+    most_layers = checked_count(most_layers, "most_layers")
     network = Network(model, images)
     count = len(network.layer_sizes)
     chosen = np.unique(np.linspace(count - 1, 0, min(most_layers, count)).round().astype(int))
-
     ends = np.cumsum([network.layer_sizes[i] for i in chosen])
 
     def change(outputs: jax.Array, target: Any) -> jax.Array:

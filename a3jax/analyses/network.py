@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 from a3jax.core import losses
 from a3jax.core.classifier import Model
@@ -66,8 +65,9 @@ class Network:
         check_label_range(labels, self._model.classes)
         return labels
 
-    def correct(self, points: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return self._model.verdict(points, labels).correct > 0.5
+    def correct(self, ids: np.ndarray | slice, points: np.ndarray) -> np.ndarray:
+        """Whether these points, which stand for those images, get their labels."""
+        return self._model.verdict(points, self.labels[ids]).correct > 0.5
 
     def logits(self, images: Images | np.ndarray) -> np.ndarray:
         """In float64. For a model that returns probabilities, their logarithms."""
@@ -82,9 +82,8 @@ class Network:
 
     def batches(self, images: Images) -> Iterator[tuple[np.ndarray, int]]:
         """Indices in batches of one size, each with the number that are not padding."""
-        size = min(
-            preferred_size(self._model.program, self._model.devices.platform), _LARGEST_BATCH, len(images)
-        )
+        preferred = preferred_size(self._model.program, self._model.devices.platform)
+        size = min(preferred, _LARGEST_BATCH, len(images))
         for start in range(0, len(images), size):
             yield np.arange(start, start + size).clip(max=len(images) - 1), min(size, len(images) - start)
 
@@ -108,10 +107,8 @@ class Network:
         @jax.jit
         def climb(weights: Any, clean: jax.Array, labels: Any, start: jax.Array) -> jax.Array:
             model = jax.vmap(lambda image: outputs(self._layers(weights, image)))
-            unused_key = jax.random.key(0)
-            return pgd(
-                model, clean, labels, unused_key, eps=threat.eps, norm=threat.name, start=start, **options
-            )
+            key = jax.random.key(0)  # unused, since the start is given
+            return pgd(model, clean, labels, key, eps=threat.eps, norm=threat.name, start=start, **options)
 
         return functools.partial(climb, self._traced[1])
 
@@ -171,9 +168,3 @@ def start_points(threat: Norm, clean: np.ndarray, ids: np.ndarray, seed: int) ->
         offset = rng.normal(size=image.size) if threat.order == 2 else rng.uniform(-1, 1, image.size)
         points.append(image + threat.eps * offset.reshape(image.shape) / np.linalg.norm(offset, threat.order))
     return np.clip(points, 0, 1).astype(np.float32)
-
-
-def log_odds(logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """log p / (1 − p) of one class in each row: it ranks as p does, and doesn't round to a tie near 1."""
-    chosen = np.arange(logits.shape[1]) == classes[:, None]
-    return logits[chosen] - special.logsumexp(np.where(chosen, -np.inf, logits), axis=1)

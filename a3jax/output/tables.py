@@ -4,13 +4,15 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
-from typing import Any
+from typing import Any, TypeVar
 
 from a3jax.core.errors import InputError
 from a3jax.output.folders import StrPath, as_folder, replacing
 
+T = TypeVar("T")
+K = TypeVar("K")
 Rows = Iterable[Mapping[str, Any]]
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -47,6 +49,14 @@ _IN_PDFLATEX = frozenset(
     "ĪīİıĹĺĽľŁłŃńŇňŌōŐőŒœŔŕŘřŚśŞşŠšŢţŤťŪūŮůŰűŸŹźŻżŽžȘșȚț–—“”•…‰€™←↑→↓"
     "\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
 )
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """The groups, and the items of each, are in the order first seen."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def write_csv(path: StrPath, rows: Rows) -> None:
@@ -100,6 +110,10 @@ def html(rows: Rows, caption: str = "", notes: Iterable[str] = ()) -> str:
     )
     paragraphs = "".join(tagged("p", note) for note in notes)
     return f"{tagged('p', caption)}<table>{''.join(lines)}</table>{paragraphs}"
+
+
+def latex_row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
 
 
 def markdown_text(value: object) -> str:

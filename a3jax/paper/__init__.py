@@ -13,7 +13,7 @@ from a3jax.paper.pictures import (
     draw_table2,
     draw_table3,
 )
-from a3jax.paper.significance import Difference, paired_difference
+from a3jax.publish.comparison import Difference, paired_difference
 from a3jax.subjects import Subject
 
 __all__ = [

@@ -8,18 +8,23 @@ With `screen`, `a3-plus` runs first. The other attacks then run only on the imag
 and gives the same counts unless one of the attacks would have broken an image that was set aside.
 """
 
+import csv
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from a3jax.attacks import Osd, Restarts, baselines
 from a3jax.attacks.registry import AttackChoice, resolve
+from a3jax.core.threat import make_threat
+from a3jax.data.text import parse_fraction
 from a3jax.output.folders import StrPath
-from a3jax.paper import grid, published
+from a3jax.paper import grid
 from a3jax.subjects import Subject
 from a3jax.sweep import Row
 
 TABLE3_COLUMNS = ("alone", "with ADI", "with ADI and OSD")
+_PUBLISHED_ACCURACIES = ("clean", "pgd", "odi", "autoattack", "a3", "a3 in Table 1")
 # With no floor, so that the shares are the paper's on a test set of any size.
 _OSD = Osd(floor=1)
 
@@ -34,15 +39,14 @@ def table1(
 ) -> list[Row]:
     """Each attack's robust accuracy and passes, with the published figure beside ours where there is one."""
     names = [attack.name for attack in resolve(attacks)]
-    outcomes = list(grid.run("table1", subjects, attacks, out_dir, seeds, progress))
-    theirs = [published.figures_for(outcome.subject) for outcome in outcomes]
+    outcomes = grid.run("table1", subjects, attacks, out_dir, seeds, progress)
+    theirs = [published_figures(outcome.subject) for outcome in outcomes]
     rows = []
     for outcome, figures in zip(outcomes, theirs, strict=True):
         ours = outcome.heading() | {name: outcome.robust(name) for name in names}
-        ours |= {
-            f"{name} {way}": outcome.passes(name, way) for name in names for way in ("forward", "backward")
-        }
-        row = grid.heading(outcome.subject)
+        for name, way in itertools.product(names, ("forward", "backward")):
+            ours[f"{name} {way}"] = outcome.passes(name, way)
+        row: Row = {}
         for column, value in ours.items():
             row[column] = value
             for name in (column, f"{column} in Table 1"):
@@ -50,6 +54,21 @@ def table1(
                     row[f"published {name}"] = figures.get(name)
         rows.append(row | outcome.ending(names))
     return rows
+
+
+def published_results() -> list[dict[str, str]]:
+    """Those of A3's authors. NOTICE, beside this file, gives their source."""
+    return list(csv.DictReader(Path(__file__).with_name("published.csv").read_text("utf-8").splitlines()))
+
+
+def published_figures(subject: Subject) -> dict[str, float]:
+    """Accuracies in percent, and passes, if any were published for these weights under this threat model."""
+    for row in (row for row in published_results() if (row["dataset"], row["model"]) == subject.published_as):
+        if make_threat(row["norm"], parse_fraction(row["eps"])) == make_threat(subject.norm, subject.eps):
+            figures = {name: float(row[name]) for name in _PUBLISHED_ACCURACIES if row[name]}
+            passes = [name for name in row if name.endswith(("forward", "backward")) and row[name]]
+            return figures | {name: round(1e6 * float(row[name])) for name in passes}
+    return {}
 
 
 def table2(
@@ -91,12 +110,8 @@ def table3(
     """Four attacks alone, started by ADI, and with OSD as well. One row for each model and attack."""
     multi_targeted = baselines.mt_pgd(steps, restarts, targets)
     # ADI replaces the start, which is all that these three differ in. So they share two evaluations.
-    untargeted = (
-        baselines.ifgsm(steps),
-        baselines.pgd(steps, restarts),
-        baselines.odi(steps, restarts, odi_steps),
-    )
-    adaptive = [(base, baselines.adi_pgd(steps, restarts, odi_steps)) for base in untargeted]
+    starts = baselines.ifgsm(steps), baselines.pgd(steps, restarts), baselines.odi(steps, restarts, odi_steps)
+    adaptive = [(base, baselines.adi_pgd(steps, restarts, odi_steps)) for base in starts]
     adaptive.append((multi_targeted, multi_targeted.with_adi(odi_steps)))
     lines = [(base, with_adi, with_osd_at_equal_cost(with_adi)) for base, with_adi in adaptive]
 

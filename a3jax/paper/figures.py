@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -19,8 +19,9 @@ from a3jax.evaluation.reports.report import Report
 from a3jax.kernels.base import checked_count
 from a3jax.output.folders import StrPath
 from a3jax.paper import grid
-from a3jax.paper.significance import paired_difference, rounded_p
-from a3jax.paper.wrappers import CutOff, Screen, Screened, Watched
+from a3jax.paper.grid import rounded_p
+from a3jax.paper.wrappers import CutOff, Screened, Watched
+from a3jax.publish.comparison import paired_difference
 from a3jax.subjects import Subject
 from a3jax.sweep import Row, explain
 
@@ -45,22 +46,17 @@ def figure1(
     Directions are drawn with mean 0, and each image counts once. The p-values are from t-tests against 0.
     """
 
-    def summarise(report: Report, directions: list[np.ndarray]) -> Iterator[Row]:
-        successes = directions[-1][report.status == "broken"] if directions else np.zeros((0, 2))
-        row: Row = {"successes": len(successes)}
-        for name, weights in zip(("true", "reached"), successes.T, strict=True):
-            if len(weights) > 1:
-                row |= {
-                    name: round(float(weights.mean()), 4),
-                    f"{name} standard error": round(float(stats.sem(weights)), 4),
-                    f"{name} p": rounded_p(stats.ttest_1samp(weights, 0).pvalue),
-                }
-        yield row
+    def summarise(broken: np.ndarray, directions: list[np.ndarray]) -> list[Row]:
+        row: Row = {"successes": int(broken.sum())}
+        if row["successes"] > 1:
+            for name, weights in zip(("true", "reached"), directions[-1][broken].T, strict=True):
+                row[name] = round(float(weights.mean()), 4)
+                row[f"{name} standard error"] = round(float(stats.sem(weights)), 4)
+                row[f"{name} p"] = rounded_p(stats.ttest_1samp(weights, 0).pvalue)
+        return [row]
 
-    watch = _Watch(
-        baselines.odi(steps, restarts, odi_steps), lambda ledger: ledger.fell_with_direction, summarise
-    )
-    return watch.run(subjects, out_dir, seed, screen, progress)
+    attack, read = baselines.odi(steps, restarts, odi_steps), operator.attrgetter("fell_with_direction")
+    return _watch(attack, read, summarise, subjects, out_dir, seed, screen, progress)
 
 
 def figure2(
@@ -83,12 +79,12 @@ def figure2(
     """
     attack, each = baselines.odi(steps, restarts, odi_steps), odi_steps + steps
 
-    def summarise(report: Report, rankings: list[np.ndarray]) -> Iterator[Row]:
+    def summarise(broken: np.ndarray, rankings: list[np.ndarray]) -> Iterator[Row]:
         for done, ranking in enumerate(rankings):
-            yield {"iterations": done * each} | _ranks(ranking, rankings[0], report.status == "broken")
+            yield {"iterations": done * each} | _ranks(ranking, rankings[0], broken)
 
-    watch = _Watch(attack, osd.nearest_first, summarise, math.ceil(_UNSCREENED_ITERATIONS / max(each, 1)))
-    return watch.run(subjects, out_dir, seed, screen, progress)
+    unscreened = math.ceil(_UNSCREENED_ITERATIONS / max(each, 1))
+    return _watch(attack, osd.nearest_first, summarise, subjects, out_dir, seed, screen, progress, unscreened)
 
 
 def _ranks(ranking: np.ndarray, clean_ranking: np.ndarray, breakable: np.ndarray) -> Row:
@@ -132,11 +128,8 @@ def figure3(
         for attack in outcome.cells:
             rows += [opening | {"attack": attack} | point for point in _descent(outcome.reports(attack))]
         for earlier, later in itertools.combinations(outcome.cells, 2):
-            rows.append(
-                opening
-                | {"attack": later, "against": earlier}
-                | outcome.compare(later, earlier, "difference")
-            )
+            test = outcome.compare(later, earlier, "difference")
+            rows.append(opening | {"attack": later, "against": earlier} | test)
         if outcome.error:
             rows.append(opening | {"error": outcome.error})
     return rows
@@ -165,41 +158,30 @@ class AblatedA3(A3):
         return osd.Keep(share if self.discards else 1.0)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Watch:
-    """Attacks each subject, and has `summarise` make its rows from what `read` saw between the rounds."""
+def _watch(
+    attack: Attack,
+    read: Callable[[Ledger], np.ndarray],
+    summarise: Callable[[np.ndarray, list[np.ndarray]], Iterable[Row]],
+    subjects: Iterable[Subject],
+    out_dir: StrPath | None,
+    seed: int,
+    screen: int | None,
+    progress: bool,
+    unscreened_rounds: int = 0,
+) -> list[Row]:
+    """Attacks each subject. `summarise` gets its broken images, and what `read` saw between the rounds."""
+    subjects, screens = grid.checked(subjects), {}
+    if screen is not None:
+        if out_dir is None:
+            raise InputError("A screen is kept in a folder. Give an out_dir, or leave out the screen.")
+        screens = grid.screens(subjects, screen, out_dir, progress)
 
-    attack: Attack
-    read: Callable[[Ledger], np.ndarray]
-    summarise: Callable[[Report, list[np.ndarray]], Iterable[Row]]
-    unscreened_rounds: int = 0
-
-    def run(
-        self,
-        subjects: Iterable[Subject],
-        out_dir: StrPath | None,
-        seed: int,
-        screen: int | None,
-        progress: bool,
-    ) -> list[Row]:
-        subjects = grid.checked(subjects)
-        screens: dict[Subject, Screen | str] = {}
-        if screen is not None:
-            if out_dir is None:
-                raise InputError("A screen is kept in a folder. Give an out_dir, or leave out the screen.")
-            screens = grid.screens(subjects, screen, out_dir, progress)
-        return [
-            grid.heading(subject) | row
-            for subject in subjects
-            for row in self._rows(subject, screens.get(subject), seed, progress)
-        ]
-
-    def _rows(self, subject: Subject, screen: Screen | str | None, seed: int, progress: bool) -> list[Row]:
-        if isinstance(screen, str):
-            return [{"error": screen}]
-        seen: list[Any] = []
-        attack = Screened(self.attack, screen, self.unscreened_rounds) if screen else self.attack
-        watched = Watched(attack, lambda ledger: seen.append(self.read(ledger).copy()))
+    def rows(subject: Subject) -> list[Row]:
+        if isinstance(found := screens.get(subject), str):
+            return [{"error": found}]
+        seen: list[np.ndarray] = []
+        screened = Screened(attack, found, unscreened_rounds) if found else attack
+        watched = Watched(screened, lambda ledger: seen.append(read(ledger).copy()))
         try:
             with Hosts().in_step():  # a file may be missing on one host alone
                 inputs = subject.load()
@@ -208,4 +190,6 @@ class _Watch:
             raise
         except Exception as error:  # as in a sweep, the other models go on
             return [{"error": explain(error)}]
-        return [{"n": report.n} | row for row in self.summarise(report, seen)]
+        return [{"n": report.n} | row for row in summarise(report.status == "broken", seen)]
+
+    return [grid.heading(subject) | row for subject in subjects for row in rows(subject)]

@@ -11,8 +11,9 @@ from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.kernels.base import checked_count
 from a3jax.output.folders import Folder, StrPath, as_folder
-from a3jax.paper.significance import paired_difference, rounded_p
+from a3jax.output.tables import grouped
 from a3jax.paper.wrappers import Screen, Screened
+from a3jax.publish.comparison import paired_difference
 from a3jax.subjects import Subject, distinct
 from a3jax.sweep import Row
 from a3jax.sweep.cells import plan
@@ -21,7 +22,7 @@ _SCREENING_ATTACK = "a3-plus"
 
 
 class Outcome(NamedTuple):
-    """One model's cells: a finished row for each attack and seed, or the first error."""
+    """One model's cells: a finished row for each attack and seed, or an error."""
 
     subject: Subject
     cells: dict[str, list[Row]]
@@ -30,10 +31,9 @@ class Outcome(NamedTuple):
 
     def heading(self) -> Row:
         """The columns that open a row: what was evaluated, and the clean accuracy."""
-        row = heading(self.subject)
-        for first, *_ in self.cells.values():
-            return row | {"n": first["n"], "clean": round(100 * first["clean_accuracy"], 2)}
-        return row | {"n": None, "clean": None}
+        first = next((cells[0] for cells in self.cells.values()), {})
+        clean = round(100 * first["clean_accuracy"], 2) if first else None
+        return heading(self.subject) | {"n": first.get("n"), "clean": clean}
 
     def ending(self, attacks: Iterable[str]) -> Row:
         """The columns that close a row: how far seeds differ, and the reasons to distrust it."""
@@ -45,10 +45,12 @@ class Outcome(NamedTuple):
 
     def robust(self, attack: str) -> float | None:
         """In percent, as the mean over seeds."""
-        return round(100 * self._mean(attack, "robust_accuracy"), 2) if attack in self.cells else None
+        accuracies = [cell["robust_accuracy"] for cell in self.cells.get(attack, ())]
+        return round(100 * float(np.mean(accuracies)), 2) if accuracies else None
 
     def passes(self, attack: str, direction: str) -> int | None:
-        return round(self._mean(attack, f"{direction}_passes")) if attack in self.cells else None
+        counts = [cell[f"{direction}_passes"] for cell in self.cells.get(attack, ())]
+        return round(float(np.mean(counts))) if counts else None
 
     def reports(self, attack: str) -> Iterator[Report]:
         """One for each seed."""
@@ -64,12 +66,14 @@ class Outcome(NamedTuple):
         images, error, p_value = paired_difference(*robust)
         return dict(zip(columns, (round(images, 2), round(error, 2), rounded_p(p_value)), strict=True))
 
-    def _mean(self, attack: str, column: str) -> float:
-        return float(np.mean([cell[column] for cell in self.cells[attack]]))
-
 
 def heading(subject: Subject) -> Row:
     return {"model": subject.name, "norm": subject.norm, "eps": format_eps(float(subject.eps))}
+
+
+def rounded_p(p_value: float) -> float:
+    """To two significant digits, for a table."""
+    return float(f"{p_value:.2g}")
 
 
 def checked(subjects: Iterable[Subject]) -> list[Subject]:
@@ -88,26 +92,25 @@ def run(
     seeds: Sequence[int],
     progress: bool,
     screen: int | None = None,
-) -> Iterator[Outcome]:
+) -> list[Outcome]:
     """Runs every attack and seed on each subject. `screen` is how many near misses a screen keeps."""
     subjects = checked(subjects)
     if screen is None:
         table = f"{name}_cells.csv"
         rows = sweep.sweep(subjects, attacks, out_dir=out_dir, seeds=seeds, progress=progress, table=table)
-        yield from (_outcome(subject, rows, out_dir) for subject in subjects)
-        return
+        return [_outcome(subject, rows, out_dir) for subject in subjects]
     plan(subjects, attacks, None, seeds)  # refuses a mistake before the screens are paid for
+    outcomes = []
     # Each model has its own screen, and so its own attacks and its own sweep.
     for number, (subject, found) in enumerate(screens(subjects, screen, out_dir, progress).items(), 1):
         if isinstance(found, str):
-            yield Outcome(subject, {}, found, as_folder(out_dir))
+            outcomes.append(Outcome(subject, {}, found, as_folder(out_dir)))
             continue
-        screened, table = (
-            [Screened(attack, found) for attack in resolve(attacks)],
-            f"{name}_cells_{number}.csv",
-        )
+        screened = [Screened(attack, found) for attack in resolve(attacks)]
+        table = f"{name}_cells_{number}.csv"
         rows = sweep.sweep([subject], screened, out_dir=out_dir, seeds=seeds, progress=progress, table=table)
-        yield _outcome(subject, rows, out_dir)
+        outcomes.append(_outcome(subject, rows, out_dir))
+    return outcomes
 
 
 def screens(
@@ -123,10 +126,7 @@ def screens(
 
 def _outcome(subject: Subject, rows: Sequence[Row], out_dir: StrPath) -> Outcome:
     own = [row for row in rows if row["model"] == subject.name]
-    failed = [row for row in own if row["status"] != sweep.DONE]
-    cells: dict[str, list[Row]] = {}
-    for row in own:
-        # A mean over some of the seeds would not compare with its neighbours.
-        if all(row["attack"] != other["attack"] for other in failed):
-            cells.setdefault(row["attack"], []).append(row)
-    return Outcome(subject, cells, failed[0]["error"] if failed else None, as_folder(out_dir))
+    errors = {row["attack"]: row["error"] for row in own if row["status"] != sweep.DONE}
+    # A mean over some of the seeds would not compare with its neighbours.
+    cells = grouped((row for row in own if row["attack"] not in errors), lambda row: row["attack"])
+    return Outcome(subject, cells, next(iter(errors.values()), None), as_folder(out_dir))

@@ -1,16 +1,15 @@
 """A matplotlib figure for each experiment's rows. Models that failed are left out."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from a3jax.output.figures import new_figure, plain, with_legend
+from a3jax.output.figures import new_figure, panels, plain, with_legend
+from a3jax.output.tables import grouped
 from a3jax.paper.comparisons import TABLE3_COLUMNS
 from a3jax.paper.figures import TOP_SHARES
 from a3jax.sweep import Row
 
 _MARKERS = "osD^vP*X"
-_PANELS_ACROSS = 4
 _FEW_IMAGES = 25
 
 
@@ -42,15 +41,12 @@ def draw_figure1(rows: Sequence[Row]) -> Any:
 
 
 def draw_figure2(rows: Sequence[Row]) -> Any:
-    figure, panels = _panels([row for row in rows if "iterations" in row])
-    for axes, own in panels:
+    figure, drawn = _by_model(rows)
+    for axes, own in drawn:
         ranked = [row for row in own if row["breakable"]]
-        for column, label in (
-            ("lowest rank", "Lowest breakable image"),
-            ("median rank", "Median breakable image"),
-        ):
-            points = ([row[name] for row in ranked] for name in ("iterations", column))
-            axes.plot(*points, marker=".", label=label)
+        for kind in ("lowest", "median"):
+            points = ([row[name] for row in ranked] for name in ("iterations", f"{kind} rank"))
+            axes.plot(*points, marker=".", label=f"{kind.title()} breakable image")
         last = max(own[-1]["iterations"], 1)
         for share in TOP_SHARES:
             axes.axhline(share, color="0.4", linestyle=":", label="The paper's bounds")
@@ -61,18 +57,20 @@ def draw_figure2(rows: Sequence[Row]) -> Any:
 
 
 def draw_figure3(rows: Sequence[Row]) -> Any:
-    figure, panels = _panels([row for row in rows if "iterations" in row])
-    colours = {attack: f"C{number}" for number, attack in enumerate(_grouped(rows, "attack"))}
-    for axes, own in panels:
-        curves = _grouped(own, "attack")
+    figure, drawn = _by_model(rows)
+    attacks = list(dict.fromkeys(row["attack"] for row in rows if "attack" in row))
+    for axes, own in drawn:
+        curves = grouped(own, lambda row: row["attack"])
         for attack, curve in curves.items():
             points = ([row[name] for row in curve] for name in ("iterations", "robust"))
-            axes.step(*points, colours[attack], where="post", marker="o", markevery=[-1], label=plain(attack))
+            colour = f"C{attacks.index(attack)}"
+            axes.step(*points, colour, where="post", marker="o", markevery=[-1], label=plain(attack))
         # The attacks differ in the last few images, which the whole range would hide.
         finals = [curve[-1]["robust"] for curve in curves.values()]
         span = max(max(finals) - min(finals), min(2, 100 * _FEW_IMAGES / own[0]["n"]))
         axes.set(xscale="log", xlim=(5, None), ylim=(min(finals) - span / 6, max(finals) + 2 * span))
         axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")  # they would overlap in a short run
         axes.set(xlabel="Iterations per image", ylabel="Robust accuracy (%)")
     return with_legend(figure, 4)
 
@@ -108,21 +106,6 @@ def _one_line_each(labels: Sequence[str]) -> tuple[Any, Any]:
     return figure, axes
 
 
-def _panels(rows: Sequence[Row]) -> tuple[Any, Iterator[tuple[Any, list[Row]]]]:
-    """One panel for each model, with its rows."""
-    models = _grouped(rows, "model")
-    across = max(min(len(models), _PANELS_ACROSS), 1)
-    down = max(math.ceil(len(models) / across), 1)
-    figure = new_figure(max(3.2 * across, 7), 0.5 + 2.9 * down)
-    panels = [figure.add_subplot(down, across, 1 + place) for place in range(len(models))]
-    for axes, (model, own) in zip(panels, models.items(), strict=True):
-        axes.set_title(f"{plain(model)}, n = {own[0]['n']:,}", fontsize="medium")
-    return figure, zip(panels, models.values(), strict=True)
-
-
-def _grouped(rows: Sequence[Row], column: str) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        if column in row:
-            groups.setdefault(row[column], []).append(row)
-    return groups
+def _by_model(rows: Sequence[Row]) -> tuple[Any, list[tuple[Any, list[Row]]]]:
+    points = (row for row in rows if "iterations" in row)
+    return panels(grouped(points, lambda row: f"{row['model']}, n = {row['n']:,}"), least_width=7)

@@ -3,7 +3,7 @@
 from a3jax.publish.charts import write_charts
 from a3jax.publish.comparison import Comparison, compare
 from a3jax.publish.leaderboard import Board, write_leaderboard
-from a3jax.publish.report_page import write_report
+from a3jax.publish.pages import write_report
 from a3jax.publish.table_formats import Table
 from a3jax.publish.tabulation import table
 from a3jax.publish.witnesses import Witnesses, write_witnesses

@@ -12,6 +12,7 @@ from a3jax.evaluation.reports.description import AttackDescription
 from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
 from a3jax.publish import citations
 from a3jax.publish.citations import Citation
+from a3jax.publish.styles import counted
 
 Settings = dict[str, Any]
 
@@ -45,7 +46,6 @@ _PGD_K = re.compile(r"pgd-[1-9][0-9]{0,5}")
 # As they come, these are full evaluations. The others are baselines or parts of one.
 _THOROUGH = ("autoattack", "autoattack-plus", "a3-plus", "a3")
 _ADDITIONS = {"adi": "adaptive direction initialisation", "osd": "online statistics-based discarding"}
-_LENGTHS = (("steps", "step"), ("queries", "query"))
 # The loss is stated for these two attacks only.
 _ANY_LOSS = ("apgd", "fgsm")
 _LOSSES = {"dlr": "DLR", "targeted-dlr": "targeted DLR"}
@@ -83,11 +83,6 @@ def is_thorough(report: Report) -> bool:
     return any(attack.thorough for attack in own_attacks(report))
 
 
-def counted(count: float, noun: str) -> str:
-    plural = noun.removesuffix("y") + "ies" if noun.endswith("y") else f"{noun}s"
-    return f"{count:,.10g} {noun if count == 1 else plural}"
-
-
 def _describe(attack: AttackDescription, report: Report) -> Described:
     name, settings = attack.name, attack.settings
     base, *additions = name.split("+")
@@ -97,65 +92,57 @@ def _describe(attack: AttackDescription, report: Report) -> Described:
     if not known or not set(additions) <= set(_ADDITIONS):
         return Described(name, f'the custom attack "{name}"', (), [])
     label, phrase, paper = known
-    papers = [paper] if paper else []
-    if report.norm == "L1" and paper == _AUTOATTACK:
-        papers.append(citations.L1_APGD)
-    cited = tuple(dict.fromkeys([*papers, _A3] if additions else papers))
+    l1_paper = citations.L1_APGD if report.norm == "L1" and paper == _AUTOATTACK else None
+    papers = tuple(dict.fromkeys(filter(None, (paper, l1_paper, _A3 if additions else None))))
     stock = as_data(Minimal() if base == Minimal.name else resolve(base)[0])
     label = "+".join([label, *map(str.upper, additions)]) + attack.earlier_version
-    if _unspoken(base, settings, bool(additions)) != _unspoken(base, stock, bool(additions)):
-        details = _details(settings, report.classes)
-        return Described(f"{label}, modified", f"a modified {label}", cited, details)
+    if _unstated(name, settings) != _unstated(name, stock):
+        return Described(f"{label}, modified", f"a modified {label}", papers, _details("", settings, report))
     if additions:
         phrase += " with " + " and ".join(_ADDITIONS[addition] for addition in additions)
     if attack.earlier_version:
         phrase = f"the earlier{attack.earlier_version} of {phrase}"
-    details = _own_details(base, settings, report.classes)
-    if details and details != _own_details(base, stock, report.classes):
+    details = _details(base, settings, report)
+    if details and details != _details(base, stock, report):
         label += f" ({', '.join(details)})"
     # The published attacks were made for the standard norms.
     is_suited = name == "a3-plus" or report.norm in BUILT_IN_NORMS
-    return Described(label, phrase, cited, details, name in _THOROUGH and settings == stock and is_suited)
+    return Described(label, phrase, papers, details, name in _THOROUGH and settings == stock and is_suited)
 
 
-def _unspoken(base: str, settings: Settings, has_additions: bool) -> tuple[Settings, Settings]:
+def _unstated(name: str, settings: Settings) -> tuple[Settings, Settings]:
     """The attack's and its kernel's settings that no detail states. A change to one makes it "modified"."""
-    is_pgd_k = bool(_PGD_K.fullmatch(base))
-    stated = [] if is_pgd_k or base == "fgsm" else ["steps", "queries"]  # those two names give the steps
-    if is_pgd_k:
-        stated += ["step_size", "relative_step"]
+    base, *additions = name.split("+")
+    stated = [] if base == "fgsm" else ["steps", "queries"]
+    kernel = _kernel(settings)
+    if _PGD_K.fullmatch(base):  # its name gives the number of steps, and a detail their size
+        stated, kernel = ["step_size", "relative_step"], kernel | {"has a step": _step(kernel) is not None}
     if base in _ANY_LOSS:
         stated.append("loss")
-    kernel = {name: value for name, value in _kernel(settings).items() if name not in stated}
-    if is_pgd_k:
-        kernel["has a fixed step"] = _step(_kernel(settings)) is not None
-    if has_additions:  # ADI and OSD change all but the kernel
-        return {}, kernel
-    stated = ["base", "budget", "restarts", "targets"]
-    return {name: value for name, value in settings.items() if name not in stated}, kernel
+    # ADI and OSD change all but the kernel.
+    own = () if additions else settings.keys() - {"base", "budget", "restarts", "targets"}
+    return {key: settings[key] for key in own}, {key: kernel[key] for key in kernel.keys() - stated}
 
 
-def _own_details(base: str, settings: Settings, classes: int) -> list[str]:
-    details, kernel = _details(settings, classes), _kernel(settings)
-    if _PGD_K.fullmatch(base):
-        details[0] += f" of {_step(kernel)}"
-    if base in _ANY_LOSS:
-        loss = kernel["loss"] if isinstance(kernel["loss"], str) else "custom"
-        details.insert(0, f"{_LOSSES.get(loss, loss)} loss")
-    return details
-
-
-def _details(settings: Settings, classes: int) -> list[str]:
+def _details(base: str, settings: Settings, report: Report) -> list[str]:
+    """The settings that a sentence states. `base` names the attack, and is empty for a modified one."""
     if BY_USER in settings:  # whose fields may mean anything
         return []
     if settings.get("budget") is not None:
         return [f"a budget of {counted(settings['budget'], 'gradient')} per image"]
-    kernel = _kernel(settings)
-    details = [counted(kernel[key], noun) for key, noun in _LENGTHS if isinstance(kernel.get(key), int)]
+    kernel, details = _kernel(settings), []
+    if base in _ANY_LOSS:
+        loss = kernel["loss"] if isinstance(kernel["loss"], str) else "custom"
+        details.append(f"{_LOSSES.get(loss, loss)} loss")
+    if isinstance(kernel.get("steps"), int):
+        size = f" of {_step(kernel)}" if _PGD_K.fullmatch(base) else ""
+        details.append(counted(kernel["steps"], "step") + size)
+    if isinstance(kernel.get("queries"), int):
+        details.append(counted(kernel["queries"], "query", "queries"))
     restarts, targets = settings.get("restarts", 1), settings.get("targets", 0)
     if targets:
         # A model with few classes has fewer targets, and so fewer restarts.
-        aimed_at = min(targets, classes - 1, restarts)
+        aimed_at = min(targets, report.classes - 1, restarts)
         runs = sum(math.ceil((restarts - first) / targets) for first in range(aimed_at))
         details.append(f"{counted(runs, 'run')} over {counted(aimed_at, 'target')}")
     elif restarts > 1:

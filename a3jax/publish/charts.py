@@ -7,20 +7,21 @@ import math
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from a3jax.analyses.accuracy import by_class
 from a3jax.core.errors import InputError
 from a3jax.evaluation.reports.distances import Distances
 from a3jax.evaluation.reports.report import Report, confidence_interval, format_eps, is_counted
 from a3jax.output import figures, tables
 from a3jax.output.folders import Folder, StrPath, as_folder
-from a3jax.publish import curves, data_sets, runs, scores, styles
+from a3jax.publish import curves, data_sets, runs, styles
 from a3jax.publish.curves import Curve
-from a3jax.publish.table_inputs import is_sweep
-from a3jax.publish.table_rows import told_apart
+
+Size = tuple[float, float]  # in inches
 
 EPS, PASSES, CLASSES = "accuracy_vs_eps", "accuracy_vs_passes", "accuracy_by_class"
 # Up to the first, classes get upright bars. Up to the second, they get a line each.
@@ -37,8 +38,9 @@ _SPARSE_AXES = {
     "L0-entries": r"Entries that may change ($\ell_0$)",
     "patch": "Side of the patch, in pixels",
 }
+_ROBUST = "Robust accuracy (%)"
 _LINE_HEIGHT = 0.15  # in inches
-_COLUMN = (3.3, 2.3)  # in inches: one column of a two-column paper
+_COLUMN = (3.3, 2.3)  # one column of a two-column paper
 _ON_PAGE = (4.6, 2.8)
 _STYLE = {
     "font.size": 8,
@@ -49,6 +51,7 @@ _STYLE = {
     "axes.axisbelow": True,
     "grid.color": _COLOURS["rule"],
     "lines.linewidth": 1.3,
+    "lines.markersize": 3.5,
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _COLOURS["ink"]),
     "axes.edgecolor": _COLOURS["faint"],
@@ -86,10 +89,9 @@ def write_charts(
         else:
             report = runs.open_finished(cast(runs.RunOrFolder, run))[0]
             drawn = draw(report, data_sets.class_names(report, class_names))
-        for name, figure in drawn.items():
-            for kind in _METADATA:
-                paths.append(as_folder(out) / f"{name}.{kind}")
-                tables.write_bytes(paths[-1], _saved(figure, kind))
+        for name, kind in itertools.product(drawn, _METADATA):
+            paths.append(as_folder(out) / f"{name}.{kind}")
+            tables.write_bytes(paths[-1], _saved(drawn[name], kind))
     return paths
 
 
@@ -97,10 +99,10 @@ def several(run: runs.RunOrFolder | Sequence[runs.RunOrFolder]) -> Sequence[runs
     """The runs and sweeps to draw together, or None for a single run."""
     if isinstance(run, Sequence) and not isinstance(run, str):
         return run
-    return [run] if is_sweep(run) else None
+    return [run] if runs.sweep_listing(run) else None
 
 
-def inline(drawing: Callable[[tuple[float, float]], dict[str, Any]]) -> dict[str, str]:
+def inline(drawing: Callable[[Size], dict[str, Any]]) -> dict[str, str]:
     """What is drawn at a page's size, as SVG elements in which matplotlib has escaped all text."""
     with _style({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has its own fonts
@@ -112,127 +114,114 @@ def inline(drawing: Callable[[tuple[float, float]], dict[str, Any]]) -> dict[str
     return elements
 
 
-def draw(report: Report, class_names: list[str], size: tuple[float, float] = _COLUMN) -> dict[str, Any]:
+def draw(report: Report, class_names: list[str], size: Size = _COLUMN) -> dict[str, Any]:
     """The matplotlib figures that this run has, by name."""
-    drawn = {}
-
-    def axes(name: str, y_label: str = "Robust accuracy (%)") -> Any:
-        drawn[name] = figures.new_figure(*size)
-        return drawn[name].add_subplot(ylabel=y_label)
-
-    minimal = isinstance(report, Distances)
+    drawn, minimal = {}, isinstance(report, Distances)
     if (minimal or len(report.radii) > 1) and not report.partial:
-        _against_eps(axes(EPS), [Curve("", [report])])
+        drawn[EPS] = _against_eps(size, [Curve("", [report])])
     if not minimal:
-        _against_passes(axes(PASSES), report)
-        classes = scores.class_scores(report, class_names)
-        _by_class(axes(CLASSES, "Accuracy (%)"), classes, format_eps(report.eps, report.norm))
+        drawn[PASSES] = _against_passes(size, report)
+        drawn[CLASSES] = _by_class(size, report, class_names)
     return drawn
 
 
-def draw_together(by_norm: dict[str, list[Curve]], size: tuple[float, float] = _COLUMN) -> dict[str, Any]:
+def draw_together(by_norm: dict[str, list[Curve]], size: Size = _COLUMN) -> dict[str, Any]:
     """A figure for each norm, by a name that suits a file."""
     drawn = {}
-    suffixes = told_apart({norm: re.sub(r"[^A-Za-z0-9-]", "_", norm) for norm in by_norm})
+    suffixes = runs.told_apart({norm: re.sub(r"[^A-Za-z0-9-]", "_", norm) for norm in by_norm})
     for norm, own in by_norm.items():
         labels = [textwrap.fill(curve.name, int(14 * size[0])) for curve in own]
         columns = max(min(int(14 * size[0]) // (max(map(len, labels)) + 7), len(own)), 1)
         lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
-        figure = figures.new_figure(size[0], size[1] + _LINE_HEIGHT * lines)
         named = [curve._replace(name=label) for curve, label in zip(own, labels, strict=True)]
-        _against_eps(figure.add_subplot(ylabel="Robust accuracy (%)"), named)
+        figure = _against_eps((size[0], size[1] + _LINE_HEIGHT * lines), named)
         drawn[EPS if len(by_norm) == 1 else f"{EPS}_{suffixes[norm]}"] = figures.with_legend(figure, columns)
     return drawn
 
 
-def _against_eps(axes: Any, shown: list[Curve]) -> None:
-    norm = shown[0].reports[0].norm
+def _against_eps(size: Size, shown: list[Curve]) -> Any:
+    axes, norm = figures.new_figure(*size).add_subplot(ylabel=_ROBUST), shown[0].reports[0].norm
     attacked = [eps for curve in shown if not curve.is_minimal for eps in curve.points[0].tolist() if eps]
     in_levels = bool(attacked) and all(format_eps(eps).endswith("/255") for eps in attacked)
-    for number, (curve, marker) in enumerate(zip(shown, itertools.cycle(_MARKERS), strict=False)):
+    looks = zip(itertools.cycle(itertools.product(_DASHES, _SERIES)), itertools.cycle(_MARKERS))
+    for curve, ((dashes, colour), marker) in zip(shown, looks, strict=False):
         radii, accuracy = curve.points
-        radii = radii * (255 if in_levels else 1)
-        round_, place = divmod(number, len(_SERIES))
-        colour, step = _SERIES[place], "post" if curve.is_minimal else None
+        radii, step = 255 * radii if in_levels else radii, "post" if curve.is_minimal else None
         if len(shown) <= _MOST_BANDS:
             low, high = 100 * np.array([confidence_interval(a, curve.reports[0].n) for a in accuracy]).T
             axes.fill_between(radii, low, high, step=step, color=colour, alpha=0.18, linewidth=0)
-        look = (
-            {"drawstyle": "steps-post"} if step else {"marker": marker, "markersize": 3.5, "clip_on": False}
-        )
-        dashes = _DASHES[round_ % len(_DASHES)]
+        look = {"drawstyle": "steps-post"} if step else {"marker": marker, "clip_on": False}
         axes.plot(radii, 100 * accuracy, color=colour, ls=dashes, label=figures.plain(curve.name), **look)
     if in_levels or is_counted(norm):
         axes.locator_params("x", integer=True, steps=[1, 2, 4, 8, 10] if in_levels else [1, 2, 5, 10])
     name = styles.TEX_NORMS.get(norm) or figures.plain(tables.one_line(norm))
-    unit = ", in units of 1/255" if in_levels else ""
-    axes.set(
-        xlabel=_SPARSE_AXES.get(norm, rf"Radius $\epsilon$ ({name}{unit})"), xlim=(0, None), ylim=(0, 100)
-    )
+    radius = rf"Radius $\epsilon$ ({name}{', in units of 1/255' if in_levels else ''})"
+    axes.set(xlabel=_SPARSE_AXES.get(norm, radius), xlim=(0, None), ylim=(0, 100))
+    return axes.figure
 
 
-def _against_passes(axes: Any, report: Report) -> None:
-    passes, accuracy = scores.accuracy_against_passes(report)
-    clean = 100 * report.clean_count / report.n
-    passes, accuracy = np.append(passes[0] / 2, passes), np.append(clean, 100 * accuracy)
+def _against_passes(size: Size, report: Report) -> Any:
+    """It has a point for the clean accuracy, one for each time that images fell, and one for the end."""
+    total = max(report.forward_passes + report.backward_passes, 1)
+    fell_at = (report.broken_at_forward + report.broken_at_backward)[report.status == "broken"]
+    passes, fallen = np.unique(fell_at.clip(1, total), return_counts=True)
+    passes = np.array([min([*passes, total]) / 2, *passes, total]) / report.n
+    accuracy = 100 * (report.clean_count - np.cumsum([0, *fallen, 0])) / report.n
+    clean, margin = accuracy[0], max(0.06 * np.ptp(accuracy), 0.5)
+    axes = figures.new_figure(*size).add_subplot(ylabel=_ROBUST)
     axes.axhline(clean, color=_COLOURS["faint"], linestyle="--", linewidth=0.8, label="Clean accuracy")
-    axes.step(passes, accuracy, "o-", where="post", markevery=[-1], markersize=3.5, color=_COLOURS["accent"])
+    axes.step(passes, accuracy, "o-", where="post", markevery=[-1], color=_COLOURS["accent"])
     axes.set(xscale="log", xlabel="Forward and backward passes per image")
     axes.set(xlim=10.0 ** np.array([np.floor(np.log10(passes[0])), np.ceil(np.log10(1.1 * passes[-1]))]))
+    axes.set(ylim=(accuracy[-1] - margin, clean + margin))
     axes.xaxis.set_major_formatter("{x:,.10g}")
     axes.minorticks_off()
-    margin = max(0.06 * (clean - accuracy[-1]), 0.5)
-    axes.set_ylim(accuracy[-1] - margin, clean + margin)
-    figures.with_legend(axes.figure)
+    return figures.with_legend(axes.figure)
 
 
-def _by_class(axes: Any, classes: list[scores.ClassScore], eps: str) -> None:
+def _by_class(size: Size, report: Report, class_names: list[str]) -> Any:
     """Beyond ten classes, they are sorted. Where there are too many to name, neighbours are pooled."""
-    series = [("clean", "Clean", "pale"), ("robust", rf"Robust at $\epsilon$ = {eps}", "accent")]
-    if len(classes) > _MOST_COLUMNS:
-        classes = sorted(classes, key=lambda score: score.robust)
-    pools = np.array_split(np.arange(len(classes)), min(len(classes), _PROFILE_STEPS))
-    for field, label, colour in series:
-        look = {"color": _COLOURS[colour], "label": label}
-        shares = 100 * np.array([getattr(score, field) for score in classes])
-        if len(classes) <= _MOST_ROWS:
-            bars = axes.bar if len(classes) <= _MOST_COLUMNS else axes.barh
-            bars(np.arange(len(classes)), shares, 0.72, **look)
+    axes, scores = figures.new_figure(*size).add_subplot(ylabel="Accuracy (%)"), by_class(report)
+    count, eps = len(scores.classes), format_eps(report.eps, report.norm)
+    order = np.argsort(scores.robust_accuracy, kind="stable") if count > _MOST_COLUMNS else np.arange(count)
+    pools = np.array_split(order, min(count, _PROFILE_STEPS))
+    for accuracy, look in (
+        (scores.clean_accuracy, {"color": _COLOURS["pale"], "label": "Clean"}),
+        (scores.robust_accuracy, {"color": _COLOURS["accent"], "label": rf"Robust at $\epsilon$ = {eps}"}),
+    ):
+        heights = [(100 * accuracy[pool]).mean() for pool in pools]
+        if count <= _MOST_ROWS:
+            (axes.bar if count <= _MOST_COLUMNS else axes.barh)(range(count), heights, 0.72, **look)
         else:
-            edges, tops = [0, *(pool[-1] + 1 for pool in pools)], [shares[pool].mean() for pool in pools]
-            axes.fill_between(edges, [*tops, tops[-1]], step="post", linewidth=0, **look)
+            edges = np.cumsum([0, *map(len, pools)])
+            axes.fill_between(edges, [*heights, heights[-1]], step="post", linewidth=0, **look)
 
-    if len(classes) <= _MOST_COLUMNS:
-        names = _shortened(classes, 12)
-        crowded = max(map(len, names)) * len(names) > 40
+    longest = 12 if count <= _MOST_COLUMNS else 20
+    names = [class_names[label] for label in scores.classes[order]]
+    names = [figures.plain(name if len(name) <= longest else f"{name[: longest - 1]}…") for name in names]
+    if count <= _MOST_COLUMNS:
+        crowded = max(map(len, names)) * count > 40
         slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-        axes.set_xticks(range(len(classes)), names, **slant)
+        axes.set_xticks(range(count), names, **slant)
         axes.set(xlabel="Class", ylim=(0, 100))
-    elif len(classes) <= _MOST_ROWS:
-        axes.figure.set_figheight(0.8 + 0.9 * _LINE_HEIGHT * len(classes))
-        axes.set_yticks(range(len(classes)), _shortened(classes, 20))
-        axes.set(xlabel=axes.get_ylabel(), ylabel="Class", xlim=(0, 100), ylim=(len(classes) - 0.4, -0.6))
+    elif count <= _MOST_ROWS:
+        axes.figure.set_figheight(0.8 + 0.9 * _LINE_HEIGHT * count)
+        axes.set_yticks(range(count), names)
+        axes.set(xlabel=axes.get_ylabel(), ylabel="Class", xlim=(0, 100), ylim=(count - 0.4, -0.6))
         axes.grid(axis="x")
         axes.grid(False, axis="y")
     else:
         pooled = f"\n(each step is the mean of about {len(pools[0])})" if len(pools[0]) > 1 else ""
-        title = f"{len(classes):,} classes, from the least robust to the most{pooled}"
-        axes.set(xlabel=title, xlim=(0, len(classes)), ylim=(0, 100))
-    figures.with_legend(axes.figure)
+        title = f"{count:,} classes, from the least robust to the most{pooled}"
+        axes.set(xlabel=title, xlim=(0, count), ylim=(0, 100))
+    return figures.with_legend(axes.figure)
 
 
-def _shortened(classes: list[scores.ClassScore], most: int) -> list[str]:
-    names = (score.name if len(score.name) <= most else f"{score.name[: most - 1]}…" for score in classes)
-    return list(map(figures.plain, names))
-
-
-@contextlib.contextmanager
-def _style(extra: dict[str, Any] | None = None) -> Iterator[None]:
+def _style(extra: dict[str, Any] | None = None) -> contextlib.AbstractContextManager[None]:
     """Whatever the user's own settings are, and without changing them."""
     import matplotlib.style  # only here, since it is slow to import
 
-    with matplotlib.style.context(["default", _STYLE, extra or {}]):
-        yield
+    return matplotlib.style.context(["default", _STYLE, extra or {}])
 
 
 def _saved(figure: Any, kind: str) -> bytes:

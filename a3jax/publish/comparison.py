@@ -1,8 +1,9 @@
-"""Two runs on the same images, compared image by image."""
+"""Two runs or attacks on the same images, compared image by image."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -16,6 +17,57 @@ from a3jax.publish.attack_names import attack_key, attack_label
 from a3jax.publish.styles import PLAIN
 
 _LEVEL = 0.05
+
+
+class Difference(NamedTuple):
+    """How many more images one attack leaves robust than another, as a mean over seeds.
+
+    Attributes:
+        images: The difference. It is negative where the first attack is the stronger.
+        standard_error: Of that difference, in images, for a test set drawn at random.
+        p_value: Of the exact two-sided sign-flip test.
+    """
+
+    images: float
+    standard_error: float
+    p_value: float
+
+
+def paired_difference(first: np.ndarray, second: np.ndarray) -> Difference:
+    """Compares two attacks image by image.
+
+    Every seed sees the same images, so seeds don't add independent observations. Each image therefore
+    gives one number: how many more seeds it withstood under the first attack than under the second. If
+    the attacks are alike, each of those numbers is as likely to have the other sign, and the p-value is
+    the share of all choices of signs whose sum is at least as far from 0 as the real one. With one seed
+    this is McNemar's exact test.
+
+    Args:
+        first: Whether each image withstood the first attack, with a row for each seed.
+        second: The same for the second attack.
+    """
+    first, second = np.atleast_2d(np.asarray(first, bool), np.asarray(second, bool))
+    if first.shape != second.shape or first.ndim != 2 or not first.size:
+        raise InputError(
+            "A paired test needs two arrays of one shape, with a row for each seed and a column for each "
+            f"image. These have the shapes {first.shape} and {second.shape}."
+        )
+    seeds, images = first.shape
+    by_image = first.sum(axis=0) - second.sum(axis=0)
+    error = math.sqrt(images) * float(by_image.std())
+    return Difference(int(by_image.sum()) / seeds, error / seeds, _sign_flip_p_value(by_image))
+
+
+def _sign_flip_p_value(differences: np.ndarray) -> float:
+    """SciPy's `permutation_test` would have to list every choice of signs, or else sample them."""
+    # The distribution of the sum of the positive differences. Those of one size add a binomial to it.
+    chances = np.ones(1)
+    for size, count in enumerate(np.bincount(np.abs(differences))[1:], 1):
+        of_size = np.zeros(size * count + 1)
+        of_size[::size] = scipy.stats.binom.pmf(np.arange(count + 1), count, 0.5)
+        chances = np.convolve(chances, of_size)
+    smaller_side = min(differences[differences > 0].sum(), -differences[differences < 0].sum())
+    return min(2 * float(chances[: smaller_side + 1].sum()), 1.0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,8 +100,7 @@ class Paired:
     @property
     def p_value(self) -> float:
         """Of McNemar's exact test, two-sided."""
-        differing = len(self.only_first) + len(self.only_second)
-        return float(scipy.stats.binomtest(len(self.only_first), differing).pvalue) if differing else 1.0
+        return paired_difference(self.first, self.second).p_value
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +139,7 @@ class Comparison:
             {
                 "Run": run,
                 "Model": name,
-                "Threat model": PLAIN.threat(report.norm, [report.eps]) + PLAIN.conditions(report),
+                "Threat model": PLAIN.threat(report.norm, report.eps) + PLAIN.conditions(report),
                 "Attack": attack_label(report),
                 "Gradients": f"{report.backward_passes:,}",
                 "Findings": ", ".join(finding.code for finding in report.findings) or "none",
@@ -98,43 +149,38 @@ class Comparison:
         outcomes = tables.markdown([_row("Clean", self.clean), _row("Robust", self.robust)])
         return "\n\n".join([settings, outcomes, "\n".join(self._conclusions())])
 
-    def _conclusions(self) -> list[str]:
+    def _conclusions(self) -> Iterator[str]:
         robust, n = self.robust, self.reports[0].n
-        lines = [f"Paired on the same {n:,} images. The p-values are from McNemar's exact test."]
+        yield f"Paired on the same {n:,} images. The p-values are from McNemar's exact test."
         if randomised := any(report.stochastic for report in self.reports):
-            lines.append("A randomised model's images count by their majority over keys.")
-        lines += [
-            f"The attack of {run} was cut short by its budget."
-            for run, report in zip("AB", self.reports, strict=True)
-            if report.cut_short
-        ]
+            yield "A randomised model's images count by their majority over keys."
+        for run, report in zip("AB", self.reports, strict=True):
+            if report.cut_short:
+                yield f"The attack of {run} was cut short by its budget."
         if self.obstacles:
-            return [*lines, f"No conclusion can be drawn: {', and '.join(self.obstacles)}."]
+            yield f"No conclusion can be drawn: {', and '.join(self.obstacles)}."
+            return
         higher, lower = "BA" if robust.difference > 0 else "AB"
         if robust.p_value >= _LEVEL:
-            lines.append("The difference in robust accuracy is not significant at the 5% level.")
+            yield "The difference in robust accuracy is not significant at the 5% level."
         elif self._same_model:
-            lines.append(f"The model is the same, and {lower} broke more images, at the 5% level.")
+            yield f"The model is the same, and {lower} broke more images, at the 5% level."
         else:
-            lines.append(f"{higher} is the more robust under this attack, at the 5% level.")
+            yield f"{higher} is the more robust under this attack, at the 5% level."
         if not self._same_model and any(report.findings for report in self.reports):
-            lines.append("Mind the findings: a model that hides its gradients only looks robust.")
+            yield "Mind the findings: a model that hides its gradients only looks robust."
         if self._same_model and not randomised:
             both = int(np.sum(robust.first & robust.second))
-            lines.append(
-                f"{both:,} images withstood both runs, so the best known accuracy is {both / n:.2%}."
-            )
-        return lines
+            yield f"{both:,} images withstood both runs, so the best known accuracy is {both / n:.2%}."
 
 
 def compare(
     first: runs.RunOrFolder, second: runs.RunOrFolder, *, names: Sequence[str] | None = None
 ) -> Comparison:
     """A paired comparison of two reports, or their folders. Both must be finished, and on the same images."""
-    (a, a_name), (b, b_name) = (
-        runs.open_finished(*named) for named in runs.name_each([first, second], names)
-    )
-    for report, name in ((a, a_name), (b, b_name)):
+    opened = [runs.open_finished(*named) for named in runs.name_each([first, second], names)]
+    (a, a_name), (b, b_name) = opened
+    for report, name in opened:
         if isinstance(report, Distances):
             raise InputError(
                 f"The run of {name} holds minimal distances, so it has no one radius to compare at. "

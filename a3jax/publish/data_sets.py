@@ -9,7 +9,7 @@ from typing import NamedTuple
 from a3jax.core.errors import InputError
 from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
-from a3jax.publish.attack_names import counted
+from a3jax.publish.styles import counted
 from a3jax.robustbench import entries
 
 TITLES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "imagenet": "ImageNet", "mnist": "MNIST"}
@@ -22,22 +22,19 @@ _CHANGES = ("split", "corruption", "severity", "preprocessing", "channels", "ima
 class Data(NamedTuple):
     dataset: str | None  # None unless the images are that set's first test images
     phrase: str
-    class_names: Sequence[str] | None = None
     altered: bool = False  # known to be another split, or corrupted or resized
 
 
 def identify(report: Report) -> Data:
     """By the images' fingerprint, or else by the flags that loaded them."""
     images = counted(report.n, "image")
-    dataset, source = _by_fingerprint(report.data_fingerprint), report.source
-    if not dataset:
-        dataset = None if "data" in source else source.get("dataset")
+    known = (name for (name, _), digest in fingerprints().items() if digest == report.data_fingerprint)
+    if not (dataset := next(known, None)):
+        dataset = None if "data" in report.source else report.source.get("dataset")
         if not isinstance(dataset, str):
             return Data(None, images)
-        if changes := _changes(report, dataset):
-            return Data(
-                None, f"{images} of {TITLES.get(dataset, dataset)} ({', '.join(changes)})", altered=True
-            )
+        if changes := ", ".join(_changes(report, dataset)):
+            return Data(None, f"{images} of {TITLES.get(dataset, dataset)} ({changes})", altered=True)
         if is_refuted(dataset, report.n, report.data_fingerprint):
             return Data(None, images)
     if dataset not in _SIZES:
@@ -45,8 +42,7 @@ def identify(report: Report) -> Data:
     whole = f"the {_SIZES[dataset]:,} {TITLES[dataset]} test images"
     if dataset == "imagenet":
         whole = "RobustBench's 5,000 ImageNet validation images"
-    phrase = whole if report.n == _SIZES[dataset] else f"the first {report.n:,} of {whole}"
-    return Data(dataset, phrase, _CIFAR10_CLASSES if (dataset, report.classes) == ("cifar10", 10) else None)
+    return Data(dataset, whole if report.n == _SIZES[dataset] else f"the first {report.n:,} of {whole}")
 
 
 def class_names(report: Report, given: Sequence[str] | None) -> list[str]:
@@ -59,10 +55,11 @@ def class_names(report: Report, given: Sequence[str] | None) -> list[str]:
             f"There are {len(given)} class names, and the model has {classes} classes. "
             "Give one name for each, from class 0."
         )
-    names = identify(report).class_names if given is None else list(given)
-    if not names and report.has_goal_function and classes == 1:
-        names = ["all images"]
-    return [tables.one_line(name) for name in names or range(classes)]
+    if given is None and (identify(report).dataset, report.classes) == ("cifar10", 10):
+        given = _CIFAR10_CLASSES
+    if given is None and report.has_goal_function and classes == 1:
+        given = ["all images"]
+    return [tables.one_line(name) for name in (range(classes) if given is None else given)]
 
 
 def usual_name(dataset: str | None) -> str | None:
@@ -71,9 +68,9 @@ def usual_name(dataset: str | None) -> str | None:
     return plain if plain in TITLES else dataset
 
 
-def is_refuted(dataset: str, n: int, fingerprint: object) -> bool:
+def is_refuted(dataset: str | None, n: int, fingerprint: object) -> bool:
     """Whether the first `n` images of that set are known to have another fingerprint."""
-    return fingerprints().get((dataset, n), fingerprint) != fingerprint
+    return fingerprints().get((dataset or "", n), fingerprint) != fingerprint
 
 
 @functools.cache
@@ -81,10 +78,6 @@ def fingerprints() -> dict[tuple[str, int], str]:
     """Of the first n test images in their authors' order, for the usual n."""
     text = resources.files(__package__).joinpath("fingerprints.csv").read_text(encoding="utf-8")
     return {(row["dataset"], int(row["n"])): row["fingerprint"] for row in csv.DictReader(text.splitlines())}
-
-
-def _by_fingerprint(fingerprint: str) -> str | None:
-    return next((dataset for (dataset, _), known in fingerprints().items() if known == fingerprint), None)
 
 
 def _changes(report: Report, dataset: str) -> list[str]:

@@ -2,23 +2,50 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from a3jax.evaluation.reports.report import confidence_interval, format_eps
+from a3jax import zoo
+from a3jax.core.errors import InputError
+from a3jax.core.threat import BUILT_IN_NORMS
+from a3jax.data.text import parse_fraction
+from a3jax.evaluation.reports import storage
+from a3jax.evaluation.reports.distances import Distances
+from a3jax.evaluation.reports.report import Report, format_eps
 from a3jax.output import tables
 from a3jax.output.folders import StrPath
-from a3jax.publish import data_sets, standings
-from a3jax.publish.attack_names import counted
-from a3jax.publish.rendering import render, threat_title
+from a3jax.publish import data_sets, pages, runs, styles
+from a3jax.publish.attack_names import attack_label, is_thorough
 from a3jax.publish.runs import RunOrFolder, name_each, output_path
-from a3jax.publish.standings import Standing
 from a3jax.robustbench import entries
+from a3jax.robustbench.protocol import CORRUPTED, THREAT_MODELS
 
 PAGE = "leaderboard.html"
 TITLE = "Robustness leaderboard"
 # RobustBench lists results at 0.031 with those at 8/255, and says so beside them.
 _SAME_RADIUS = 0.015
+_NOT_THOROUGH = "its attack is not a full evaluation"
+_OTHER_IMAGES = "its images are not the standard ones in their order"
+
+
+@dataclasses.dataclass(eq=False)
+class Standing:
+    """One model under one threat model. Accuracies are fractions, and a partial run has no robust one."""
+
+    dataset: str
+    threat_model: str
+    eps: float | None
+    name: str
+    architecture: str
+    n: int
+    clean: float
+    autoattack: float | None
+    best_known: float | None
+    own: bool = True
+    flags: tuple[str, ...] = ()  # reasons to distrust the figure
+    departures: tuple[str, ...] = ()  # reasons not to rank it
+    remarks: tuple[str, ...] = ()
+    rank: int | None = None
 
 
 class Board(NamedTuple):
@@ -32,7 +59,7 @@ class Board(NamedTuple):
 
     @property
     def title(self) -> str:
-        threat = "common corruptions" if self.eps is None else threat_title(self.threat_model, self.eps)
+        threat = "common corruptions" if self.eps is None else styles.PAGE.threat(self.threat_model, self.eps)
         return f"{data_sets.TITLES.get(self.dataset, self.dataset)} · {threat}"
 
     @property
@@ -58,73 +85,183 @@ def write_leaderboard(
         title: The page's heading.
     """
     path = output_path(out, ".html", ".csv")
-    own = [row for run, name in name_each(runs, names) for row in standings.of_run(run, name, dataset)]
-    boards = _boards([*standings.published(), *standings.joined(own)])
+    rows = [*map(_published, zoo.entries()), *_own(name_each(runs, names), dataset)]
+    boards = [_board(*place, alike) for place, alike in tables.grouped(rows, _place).items()]
+    boards.sort(key=lambda board: (not any(row.own for row in board.rows), -len(board.rows)))
     if path.suffix.lower() == ".csv":
         tables.write_csv(path, [_record(row) for board in boards for row in board.rows])
     else:
-        tables.write_text(path, render("leaderboard.html", title=tables.one_line(title), boards=boards))
+        pages.write(path, "leaderboard.html", title=tables.one_line(title), boards=boards)
     return boards
 
 
-def _boards(rows: list[Standing]) -> list[Board]:
-    groups: dict[tuple[str, str, float | None], list[Standing]] = {}
-    for row in rows:
-        usual = entries.RADII.get((row.dataset, row.threat_model))
-        is_usual = usual and row.eps and math.isclose(row.eps, usual, rel_tol=_SAME_RADIUS)
-        groups.setdefault((row.dataset, row.threat_model, usual if is_usual else row.eps), []).append(row)
-    boards = [_board(*key, group) for key, group in groups.items()]
-    return sorted(boards, key=lambda board: (not any(row.own for row in board.rows), -len(board.rows)))
+def _place(row: Standing) -> tuple[str, str, float | None]:
+    usual = entries.RADII.get((row.dataset, row.threat_model))
+    is_usual = usual and row.eps and math.isclose(row.eps, usual, rel_tol=_SAME_RADIUS)
+    return row.dataset, row.threat_model, usual if is_usual else row.eps
 
 
 def _board(dataset: str, threat_model: str, eps: float | None, rows: list[Standing]) -> Board:
+    def score(row: Standing) -> float:
+        """As it is shown, so that figures that look equal share a rank."""
+        return -1 if row.best_known is None else round(row.best_known, 4)
+
+    n = max((row.n for row in rows if not row.departures), default=rows[0].n)
     if not all(row.own for row in rows):
         n = entries.SIZES[dataset]
-    else:
-        n = max((row.n for row in rows if row.thorough and not row.departures), default=rows[0].n)
-    rows = sorted((_judged(row, n, eps) for row in rows), key=lambda row: -_score(row))
-    scores = [_score(row) for row in rows if not row.departures]
-    ranked = [
-        row if row.departures else dataclasses.replace(row, rank=scores.index(_score(row)) + 1)
-        for row in rows
-    ]
-    return Board(dataset, threat_model, eps, n, ranked)
-
-
-def _score(row: Standing) -> float:
-    """As it is shown, so that figures that look equal share a rank."""
-    return -1 if row.best_known is None else round(row.best_known, 4)
-
-
-def _judged(row: Standing, n: int, eps: float | None) -> Standing:
-    departures, remarks = list(row.departures), list(row.remarks)
-    if row.n != n:
-        departures.append(f"on {counted(row.n, 'image')}, not {n:,}")
-        if row.best_known is not None and eps is not None:
-            remarks.insert(
-                0, "95% interval {:.2%} to {:.2%}".format(*confidence_interval(row.best_known, row.n))
-            )
-    if not row.thorough:
-        departures.append("its attack is not a full evaluation")
-    if row.cut_short:
-        departures.append("its attack was cut short by its budget")
-    if row.eps and row.eps != eps:
-        remarks.insert(0, f"At ε = {format_eps(row.eps)}")
-    if row.attacks:
-        remarks.insert(0, f"By {' and '.join(row.attacks)}")
-    return dataclasses.replace(row, departures=tuple(departures), remarks=tuple(remarks))
+    for row in rows:
+        if row.eps and row.eps != eps:
+            row.remarks += (f"At ε = {format_eps(row.eps)}",)
+        if row.n != n:
+            row.departures += (f"on {styles.counted(row.n, 'image')}, not {n:,}",)
+            if row.best_known is not None and eps is not None:
+                row.remarks += (f"95% interval {styles.interval(row.best_known, row.n)}",)
+    rows.sort(key=score, reverse=True)
+    ranked = [row for row in rows if not row.departures]
+    for row in ranked:
+        row.rank = 1 + sum(score(other) > score(row) for other in ranked)
+    return Board(dataset, threat_model, eps, n, rows)
 
 
 def _record(row: Standing) -> dict[str, Any]:
+    fields = "dataset", "threat_model", "eps", "rank", "name", "architecture", "n"
     shares = {"clean_acc": row.clean, "autoattack_acc": row.autoattack, "best_known_acc": row.best_known}
     return {
-        **{
-            field: getattr(row, field)
-            for field in ("dataset", "threat_model", "eps", "rank", "name", "architecture", "n")
-        },
+        **{field: getattr(row, field) for field in fields},
         **{column: None if share is None else entries.percent(share) for column, share in shares.items()},
         "yours": row.own,
         "flagged": "; ".join(row.flags),
         "not_ranked": "; ".join(row.departures),
         "remarks": "; ".join(row.remarks),
     }
+
+
+def _published(entry: zoo.Entry) -> Standing:
+    setting = entry.dataset, entry.threat_model, entry.eps
+    accuracies = entry.clean_accuracy, entry.autoattack_accuracy, entry.best_known_accuracy
+    flags = ("RobustBench marks its evaluation as unreliable",) if entry.unreliable else ()
+    n = entries.SIZES[entry.dataset]
+    return Standing(*setting, entry.name, entry.architecture, n, *accuracies, own=False, flags=flags)
+
+
+def _own(named: Iterable[tuple[RunOrFolder, str | None]], usual_dataset: str | None) -> Iterator[Standing]:
+    """A row for each model and radius. `usual_dataset` serves where a run doesn't say what its images are."""
+    alike: dict[tuple[str | None, float, object], list[runs.Run]] = {}
+    for given, name in named:
+        folder = None if isinstance(given, Report) else runs.folder_of(given)
+        entry = (folder and entries.read_entry(folder)) or {}
+        dataset = data_sets.usual_name(entry.get("dataset") or usual_dataset)
+        if folder and entry and not storage.holds_report(folder):
+            try:
+                yield _of_entry(entry, name, dataset)
+            except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+                problem = f"it has no {error}" if isinstance(error, KeyError) else error
+                raise InputError(
+                    f"{folder / entries.ENTRY} can't be used: {problem}. Mend it, or run the benchmark again."
+                ) from error
+            continue
+        run = runs.open_run(given, name).without_images()
+        report, data = run.report, data_sets.identify(run.report)
+        dataset, radii = None if data.altered else data.dataset or dataset, report.radii
+        if isinstance(report, Distances):
+            # It is shown at the protocol's radius, or else at one that is typical of its distances.
+            typical = [point.eps for point in report.typical_points] or [0.0]
+            radii = [entries.RADII.get((dataset or "", report.norm), typical[len(typical) // 2])]
+        peers = report if _irregularities(report) else runs.setting(report)
+        for eps in radii:
+            alike.setdefault((dataset, eps, peers), []).append(run)
+    for (dataset, eps, _), found in alike.items():
+        yield from (_of_model(model, dataset, eps) for model in runs.by_model(found))
+
+
+def _irregularities(report: Report) -> tuple[str, ...]:
+    """Why a run is neither ranked nor joined with others."""
+    reasons = {
+        "the model is randomised": report.stochastic,
+        "the run is partial": report.partial,
+        "it is a search for minimal distances": isinstance(report, Distances),
+        "its norm is not a standard one": report.norm not in BUILT_IN_NORMS,
+        f"it was run with {styles.listed(report.condition_phrases)}": bool(report.conditions),
+    }
+    return tuple(filter(reasons.get, reasons))
+
+
+def _of_model(model: list[runs.Run], dataset: str | None, eps: float) -> Standing:
+    """One row for all the runs of a model at a radius: an image is robust if it withstood every one."""
+    reports = first, *_ = [run.report for run in model]
+    thorough = list(filter(is_thorough, reports))
+    departures = {
+        _OTHER_IMAGES: data_sets.is_refuted(dataset, first.n, first.data_fingerprint),
+        _NOT_THOROUGH: not thorough,
+        "its attack was cut short by its budget": any(report.cut_short for report in reports)
+        and all(report.cut_short for report in thorough),
+    }
+    remarks = [f"By {' and '.join(dict.fromkeys(map(attack_label, reports)))}"]
+    if len(reports) > 1:
+        remarks.append(f"Each image counts by the worst of {len(reports)} runs")
+    # At a smaller radius, the cascade ran on some of the images only.
+    cascades = [entries.autoattack_accuracy(report) for report in reports if report.eps == eps]
+    return Standing(
+        dataset=dataset or _unnamed(data_sets.identify(first).phrase, first.data_fingerprint),
+        threat_model=first.norm,
+        eps=eps,
+        name=runs.model_name(model),
+        architecture=_architecture(model[0].entry, first.source.get("model"), dataset),
+        n=first.n,
+        clean=first.clean_accuracy,
+        autoattack=min((accuracy for accuracy in cascades if accuracy is not None), default=None),
+        best_known=None if first.partial else runs.worst_accuracy([(report, eps) for report in reports]),
+        flags=tuple(dict.fromkeys(finding.code for report in reports for finding in report.findings)),
+        departures=(*_irregularities(first), *filter(departures.get, departures)),
+        remarks=tuple(remarks),
+    )
+
+
+def _of_entry(entry: entries.ModelInfo, name: str | None, dataset: str | None) -> Standing:
+    """An entry without its run: one under corruptions, or one that was passed on alone."""
+    threat_model, n, fingerprint = entry["threat_model"], entry["n_examples"], entry["data_fingerprint"]
+    if threat_model not in THREAT_MODELS:
+        raise ValueError(f"threat_model is {threat_model!r}, not one of {', '.join(THREAT_MODELS)}")
+    if type(n) is not int or n < 1:
+        raise ValueError(f"n_examples is {n!r}, not a count such as 10000")
+    corrupted = threat_model == CORRUPTED
+    figures = ["corruptions_acc"] if corrupted else [f for f in ("autoattack_acc", "external") if f in entry]
+    departures = {
+        _OTHER_IMAGES: data_sets.is_refuted(dataset, n, fingerprint),
+        _NOT_THOROUGH: figures == ["external"],
+    }
+    mce = f"mCE {entry['corruptions_mce']}%" if "corruptions_mce" in entry else None
+    return Standing(
+        dataset=dataset or _unnamed(styles.counted(n, "image"), fingerprint),
+        threat_model=threat_model,
+        eps=None if corrupted else parse_fraction(str(entry["eps"])),
+        name=tables.one_line(name or "") or tables.one_line(entry["model_id"]) or "model",
+        architecture=_architecture(entry, entry["model_id"], dataset),
+        n=n,
+        clean=_share(entry, "clean_acc"),
+        autoattack=_share(entry, "autoattack_acc") if "autoattack_acc" in figures else None,
+        best_known=min(_share(entry, field) for field in figures or ["autoattack_acc"]),
+        flags=("its entry is marked unreliable",) if entry.get("unreliable") else (),
+        departures=tuple(filter(departures.get, departures)),
+        remarks=tuple(str(remark).rstrip(".") for remark in (mce, entry.get("footnote")) if remark),
+    )
+
+
+def _unnamed(phrase: str, fingerprint: str) -> str:
+    """Images of no known data set get a table of their own."""
+    return f"Other data: {phrase}, SHA-256 {fingerprint:.8}"
+
+
+def _architecture(entry: entries.ModelInfo, model: str | None, dataset: str | None) -> str:
+    listed = (e.architecture for e in zoo.entries() if (e.name, e.dataset) == (model, dataset))
+    return str(entry.get("architecture") or next(listed, ""))
+
+
+def _share(entry: entries.ModelInfo, field: str) -> float:
+    try:
+        percentage = float(entry[field])
+    except (TypeError, ValueError):
+        percentage = math.nan
+    if not 0 <= percentage <= 100:
+        raise ValueError(f'{field} is {entry[field]!r}, not a percentage such as "59.53"')
+    return percentage / 100

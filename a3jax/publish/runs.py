@@ -1,23 +1,50 @@
-"""Opens the runs that a user names, and finds what to call them."""
+"""Opens the runs and sweeps that a user names, and finds which belong together and what to call them."""
 
+import collections
+import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import PureWindowsPath
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from a3jax import sweep
 from a3jax.core.errors import InputError
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.description import Description
 from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder, is_local
 from a3jax.robustbench import entries
+from a3jax.sweep import listing
 
-T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 RunOrFolder = Report | StrPath
+
+
+class Run(NamedTuple):
+    report: Report
+    # What the user, a sweep, a benchmark's entry, the flags and the folder call the model. The first wins.
+    names: tuple[str | None, ...]
+    entry: entries.ModelInfo
+
+    @property
+    def name(self) -> str:
+        return model_name([self])
+
+    def without_images(self) -> Self:
+        """A table may be of hundreds of runs, whose images would not fit in memory together."""
+        empty = np.zeros(0)
+        return self._replace(report=dataclasses.replace(self.report, adversarial=empty, originals=empty))
+
+
+class Setting(NamedTuple):
+    """What runs must share, with the radius, for their figures to stand side by side."""
+
+    data: str
+    conditions: frozenset[tuple[str, str]]
+    norm: tuple[str, str]  # its name, and the hash of a user's own
 
 
 def folder_of(path: StrPath) -> Folder:
@@ -26,53 +53,68 @@ def folder_of(path: StrPath) -> Folder:
     return folder.parent if folder.name in (storage.SUMMARY, entries.ENTRY) else folder
 
 
-def open_run(run: RunOrFolder, name: str | None = None) -> tuple[Report, str]:
-    """The report, and the first there is of `name`, its entry's name, its model's and its folder's."""
-    report = run if isinstance(run, Report) else storage.load_report(folder_of(run))
-    return report, first_name(name, *known_names(run, report))
-
-
-def known_names(run: RunOrFolder, report: Report) -> tuple[str | None, str | None, str | None]:
-    """What the run's benchmark entry, its flags and its folder call the model."""
+def open_run(run: RunOrFolder, name: str | None = None, name_in_sweep: str | None = None) -> Run:
     if isinstance(run, Report):
-        return None, _model_name(report), None
+        return Run(run, (name, name_in_sweep, None, _name_in_flags(run), None), {})
     folder = folder_of(run)
-    place = os.path.realpath(folder) if is_local(folder) else os.fspath(folder)
-    return (entries.read_entry(folder) or {}).get("model_id"), _model_name(report), _last_part(place)
+    report, entry = storage.load_report(folder), entries.read_entry(folder) or {}
+    place = _last_part(os.path.realpath(folder) if is_local(folder) else folder)
+    return Run(report, (name, name_in_sweep, entry.get("model_id"), _name_in_flags(report), place), entry)
 
 
-def open_finished(run: RunOrFolder, name: str | None = None) -> tuple[Report, str]:
-    report, name = open_run(run, name)
-    if report.partial:
+def open_finished(given: RunOrFolder, name: str | None = None) -> tuple[Report, str]:
+    """The report, and its model's name."""
+    run = open_run(given, name)
+    if run.report.partial:
         raise InputError(
-            f"The run of {name} is partial: it was stopped, so it overstates robust accuracy and has no "
+            f"The run of {run.name} is partial: it was stopped, so it overstates robust accuracy and has no "
             "figure to quote. Finish it with the command that started it."
         )
-    return report, name
+    return run.report, run.name
 
 
-def by_model(items: Iterable[T], description_of: Callable[[T], Description]) -> list[list[T]]:
-    """Groups that are each of one model. An old report may know too little to tell two others apart."""
-    groups: list[list[T]] = []
-    for item in items:
-        own = description_of(item)
-        for group in groups:
-            others = [description_of(other) for other in group]
-            comparable = [other for other in others if other.data == own.data]
-            if all(map(own.has_model_of, comparable)) and (comparable or any(map(own.has_model_of, others))):
-                group.append(item)
-                break
-        else:
-            groups.append([item])
-    return groups
+def open_all(named: Iterable[tuple[RunOrFolder, str | None]]) -> tuple[list[Run], list[str]]:
+    """The finished runs among these runs and sweeps, and a phrase for each that has no figure."""
+    finished, left_out = [], []
+    for given, name in named:
+        found: list[tuple[RunOrFolder, str | None]] = [(given, None)]
+        if path := sweep_listing(given):
+            rows = [row for row in listing.read(path) if row["status"] != sweep.REPLACED]
+            if name and len({row["model"] for row in rows}) > 1:
+                raise InputError(
+                    f"The sweep in {path.parent} has several models, so {name!r} can't name it. Give it an "
+                    "empty name, and its models keep their own."
+                )
+            found = [(path.parent / r["folder"], r["model"]) for r in rows if r["status"] == sweep.DONE]
+            left_out += [
+                "{} under {attack} at {norm} {eps}, seed {seed} ({status})".format(name or r["model"], **r)
+                for r in rows
+                if r["status"] != sweep.DONE
+            ]
+        for place, name_in_sweep in found:
+            run = open_run(place, name, name_in_sweep).without_images()
+            if run.report.partial:
+                left_out.append(f"{run.name} under {run.report.attack} (partial)")
+            else:
+                finished.append(run)
+    return finished, left_out
 
 
-def robust_images(report: Report, eps: float) -> np.ndarray:
-    return report.robust if eps == report.eps else report.robust_at(eps)
-
-
-def first_name(*names: object) -> str:
-    return next(filter(None, (tables.one_line(name or "") for name in names)), "model")
+def sweep_listing(run: RunOrFolder) -> Folder | None:
+    """A sweep's table, or None for a single run. The sweep's folder also keeps cells that no longer count."""
+    if isinstance(run, Report):
+        return None
+    path = folder_of(run)
+    if path.suffix.lower() == ".csv" and path.is_file():
+        return path
+    if storage.holds_report(path):
+        return None
+    if not (path / sweep.TABLE).is_file():
+        raise InputError(
+            f"{path} holds no {storage.SUMMARY} and no {sweep.TABLE}. Name the output folders of evaluations "
+            "or sweeps."
+        )
+    return path / sweep.TABLE
 
 
 def name_each(
@@ -87,17 +129,70 @@ def name_each(
     return list(itertools.zip_longest(runs, names or ()))
 
 
+def by_model(runs: Iterable[Run]) -> list[list[Run]]:
+    """Groups that are each of one model. An old report may know too little to tell two others apart."""
+    groups: list[list[Run]] = []
+    for run in runs:
+        own = run.report.description
+        for group in groups:
+            others = [other.report.description for other in group]
+            comparable = [other for other in others if other.data == own.data]
+            if all(map(own.has_model_of, comparable)) and (comparable or any(map(own.has_model_of, others))):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    return groups
+
+
+def model_name(runs: Sequence[Run]) -> str:
+    """Weights with several names get them all, but for folders, which are often named after the attack."""
+    *named, folders = (
+        dict.fromkeys(filter(None, (tables.one_line(name or "") for name in kind)))
+        for kind in zip(*(run.names for run in runs), strict=True)
+    )
+    return next(filter(None, [*map(" = ".join, named), *folders]), "model")
+
+
+def setting(report: Report) -> Setting:
+    threat = report.description.threat
+    return Setting(report.data_fingerprint, frozenset(report.conditions.items()), (threat.norm, threat.code))
+
+
+def worst_accuracy(reports_at: Sequence[tuple[Report, float]]) -> float:
+    """The share of the images that withstood each of these runs at its radius.
+
+    A randomised model's accuracy is a mean over draws that its report doesn't hold, so it gets the lowest.
+    """
+    if any(report.stochastic for report, _ in reports_at):
+        return min(report.robust_accuracy for report, _ in reports_at)
+    robust = [report.robust if eps == report.eps else report.robust_at(eps) for report, eps in reports_at]
+    return float(np.all(robust, axis=0).mean())
+
+
+def told_apart(labels: Mapping[K, str], taken: Sequence[str] = ()) -> dict[K, str]:
+    """Different things that would have one label are numbered."""
+    counts, used, unique = collections.Counter([*taken, *labels.values()]), {*taken, *labels.values()}, {}
+    for key, label in labels.items():
+        if counts[label] > 1:
+            label = next(text for number in itertools.count(1) if (text := f"{label} #{number}") not in used)
+        used.add(label)
+        unique[key] = label
+    return unique
+
+
 def output_path(out: StrPath, *suffixes: str) -> Folder:
     """The suffix keeps a slip from replacing a checkpoint or a report."""
     path = as_folder(out)
     if path.suffix.lower() not in suffixes:
         raise InputError(f"Name a file that ends in {' or '.join(suffixes)}, not {os.fspath(out)!r}.")
+    if path.name == sweep.TABLE:
+        raise InputError(f"{sweep.TABLE} is the name of a sweep's own list of cells. Choose another.")
     return path
 
 
-def _model_name(report: Report) -> str | None:
-    model, checkpoint = report.source.get("model"), report.source.get("checkpoint")
-    file = _last_part(checkpoint or "")
+def _name_in_flags(report: Report) -> str | None:
+    model, file = report.source.get("model"), _last_part(report.source.get("checkpoint") or "")
     return f"{model} ({file})" if model and file.partition(".")[0] not in ("", model) else model
 
 

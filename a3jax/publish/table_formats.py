@@ -5,19 +5,37 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from a3jax import sweep
-from a3jax.core.errors import InputError
 from a3jax.output import tables
-from a3jax.output.folders import Folder, StrPath
+from a3jax.output.folders import StrPath
+from a3jax.output.tables import latex_row, latex_text
 from a3jax.publish import runs
 from a3jax.publish.styles import LATEX, PLAIN, Style
-from a3jax.publish.table_rows import Figure
 from a3jax.robustbench.entries import percent
 
+Ball = tuple[str, float]  # a norm and its radius
+
+SUFFIXES = ".tex", ".md", ".csv"
 HEADINGS = _DATA, _THREAT, _MODEL, _CLEAN, _WORST = "Data", "Threat model", "Model", "Clean", "Worst case"
-_UNION = "Union"
-_MISSING = "–"
 _HEADING_WIDTH, _TITLE_WIDTH = 16, 64  # in characters, beyond which LaTeX gets a new line
+
+
+class Figure(NamedTuple):
+    """An accuracy, as a fraction.
+
+    Attributes:
+        value: The mean over seeds.
+        interval: The 95% Clopper-Pearson interval for the number of images, however many seeds there are.
+        deviation: The sample standard deviation over seeds, or None with one seed.
+        seeds: How many there are.
+        mark: "‡" if a run has findings, "§" if one was cut short by its budget, and "†" for a worst case
+            over fewer runs than another row's.
+    """
+
+    value: float
+    interval: tuple[float, float]
+    deviation: float | None
+    seeds: int
+    mark: str
 
 
 class Row(NamedTuple):
@@ -30,28 +48,20 @@ class Row(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The rows for one set of images and one threat model. A worst case over norms has several `norms`,
-    and a table by norm has none."""
+    """The rows for one set of images and one threat model."""
 
     data: str
     n: int
-    norms: tuple[tuple[str, float], ...]  # each with its radius
+    norms: tuple[Ball, ...]  # several in a worst case over norms, and none in a table by norm
     conditions: str
     rows: list[Row]
 
     def balls(self, style: Style) -> str:
-        each = [style.threat(norm, [eps]) for norm, eps in self.norms]
+        each = [style.threat(*ball) for ball in self.norms]
         return "".join(each) if len(each) < 2 else f"Union of ({') and ('.join(each)})"
 
     def threat(self, style: Style) -> str:
-        return ", ".join(filter(None, [self.balls(style), style.text(self.with_conditions)]))
-
-    @property
-    def with_conditions(self) -> str:
-        return f"with {self.conditions}" if self.conditions else ""
-
-    def title(self, style: Style) -> str:
-        return f"{self.threat(style)}, on {style.text(self.data)}"
+        return _joined(self.balls(style), self.conditions and f"with {style.text(self.conditions)}")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -72,11 +82,11 @@ class Table:
     spread: str
     has_worst_case: bool
     notes: list[str]
-    threats: dict[str, tuple[str, float]] = dataclasses.field(default_factory=dict)
+    threats: dict[str, Ball] = dataclasses.field(default_factory=dict)
 
     def write(self, out: StrPath) -> None:
         """Writes LaTeX, Markdown or CSV, by the file's suffix."""
-        path = checked_path(out)
+        path = runs.output_path(out, *SUFFIXES)
         if path.suffix.lower() == ".csv":
             tables.write_csv(path, self.records)
         else:
@@ -91,18 +101,18 @@ class Table:
     def latex(self) -> str:
         """A whole `table` environment. It needs booktabs, and with graphicx it shrinks to fit the line."""
         headings = [_MODEL, *self._figures(self.blocks[0].rows[0])]
-        first, last, title = 3, 2 + len(self.attacks), _THREAT if self.threats else "Attack"
+        count, title = len(self.attacks), _THREAT if self.threats else "Attack"
         lines = [
             r"% Needs \usepackage{booktabs}. With \usepackage{graphicx}, a wide table shrinks to fit.",
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{' '.join([self._caption(LATEX), *map(tables.latex_text, self.notes)])}}}",
+            rf"\caption{{{' '.join([self._caption(LATEX), *map(latex_text, self.notes)])}}}",
             r"\smallskip\small\setlength{\tabcolsep}{4pt}\providecommand{\resizebox}[3]{#3}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'c' * (len(headings) - 1)}}}",
             r"\toprule",
-            rf" & & \multicolumn{{{len(self.attacks)}}}{{c}}{{{title}}} \\ \cmidrule(lr){{{first}-{last}}}",
-            _latex_row([self._latex_heading(heading) for heading in headings]),
+            rf" & & \multicolumn{{{count}}}{{c}}{{{title}}} \\ \cmidrule(lr){{3-{2 + count}}}",
+            latex_row(map(self._latex_heading, headings)),
             *(line for block in self.blocks for line in self._latex_block(block, len(headings))),
             r"\bottomrule",
             r"\end{tabular}}",
@@ -115,15 +125,14 @@ class Table:
         """The rows of the CSV file, with accuracies in percent and a column for each number."""
         return [
             {"data": block.data, "n": block.n, "threat_model": block.threat(PLAIN), "model": row.model}
-            | {
-                f"{part}: {heading}": value
-                for heading, figure in self._figures(row).items()
-                for part, value in self._numbers(figure, heading in self.attacks).items()
-            }
+            | dict(self._numbers(row))
             | {"marks": self.marks(row), "notes": " ".join(self.notes)}
             for block in self.blocks
             for row in block.rows
         ]
+
+    def marks(self, row: Row) -> str:
+        return "".join(sorted({mark for f in self._figures(row).values() if f for mark in f.mark}))
 
     def __repr__(self) -> str:
         return self.markdown
@@ -143,11 +152,8 @@ class Table:
         return f"{style.text('Clean and robust accuracy (%)')}{data}{threat}."
 
     def _figures(self, row: Row) -> dict[str, Figure | None]:
-        worst = {_UNION if self.threats else _WORST: row.worst_case} if self.has_worst_case else {}
+        worst = {"Union" if self.threats else _WORST: row.worst_case} if self.has_worst_case else {}
         return {_CLEAN: row.clean, **{attack: row.attacks.get(attack) for attack in self.attacks}, **worst}
-
-    def marks(self, row: Row) -> str:
-        return "".join(sorted({mark for f in self._figures(row).values() if f for mark in f.mark}))
 
     def _spread(self, figure: Figure | None) -> str:
         if figure and self.spread == "interval":
@@ -156,84 +162,66 @@ class Table:
             return f"± {percent(figure.deviation)}"
         return ""
 
-    def _numbers(self, figure: Figure | None, is_attack: bool) -> dict[str, Any]:
-        numbers: dict[str, Any] = {"accuracy": figure and percent(figure.value)}
-        if self.spread == "interval":
-            numbers["low"], numbers["high"] = map(percent, figure.interval) if figure else (None, None)
-        if self.spread == "seeds" and is_attack:
-            numbers["sd"] = None if not figure or figure.deviation is None else percent(figure.deviation)
-        return numbers | ({"seeds": figure and figure.seeds} if is_attack else {})
+    def _numbers(self, row: Row) -> Iterator[tuple[str, Any]]:
+        for heading, figure in self._figures(row).items():
+            yield f"accuracy: {heading}", figure and percent(figure.value)
+            if self.spread == "interval":
+                yield f"low: {heading}", figure and percent(figure.interval[0])
+                yield f"high: {heading}", figure and percent(figure.interval[1])
+            if self.spread == "seeds" and heading in self.attacks:
+                yield f"sd: {heading}", self._spread(figure).removeprefix("± ") or None
+            if heading in self.attacks:
+                yield f"seeds: {heading}", figure and figure.seeds
 
     def _text_rows(self) -> Iterator[dict[str, str]]:
+        shows_threats = len(self.blocks) > 1 and any(block.threat(PLAIN) for block in self.blocks)
         for block in self.blocks:
             setting = {} if self._one_data else {_DATA: block.data}
-            setting |= (
-                {_THREAT: block.threat(PLAIN)}
-                if len(self.blocks) > 1 and any(b.threat(PLAIN) for b in self.blocks)
-                else {}
-            )
+            if shows_threats:
+                setting[_THREAT] = block.threat(PLAIN)
             for row in block.rows:
-                yield (
-                    setting
-                    | {_MODEL: row.model}
-                    | {
-                        heading: f"{percent(f.value)}{f.mark} {self._spread(f)}" if f else _MISSING
-                        for heading, f in self._figures(row).items()
-                    }
-                )
+                figures = self._figures(row).items()
+                cells = {h: f"{percent(f.value)}{f.mark} {self._spread(f)}" if f else "–" for h, f in figures}
+                yield setting | {_MODEL: row.model} | cells
 
     def _latex_heading(self, heading: str) -> str:
-        if heading not in self.threats:
-            return _latex_heading(heading)
-        norm, eps = self.threats[heading]
-        return LATEX.threat(norm, [eps])
+        """An attack's settings go below its name in small type, to keep the column narrow."""
+        if heading in self.threats:
+            return LATEX.threat(*self.threats[heading])
+        name, _, settings = heading.partition(" (") if heading.endswith(")") else (heading, "", "")
+        lines = _latex_lines(name, _HEADING_WIDTH)
+        for detail in settings[:-1].split(", "):
+            lines += [rf"{{\scriptsize {line}}}" for line in _latex_lines(detail, _HEADING_WIDTH)]
+        text = r" \\ ".join(lines)
+        return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{text}\end{{tabular}}" if len(lines) > 1 else text
 
     def _latex_block(self, block: Block, columns: int) -> Iterator[str]:
         yield r"\midrule"
         if len(self.blocks) > 1:
-            indent = "x" * len(block.balls(PLAIN))  # which stands in for the formula while lines are broken
-            parts = [indent, block.with_conditions, "" if self._one_data else f"on {block.data}"]
-            title = ", ".join(filter(None, parts)) or "With no conditions"
-            for number, line in enumerate(_latex_lines(title, _TITLE_WIDTH)):
-                line = line if number else block.balls(LATEX) + line.removeprefix(indent)
+            formula = "x" * len(block.balls(PLAIN))  # which holds its place while the lines are broken
+            conditions = block.conditions and f"with {block.conditions}"
+            title = _joined(formula, conditions, "" if self._one_data else f"on {block.data}")
+            first, *others = _latex_lines(title or "With no conditions", _TITLE_WIDTH)
+            for line in (block.balls(LATEX) + first.removeprefix(formula), *others):
                 yield rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{line}}}}} \\"
         for row in block.rows:
             figures = self._figures(row).values()
-            values = [percent(f.value) + _latex_mark(f.mark) if f else "--" for f in figures]
-            yield _latex_row([tables.latex_text(row.model), *values])
+            yield latex_row([latex_text(row.model), *(_latex_figure(f) if f else "--" for f in figures)])
             # On a line of its own, the spread keeps the columns narrow.
-            if any(spreads := [tables.latex_text(self._spread(figure)) for figure in figures]):
-                yield r"\noalign{\vskip -2pt}" + _latex_row(["", *(rf"{{\scriptsize {s}}}" for s in spreads)])
+            if any(spreads := [latex_text(self._spread(figure)) for figure in figures]):
+                yield r"\noalign{\vskip -2pt}" + latex_row(["", *(rf"{{\scriptsize {s}}}" for s in spreads)])
 
 
-def checked_path(out: StrPath) -> Folder:
-    path = runs.output_path(out, ".tex", ".md", ".csv")
-    if path.name == sweep.TABLE:
-        raise InputError(f"{sweep.TABLE} is the name of a sweep's own list of cells. Choose another.")
-    return path
+def _joined(*parts: str) -> str:
+    return ", ".join(filter(None, parts))
 
 
-def _latex_row(cells: list[str]) -> str:
-    return " & ".join(cells) + r" \\"
-
-
-def _latex_mark(mark: str) -> str:
-    """It takes no room, so that the digits of a column stay in line."""
-    return rf"\rlap{{\textsuperscript{{{tables.latex_text(mark)}}}}}" if mark else ""
-
-
-def _latex_heading(heading: str) -> str:
-    """An attack's settings go below its name in small type, to keep the column narrow."""
-    name, bracket, settings = heading.partition(" (")
-    if not settings.endswith(")"):
-        name, bracket = heading, ""
-    details = settings[:-1].split(", ") if bracket else []
-    lines = _latex_lines(name, _HEADING_WIDTH)
-    lines += [rf"{{\scriptsize {line}}}" for text in details for line in _latex_lines(text, _HEADING_WIDTH)]
-    text = r" \\ ".join(lines)
-    return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{text}\end{{tabular}}" if len(lines) > 1 else text
+def _latex_figure(figure: Figure) -> str:
+    """Its mark takes no room, so that the digits of a column stay in line."""
+    mark = rf"\rlap{{\textsuperscript{{{latex_text(figure.mark)}}}}}" if figure.mark else ""
+    return percent(figure.value) + mark
 
 
 def _latex_lines(text: str, width: int) -> list[str]:
     lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
-    return [tables.latex_text(line) for line in lines]
+    return [latex_text(line) for line in lines]

@@ -1,39 +1,42 @@
-"""`table`: runs and sweeps as one table of models and attacks."""
+"""`table`: which runs belong in one cell of a table of models and attacks, and the figures that they give."""
 
+import collections
 import functools
 import math
 import numbers
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report, format_eps
+from a3jax.evaluation.reports.report import Report, confidence_interval, format_eps
 from a3jax.output.folders import StrPath
-from a3jax.publish import data_sets, styles, table_formats, table_rows
+from a3jax.output.tables import grouped
+from a3jax.publish import data_sets, runs, styles
 from a3jax.publish.attack_names import attack_key
-from a3jax.publish.runs import RunOrFolder, robust_images
-from a3jax.publish.table_formats import Block, Row, Table
-from a3jax.publish.table_inputs import Model, open_models
-from a3jax.publish.table_rows import (
-    CUT_SHORT,
-    FLAGGED,
-    INCOMPLETE,
-    Ball,
-    Outcome,
-    Setting,
-    grouped,
-    runs_of,
-    told_apart,
-)
+from a3jax.publish.runs import RunOrFolder, name_each, open_all, output_path, setting, told_apart
+from a3jax.publish.table_formats import HEADINGS, SUFFIXES, Ball, Block, Figure, Row, Table
 
-Radii = float | Sequence[float] | Mapping[str, float] | None
+Radii = float | Sequence[float] | Mapping[str, float]
 
 SPREADS = ("auto", "interval", "seeds", "none")
+FLAGGED, INCOMPLETE, CUT_SHORT = "‡", "†", "§"
 _MOST_LEFT_OUT = 6
+
+
+class _Result(NamedTuple):
+    """One run at one radius. Things that differ have different labels, so the labels alone group these."""
+
+    data: str
+    conditions: str
+    model: str
+    attack: str
+    ball: Ball
+    report: Report
 
 
 def table(
@@ -41,7 +44,7 @@ def table(
     out: StrPath | None = None,
     *,
     names: Sequence[str] | None = None,
-    eps: Radii = None,
+    eps: Radii | None = None,
     over_norms: bool = False,
     by_norm: bool = False,
     spread: str = "auto",
@@ -68,241 +71,230 @@ def table(
         InputError: A run can't be read, or there is nothing to show. No file is written.
     """
     if out is not None:
-        table_formats.checked_path(out)
+        output_path(out, *SUFFIXES)
     if spread not in SPREADS:
         raise InputError(f"The spread {spread!r} is unknown. Choose from {', '.join(SPREADS)}.")
-    wanted = _wanted(eps)
-    models, left_out = open_models(runs, names)
-    if not models:
+    asked = None if eps is None else _read_radii(eps)
+    finished, left_out = open_all(name_each(runs, names))
+    if not finished:
         causes = f" These have no figure: {_some(left_out)}." if left_out else ""
         raise InputError(f"There is no finished run to put in a table.{causes}")
-
-    outcomes = list(_outcomes(models, wanted))
-    model_names = told_apart({number: model.name for number, model in enumerate(models)})
-    if by_norm:
-        result = _by_norm(outcomes, model_names, spread)
-    else:
-        result = _by_attack(outcomes, model_names, spread, over_norms)
-    result.notes.extend(_warnings(result, outcomes, model_names))
+    results = list(_results(finished, asked))
+    made = _by_norm(results, spread) if by_norm else _by_attack(results, spread, over_norms)
+    made.notes.extend(_warnings(made, results))
     if left_out:
-        result.notes.append(f"Left out as unfinished: {_some(left_out)}.")
+        made.notes.append(f"Left out as unfinished: {_some(left_out)}.")
     if out is not None:
-        result.write(out)
-    return result
+        made.write(out)
+    return made
 
 
-def _by_attack(outcomes: list[Outcome], names: dict[int, str], spread: str, over_norms: bool) -> Table:
-    settings = grouped(outcomes, lambda outcome: outcome.setting)
-    if over_norms:
-        settings |= _unions(outcomes)
-    blocks = _blocks(settings, lambda setting, own: _rows(setting, own, names))
-    attacks = list(dict.fromkeys(outcome.attack for outcome in outcomes))
-    seeds = {figure.seeds for block in blocks for row in block.rows for figure in row.attacks.values()}
-    if spread == "seeds" and max(seeds) == 1:
-        raise InputError("No figure has several seeds, so there is no spread. Sweep with --seeds=0,1,2.")
-    if spread == "auto":
-        spread = "seeds" if max(seeds) > 1 else "interval"
-    has_worst_case = over_norms or max(seeds) > 1 or any(len(r.attacks) > 1 for b in blocks for r in b.rows)
-    return Table(attacks, blocks, spread, has_worst_case, list(_legend(spread, seeds, has_worst_case)))
-
-
-def _by_norm(outcomes: list[Outcome], names: dict[int, str], spread: str) -> Table:
-    if spread == "seeds":
-        raise InputError(
-            "In a table by norm, each figure is a worst case over seeds, and has no spread over them."
-        )
-    by_norm = grouped((outcome.setting.balls[0] for outcome in outcomes), lambda ball: ball[:2])
-    norms = told_apart({norm: norm[0] for norm in by_norm})
-    balls = {ball: (norms[norm], ball.eps) for norm, own in by_norm.items() for ball in sorted(own)}
-    columns = {ball: styles.PLAIN.threat(norm, [eps]) for ball, (norm, eps) in balls.items()}
-
-    def rows(_: Setting, alike: list[Outcome]) -> Iterator[Row]:
-        by_model = grouped(alike, lambda outcome: outcome.model)
-        most = functools.reduce(operator.or_, map(table_rows.effort, by_model.values()))
-        for model, own in by_model.items():
-            short = {setting.balls[0] for setting, _ in most - table_rows.effort(own)}
-            by_ball = grouped(own, lambda outcome: outcome.setting.balls[0])
-            cells = {columns[ball]: table_rows.lowest(same, ball in short) for ball, same in by_ball.items()}
-            union = table_rows.worst_case(own, bool(short)) if len(cells) == len(columns) else None
-            yield Row(names[model], table_rows.clean(own), cells, union)
-
-    blocks = _blocks(grouped(outcomes, lambda outcome: outcome.setting._replace(balls=())), rows)
-    attacks = styles.listed(list(dict.fromkeys(outcome.attack for outcome in outcomes)))
-    notes = [f"An image counts as robust only if it withstood every run of {attacks}."]
-    if has_union := len(by_norm) > 1:
-        notes.append("For the union, it must do so under every threat model.")
-    spread = "interval" if spread == "auto" else spread
-    threats = {columns[ball]: threat for ball, threat in balls.items()}
-    return Table(list(threats), blocks, spread, has_union, [*notes, *_legend(spread, {1}, False)], threats)
-
-
-def _wanted(eps: Radii) -> list[tuple[str | None, float]] | None:
-    """Each radius, with its norm if it is for one alone."""
-    if eps is None:
-        return None
-    given = eps.items() if isinstance(eps, Mapping) else [(None, radius) for radius in np.ravel(eps).tolist()]
-    wanted = [(None if norm is None else str(norm), radius) for norm, radius in given]
-    if not wanted or not all(isinstance(r, numbers.Real) and 0 <= float(r) < math.inf for _, r in wanted):
+def _read_radii(eps: Radii) -> list[Ball]:
+    """A radius that is for every norm has an empty one."""
+    given = eps.items() if isinstance(eps, Mapping) else [("", radius) for radius in np.ravel(eps).tolist()]
+    if not given or not all(isinstance(r, numbers.Real) and 0 <= float(r) < math.inf for _, r in given):
         raise InputError(f"eps must hold finite radii that are not negative, such as 8/255, and is {eps!r}.")
-    return [(norm, float(radius)) for norm, radius in wanted]
+    return [(str(norm), float(radius)) for norm, radius in given]
 
 
-def _setting(report: Report, eps: float) -> Setting:
-    conditions = tuple(sorted(report.conditions.items()))
-    return Setting(
-        report.data_fingerprint, conditions, (Ball(report.norm, report.description.threat.code, eps),)
-    )
+def _results(finished: list[runs.Run], asked: list[Ball] | None) -> Iterator[_Result]:
+    models = runs.by_model(finished)
+    model_of = {run.report: number for number, model in enumerate(models) for run in model}
+    reports = list(model_of)
+    radii = _own_radii(reports) if asked is None else _asked_radii(reports, asked)
+    shown = {report: setting(report) for report in reports if report in radii}
+    data = told_apart({key.data: data_sets.identify(r).phrase for r, key in shown.items()})
+    conditions = told_apart({key.conditions: styles.listed(r.condition_phrases) for r, key in shown.items()})
+    norms = told_apart({key.norm: r.norm for r, key in shown.items()})
+    names, attacks = told_apart(dict(enumerate(map(runs.model_name, models)))), _attack_labels(reports)
+    for report, key in shown.items():
+        model, attack = names[model_of[report]], attacks[attack_key(report)]
+        for eps in sorted(radii[report]):
+            ball = norms[key.norm], eps
+            yield _Result(data[key.data], conditions[key.conditions], model, attack, ball, report)
 
 
-def _outcomes(models: list[Model], wanted: list[tuple[str | None, float]] | None) -> Iterator[Outcome]:
-    reports = [report for model in models for report in model.reports]
-    at_radii = [report for report in reports if not isinstance(report, Distances)]
-    columns = _columns(reports)
-
-    def is_for(norm: str | None, report: Report) -> bool:
-        return norm is None or norm.lower() == report.norm.lower()
-
-    def radii_of(report: Report) -> list[float]:
-        asked = None if wanted is None else [eps for norm, eps in wanted if is_for(norm, report)]
-        if not isinstance(report, Distances):
-            return [eps for eps in report.radii if asked is None or eps in asked]
-        if asked is None:
-            asked = [eps for r in at_radii if _setting(r, 0) == _setting(report, 0) for eps in r.radii]
-            if not asked:
-                raise InputError(
-                    f"Minimal {report.norm} distances give the accuracy at any radius, and no other run says "
-                    "which to show. Give the radii, as in --eps=0.5,1."
-                )
-        return sorted(set(asked))
-
-    for norm, eps in wanted or ():
-        if not any(is_for(norm, report) and eps in radii_of(report) for report in reports):
-            there = dict.fromkeys(
-                f"{r.norm}:{format_eps(radius, r.norm)}" for r in at_radii for radius in r.radii
-            )
+def _own_radii(reports: list[Report]) -> dict[Report, set[float]]:
+    """Minimal distances have none, and take those of the other runs in their setting."""
+    radii = {report: set(report.radii) for report in reports if not isinstance(report, Distances)}
+    attacked = grouped(radii, setting)
+    for report in reports:
+        if report not in radii:
+            radii[report] = {eps for other in attacked.get(setting(report), ()) for eps in other.radii}
+        if not radii[report]:
             raise InputError(
-                f"No finished run is at {norm or 'the radius'} {format_eps(eps)}. They are at "
+                f"Minimal {report.norm} distances give the accuracy at any radius, and no other run says "
+                "which to show. Give the radii, as in --eps=0.5,1."
+            )
+    return radii
+
+
+def _asked_radii(reports: list[Report], asked: list[Ball]) -> dict[Report, set[float]]:
+    radii = collections.defaultdict(set)
+    for norm, radius in asked:
+        of_norm = [report for report in reports if norm.lower() in ("", report.norm.lower())]
+        found = [report for report in of_norm if isinstance(report, Distances) or radius in report.radii]
+        if not found:
+            attacked = [report for report in reports if not isinstance(report, Distances)]
+            there = dict.fromkeys(f"{r.norm}:{format_eps(own, r.norm)}" for r in attacked for own in r.radii)
+            raise InputError(
+                f"No finished run is at {norm or 'the radius'} {format_eps(radius)}. They are at "
                 f"{', '.join(there) or 'other norms'}."
             )
-    for number, model in enumerate(models):
-        for report in model.reports:
-            for eps in radii_of(report):
-                robust = robust_images(report, eps)
-                accuracy = report.robust_accuracy if report.stochastic else float(robust.mean())
-                attack = columns[attack_key(report)]
-                yield Outcome(_setting(report, eps), number, attack, report.seed, accuracy, robust, (report,))
+        for report in found:
+            radii[report].add(radius)
+    return radii
 
 
-def _columns(reports: list[Report]) -> dict[tuple[str, str, bool], str]:
-    attacks = dict.fromkeys(map(attack_key, reports))
-    labels = {
-        (label, settings, curve): label + " (curve)" * (curve and (label, settings, False) in attacks)
-        for label, settings, curve in attacks
-    }
-    return told_apart(labels, table_formats.HEADINGS)
+def _attack_labels(reports: list[Report]) -> dict[tuple[str, str, bool], str]:
+    labels = {key: key[0] for key in map(attack_key, reports)}
+    for label, settings, is_curve in labels:
+        if is_curve and (label, settings, False) in labels:
+            labels[label, settings, is_curve] += " (curve)"
+    return told_apart(labels, HEADINGS)
 
 
-def _unions(outcomes: list[Outcome]) -> dict[Setting, list[Outcome]]:
-    """For each set of images and conditions, a setting with all its norms, and the outcomes under those."""
-    unions = {}
-    for (data, conditions), alike in grouped(
-        outcomes, lambda o: (o.setting.data, o.setting.conditions)
-    ).items():
-        balls = tuple(dict.fromkeys(ball for outcome in alike for ball in outcome.setting.balls))
-        by_norm = grouped(balls, lambda ball: (ball.norm, ball.code))
-        if len(by_norm) == 1:
-            continue
-        if (most := max(by_norm.values(), key=len))[1:]:
+def _by_attack(results: list[_Result], spread: str, over_norms: bool) -> Table:
+    blocks = []
+    for alike in grouped(results, lambda r: (r.data, r.conditions, r.ball[0])).values():
+        blocks += [_block(same) for _, same in sorted(grouped(alike, lambda r: r.ball).items())]
+    blocks = _by_data(blocks + _unions(results) if over_norms else blocks)
+    rows = [row for block in blocks for row in block.rows]
+    seeds = {figure.seeds for row in rows for figure in row.attacks.values()}
+    has_seeds, notes = max(seeds) > 1, []
+    if spread == "seeds" and not has_seeds:
+        raise InputError("No figure has several seeds, so there is no spread. Sweep with --seeds=0,1,2.")
+    if spread == "auto":
+        spread = "seeds" if has_seeds else "interval"
+    if has_seeds:
+        count = f"up to {max(seeds)}" if len(seeds) > 1 else max(seeds)
+        deviation = ", ± the sample standard deviation" if spread == "seeds" else ""
+        notes.append(f"An attack's figure is the mean over {count} seeds{deviation}.")
+    if has_worst_case := over_norms or has_seeds or any(len(row.attacks) > 1 for row in rows):
+        every = "every attack and seed" if has_seeds else "every attack"
+        notes.append(f"The worst case counts an image as robust only if it withstood {every} of its row.")
+    return Table(list(dict.fromkeys(r.attack for r in results)), blocks, spread, has_worst_case, notes)
+
+
+def _unions(results: list[_Result]) -> list[Block]:
+    """A worst case over the norms, for each set of images and conditions that has several."""
+    blocks, is_covered = [], False
+    for alike in grouped(results, lambda r: (r.data, r.conditions)).values():
+        balls = dict.fromkeys(r.ball for r in alike).keys()
+        (norm, count), *others = collections.Counter(norm for norm, _ in balls).most_common()
+        if others and count > 1:
             raise InputError(
-                f"A worst case over norms needs one radius for each, and {most[0].norm} has {len(most)}. "
+                f"A worst case over norms needs one radius for each, and {norm} has {count}. "
                 "Choose them, as in --eps=Linf:8/255,L2:0.5."
             )
-        unions[Setting(data, conditions, balls)] = alike
-    if not any(
-        table_rows.covers(own, setting)
-        for setting, alike in unions.items()
-        for own in grouped(alike, lambda outcome: outcome.model).values()
-    ):
+        if others:
+            blocks.append(_block(alike))
+            models = grouped(alike, lambda r: r.model).values()
+            is_covered |= any({r.ball for r in own} == balls for own in models)
+    if not is_covered:
         raise InputError(
             "A worst case over norms needs a model that was run under each of several norms, with the same "
             "images and conditions. No model here was."
         )
-    return unions
-
-
-def _blocks(
-    settings: dict[Setting, list[Outcome]], rows_of: Callable[[Setting, list[Outcome]], Iterable[Row]]
-) -> list[Block]:
-    """In the order first given, but with the radii of one norm rising."""
-    first = {setting: outcomes[0].reports[0] for setting, outcomes in settings.items()}
-    data = told_apart({s.data: data_sets.identify(first[s]).phrase for s in first})
-    conditions = told_apart({s.conditions: styles.listed(r.condition_phrases) for s, r in first.items()})
-    norms = told_apart({(ball.norm, ball.code): ball.norm for setting in first for ball in setting.balls})
-    blocks = []
-    for same_data in grouped(settings, lambda setting: setting.data).values():
-        for alike in grouped(same_data, lambda s: (s.conditions, *(ball[:2] for ball in s.balls))).values():
-            for setting in sorted(alike):
-                threats = tuple((norms[ball.norm, ball.code], ball.eps) for ball in setting.balls)
-                rows = list(rows_of(setting, settings[setting]))
-                blocks.append(
-                    Block(data[setting.data], first[setting].n, threats, conditions[setting.conditions], rows)
-                )
     return blocks
 
 
-def _rows(setting: Setting, outcomes: list[Outcome], names: dict[int, str]) -> list[Row]:
-    by_model = grouped(outcomes, lambda outcome: outcome.model)
-    most = functools.reduce(operator.or_, map(table_rows.effort, by_model.values()))
-    rows = []
-    for model, own in by_model.items():
-        shown = own
-        if len(setting.balls) > 1:
-            tries = grouped(own, lambda outcome: (outcome.attack, outcome.seed)).values()
-            shown = [union for same in tries if (union := table_rows.over_norms(same, setting))]
-        cells = {attack: table_rows.cell(same) for attack, same in grouped(shown, lambda o: o.attack).items()}
-        incomplete = bool(most - table_rows.effort(own))
-        worst = table_rows.worst_case(own, incomplete) if table_rows.covers(own, setting) else None
-        rows.append(Row(names[model], table_rows.clean(own), cells, worst))
-    return rows
+def _by_data(blocks: Iterable[Block]) -> list[Block]:
+    return [block for same in grouped(blocks, lambda block: block.data).values() for block in same]
 
 
-def _legend(spread: str, seeds: set[int], has_worst_case: bool) -> Iterator[str]:
-    if max(seeds) > 1:
-        count = f"{'up to ' * (len(seeds) > 1)}{max(seeds)} seeds"
-        deviation = ", ± the sample standard deviation" * (spread == "seeds")
-        yield f"An attack's figure is the mean over {count}{deviation}."
-    if spread == "interval":
+def _by_norm(results: list[_Result], spread: str) -> Table:
+    if spread == "seeds":
+        raise InputError(
+            "In a table by norm, each figure is a worst case over seeds, and has no spread over them."
+        )
+    norms = grouped((r.ball for r in results), lambda ball: ball[0])
+    columns = {ball: styles.PLAIN.threat(*ball) for balls in norms.values() for ball in sorted(balls)}
+    settings = grouped(results, lambda r: (r.data, r.conditions)).values()
+    blocks = _by_data(_block(alike, columns) for alike in settings)
+    attacks = styles.listed(list(dict.fromkeys(r.attack for r in results)))
+    notes = [f"An image counts as robust only if it withstood every run of {attacks}."]
+    if has_union := len(norms) > 1:
+        notes.append("For the union, it must do so under every threat model.")
+    threats = {label: ball for ball, label in columns.items()}
+    return Table(list(threats), blocks, "interval" if spread == "auto" else spread, has_union, notes, threats)
+
+
+def _block(results: list[_Result], columns: dict[Ball, str] | None = None) -> Block:
+    """A row for each model. It has a figure for each attack, or else for each of these `columns`."""
+    balls = tuple(columns or dict.fromkeys(r.ball for r in results))
+    models = grouped(results, lambda r: r.model)
+    most_seeds, rows = functools.reduce(operator.or_, map(_count_seeds, models.values())), []
+    for model, own in models.items():
+        short = {ball for ball, _ in most_seeds - _count_seeds(own)}  # where another model had more runs
+        if columns:
+            by_ball = grouped(own, lambda r: r.ball).items()
+            cells = {columns[ball]: _figure([_worst(same)], same, ball in short) for ball, same in by_ball}
+        else:
+            by_attack = grouped(own, lambda r: r.attack).items()
+            cells = {attack: mean for attack, same in by_attack if (mean := _mean_over_seeds(same, balls))}
+        # The runs agree on it, unless the model is randomised or devices break a tie differently.
+        clean = _figure([float(np.mean([r.report.clean_accuracy for r in own]))], own)._replace(mark="")
+        worst = _figure([_worst(own)], own, bool(short)) if _has_worst_case(own, balls) else None
+        rows.append(Row(model, clean, cells, worst))
+    first = results[0]
+    return Block(first.data, first.report.n, () if columns else balls, first.conditions, rows)
+
+
+def _count_seeds(results: list[_Result]) -> collections.Counter[tuple[Ball, str]]:
+    tries = {(r.ball, r.attack, r.report.seed) for r in results}
+    return collections.Counter((ball, attack) for ball, attack, _ in tries)
+
+
+def _mean_over_seeds(results: list[_Result], balls: Collection[Ball]) -> Figure | None:
+    seeds = list(grouped(results, lambda r: r.report.seed).values())
+    if len(balls) == 1:  # a seed counts once, by its lowest accuracy, however often it was run or named
+        return _figure([min(_worst([r]) for r in same) for same in seeds], results)
+    seeds = [same for same in seeds if _has_worst_case(same, balls)]
+    return _figure([_worst(same) for same in seeds], [r for same in seeds for r in same]) if seeds else None
+
+
+def _has_worst_case(results: list[_Result], balls: Collection[Ball]) -> bool:
+    return {r.ball for r in results} == set(balls) and not any(r.report.stochastic for r in results)
+
+
+def _worst(results: list[_Result]) -> float:
+    return runs.worst_accuracy([(r.report, r.ball[1]) for r in results])
+
+
+def _figure(accuracies: list[float], results: list[_Result], incomplete: bool = False) -> Figure:
+    mean = float(np.mean(accuracies))
+    deviation = float(np.std(accuracies, ddof=1)) if len(accuracies) > 1 else None
+    marks = {
+        FLAGGED: any(r.report.findings for r in results),
+        CUT_SHORT: any(r.report.cut_short for r in results),
+        INCOMPLETE: incomplete,
+    }
+    interval = confidence_interval(mean, results[0].report.n)
+    return Figure(mean, interval, deviation, len(accuracies), "".join(filter(marks.get, marks)))
+
+
+def _warnings(made: Table, results: list[_Result]) -> Iterator[str]:
+    if made.spread == "interval":
         yield "Parentheses hold 95% Clopper-Pearson intervals."
-    if has_worst_case:
-        runs = "every attack" + " and seed" * (max(seeds) > 1)
-        yield f"The worst case counts an image as robust only if it withstood {runs} of its row."
-
-
-def _warnings(result: Table, outcomes: list[Outcome], names: dict[int, str]) -> Iterator[str]:
-    blocks, has_worst_case = result.blocks, result.has_worst_case
-    if any(INCOMPLETE in result.marks(row) for block in blocks for row in block.rows):
+    if any(INCOMPLETE in made.marks(row) for block in made.blocks for row in block.rows):
         yield f"{INCOMPLETE} marks a worst case over fewer attacks or seeds than another model had."
-    if any(report.cut_short for report in runs_of(outcomes)):
+    if any(r.report.cut_short for r in results):
         yield f"{CUT_SHORT} marks an attack that was cut short by its budget while images were still falling."
-    for model, own in grouped(outcomes, lambda outcome: outcome.model).items():
-        if codes := dict.fromkeys(finding.code for report in runs_of(own) for finding in report.findings):
-            yield f"{FLAGGED} The evaluation's checks flagged {names[model]}: {', '.join(codes)}."
-        if any(report.stochastic for report in runs_of(own)):
-            undefined = ", and it has no worst case for each image" * has_worst_case
-            yield f"{names[model]} is randomised, so its accuracies are means over draws{undefined}."
-    repeats = grouped(outcomes, lambda o: (o.setting, o.model, o.attack, o.seed)).values()
-    if any(len({outcome.accuracy for outcome in same}) > 1 for same in repeats):
+    for model, own in grouped(results, lambda r: r.model).items():
+        if codes := dict.fromkeys(finding.code for r in own for finding in r.report.findings):
+            yield f"{FLAGGED} The evaluation's checks flagged {model}: {', '.join(codes)}."
+        if any(r.report.stochastic for r in own):
+            undefined = ", and it has no worst case for each image" if made.has_worst_case else ""
+            yield f"{model} is randomised, so its accuracies are means over draws{undefined}."
+    repeats = grouped(results, lambda r: (r.data, r.conditions, r.ball, r.model, r.attack, r.report.seed))
+    if any(len({_worst([r]) for r in same}) > 1 for same in repeats.values()):
         yield "Where runs with the same settings and seed disagree, the lowest accuracy is used."
-    labels = [
-        *names.values(),
-        *(o.attack for o in outcomes),
-        *(block.title(styles.PLAIN) for block in blocks),
-        *result.threats,
-    ]
+    labels = {label for r in results for label in (r.data, r.conditions, r.model, r.attack, r.ball[0])}
     if any(re.search(r" #\d+\b", label) for label in labels):
         yield "A number after # tells apart weights, images or settings that differ but have the same name."
 
 
 def _some(phrases: list[str]) -> str:
-    more = len(phrases) - _MOST_LEFT_OUT
-    return "; ".join(phrases[:_MOST_LEFT_OUT]) + f"; and {more:,} more" * (more > 0)
+    shown, more = "; ".join(phrases[:_MOST_LEFT_OUT]), len(phrases) - _MOST_LEFT_OUT
+    return f"{shown}; and {more:,} more" if more > 0 else shown

@@ -1,7 +1,7 @@
 """A run's witnesses as 8-bit PNG files. Rounding can undo a witness, so each file is verified again."""
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
 from typing import Any
 
 import numpy as np
@@ -48,12 +48,11 @@ class Witnesses:
         return [row["image"] for row in self.rows if row["outcome"] != SAVED]
 
     def __repr__(self) -> str:
-        lines = [
-            f"Saved {len(self.saved):,} of {len(self.rows):,} witnesses as verified PNGs in {self.folder}"
-        ]
+        saved, total = len(self.saved), len(self.rows)
+        lines = [f"Saved {saved:,} of {total:,} witnesses as verified PNGs in {self.folder}"]
         for outcome in (HARMLESS, INADMISSIBLE):
             if lost := [str(row["image"]) for row in self.rows if row["outcome"] == outcome]:
-                images = ", ".join(lost[:_LISTED]) + f" and others in {INDEX}" * (len(lost) > _LISTED)
+                images = ", ".join(lost[:_LISTED]) + (f" and others in {INDEX}" if lost[_LISTED:] else "")
                 lines.append(f"  Not saved, as {outcome} in 8 bits: {len(lost):,} (index {images})")
         return "\n".join(lines)
 
@@ -72,7 +71,7 @@ def write_witnesses(
         out: A folder that is new or empty.
         goal: The run's goal function, if it had one.
     """
-    report, folder = runs.open_run(run)[0], as_folder(out)
+    report, folder = runs.open_run(run).report, as_folder(out)
     _refuse_unfit(report, folder)
     traced, goals = own_model(report, model, goal, "nothing was saved")
     broken, rows = np.flatnonzero(report.status == "broken"), []
@@ -88,7 +87,7 @@ def _refuse_unfit(report: Report, folder: Folder) -> None:
             f"Inputs shaped {shape} are not grey or RGB pictures, so a PNG file can't hold them. The exact "
             "witnesses are in the run's adversarial.npy."
         )
-    if not pixels.is_finite(report.bounds):
+    if not pixels.is_bounded(report):
         raise InputError(
             f"The bounds {report.restrictions.bounds} are infinite, so 8-bit levels have no scale. The exact "
             "witnesses are in the run's adversarial.npy."
@@ -103,11 +102,9 @@ def _save(
     report: Report, model: TracedModel, goal: Goal, ids: np.ndarray, folder: Folder
 ) -> list[dict[str, Any]]:
     """Saves the first rounding of each witness that the verdict confirms."""
-    rows = {
-        image: {"image": image, "label": int(report.labels[image]), "outcome": INADMISSIBLE}
-        for image in ids.tolist()
-    }
-    for threat, reach in _attempts(report):
+    rows = {i: {"image": i, "label": int(report.labels[i]), "outcome": INADMISSIBLE} for i in ids.tolist()}
+    # From the smallest radius, so that a file of a curve holds at as many radii as it can.
+    for threat, reach in itertools.product(map(report.threat, report.radii), _REACHES):
         pending = np.array([image for image, row in rows.items() if row["outcome"] != SAVED], int)
         pending = pending[threat.reaches(report.witness_distance[pending])]
         if not len(pending):
@@ -121,18 +118,10 @@ def _save(
         for i, image in enumerate(pending.tolist()):
             rows[image]["outcome"] = HARMLESS if verdict.correct[i] > 0.5 else SAVED
             if rows[image]["outcome"] == SAVED:
-                file = f"{image:05}.png"
-                tables.write_bytes(folder / file, pixels.png(pixels.picture(levels[i])))
-                prediction, distance = int(verdict.predictions[i]), float(distances[i])
-                rows[image] |= {"file": file, "prediction": prediction, "distance": distance}
+                file, prediction = f"{image:05}.png", int(verdict.predictions[i])
+                tables.write_bytes(folder / file, pixels.png(levels[i]))
+                rows[image] |= {"file": file, "prediction": prediction, "distance": float(distances[i])}
     return list(rows.values())
-
-
-def _attempts(report: Report) -> Iterator[tuple[Threat, float]]:
-    """From the smallest radius, so that a file of a curve holds at as many radii as it can."""
-    for eps in report.radii:
-        threat = report.threat(eps)
-        yield from ((threat, reach) for reach in _REACHES)
 
 
 def _rounded(report: Report, ids: np.ndarray, threat: Threat, reach: float) -> tuple[np.ndarray, ...]:
@@ -146,29 +135,26 @@ def _rounded(report: Report, ids: np.ndarray, threat: Threat, reach: float) -> t
     downwards = np.abs(below - start) <= np.abs(above - start)
     inner, outer = np.where(downwards, below, above), np.where(downwards, above, below)
     to_go = np.abs(outer - exact)
-    last_bit = _last_bit(report)
+    black, white = (np.asarray(side, float) for side in report.bounds)
+    # A level's float32 value can depend by this much on how the images were scaled. In [0, 1] it has one
+    # value, and the threat's own tolerance covers its rounding.
+    largest = np.float32(max(np.abs(black).max(), np.abs(white).max()))
+    last_bit = 2 * float(np.spacing(largest)) if "bounds" in report.conditions else 0.0
     threat = threat.with_eps(threat.eps + last_bit)
 
     def rounded(reaches: np.ndarray) -> tuple[np.ndarray, ...]:
         levels = np.where(to_go < reaches.reshape(-1, *[1] * (clean.ndim - 1)), outer, inner).astype(np.uint8)
-        points = pixels.from_levels(levels, report.bounds)
+        points = (black + (white - black) * (levels / 255)).clip(black, white).astype(np.float32)
         points = np.where(np.abs(points - clean) <= last_bit, clean, points)
         return levels, points, threat.admits(points, clean, masks)
 
-    low, high = np.zeros(len(ids)), np.full(len(ids), reach)
-    for middle_share in (1, *[0.5] * _BISECTIONS):
-        middle = low + middle_share * (high - low)
+    # A bisection for each image's longest reach that fits, which first tries the whole of it.
+    low = np.zeros(len(ids))
+    middle = high = np.full(len(ids), reach)
+    for _ in range(1 + _BISECTIONS):
         fits = rounded(middle)[2]
         low, high = np.where(fits, middle, low), np.where(fits, high, middle)
+        middle = (low + high) / 2
         if (low == high).all():
             break
     return rounded(low)
-
-
-def _last_bit(report: Report) -> float:
-    """How far a level's float32 value can depend on the way in which the images were scaled.
-
-    In [0, 1] a level has one value, and the threat's own tolerance covers its rounding.
-    """
-    largest = np.float32(max(np.abs(side).max() for side in report.bounds))
-    return 2 * float(np.spacing(largest)) if "bounds" in report.conditions else 0.0

@@ -29,61 +29,53 @@ _DESCRIPTION = (
     *("architecture", "additional_data", "number_forward_passes", "reported"),
 )
 _UNRELIABLE = MASKING_CODES | {"black-box-beats-gradients", "non-finite-gradients"}
-_NOT_ADMITTED = {"loop", "randomised", "fixed-key"}
+_UNRELIABLE |= {"loop", "randomised", "fixed-key"}  # models that RobustBench doesn't admit
 
 
 def percent(share: float) -> str:
     return f"{100 * share:.2f}"
 
 
-def is_standard_autoattack(report: Report) -> bool:
-    """Whether the run is the whole standard cascade alone, on a model and a threat that it is meant for."""
+def autoattack_accuracy(report: Report) -> float | None:
+    """Before any merge. It is None unless the whole standard cascade ran alone, where it is meant to."""
     # Without gradients, three of its four attacks are passed over.
     whole = not report.partial and all(finding.code != "no-gradients" for finding in report.findings)
-    return (
-        report.description.attacks == (AttackDescription.of(AutoAttack()),)
-        and whole
-        and report.is_standard
-        and not report.stochastic
-    )
+    alone = report.description.attacks == (AttackDescription.of(AutoAttack()),)
+    if not (whole and alone and report.is_standard) or report.stochastic:
+        return None
+    return report.robust_accuracy + sum(share.broken for share in report.outside_shares) / report.n
 
 
 def attack_entry(report: Report, model_id: str, dataset: str | None) -> ModelInfo:
     """`autoattack_acc` is the standard cascade's own figure. Any other goes in `external`."""
     if isinstance(report, Distances):
         raise InputError("An entry is for one radius, and minimal distances have none. Run `benchmark`.")
-    merged = [share for share in report.outside_shares if share.broken]
-    own = report.robust_accuracy + sum(share.broken for share in merged) / report.n
-    standard = is_standard_autoattack(report)
-    figures = {"autoattack_acc": percent(own)} if standard else {}
-    if merged or not standard:
+    merged = ", ".join(share.name.removeprefix(OUTSIDE) for share in report.outside_shares if share.broken)
+    standard = autoattack_accuracy(report)
+    figures = {} if standard is None else {"autoattack_acc": percent(standard)}
+    if merged or standard is None:
         figures["external"] = percent(report.robust_accuracy)
 
     attacks = ",".join(attack.name + attack.earlier_version for attack in report.description.attacks)
-    remarks = [] if standard else [f"Not a standard AutoAttack run: measured by {attacks}."]
+    remarks = [f"Not a standard AutoAttack run: measured by {attacks}."] if standard is None else []
     if report.cut_short:
         remarks.append("The attack was cut short by its budget.")
     remarks += [f"Measured with {phrase}." for phrase in report.condition_phrases]
     if merged:
-        names = ", ".join(share.name.removeprefix(OUTSIDE) for share in merged)
-        remarks.append(f"{figures['external']}% includes verified images from: {names}.")
+        remarks.append(f"{figures['external']}% includes verified images from: {merged}.")
     if (usual := RADII.get((dataset or "", report.norm), report.eps)) != report.eps:
         remarks.append(f"The protocol's radius is {format_eps(usual)}.")
     if codes := [finding.code for finding in report.findings]:
         remarks.append(f"Findings: {', '.join(codes)}.")
-    return new_entry(
-        model_id,
-        dataset,
-        report.norm,
-        report.n,
-        remarks,
-        eps=format_eps(report.eps),
-        clean_acc=percent(report.clean_accuracy),
+    measured = {
+        "eps": format_eps(report.eps),
+        "clean_acc": percent(report.clean_accuracy),
         **figures,
-        unreliable=not (_UNRELIABLE | _NOT_ADMITTED).isdisjoint(codes),
-        model_fingerprint=report.model_fingerprint,
-        data_fingerprint=report.data_fingerprint,
-    )
+        "unreliable": not _UNRELIABLE.isdisjoint(codes),
+        "model_fingerprint": report.model_fingerprint,
+        "data_fingerprint": report.data_fingerprint,
+    }
+    return new_entry(model_id, dataset, report.norm, report.n, remarks, **measured)
 
 
 def new_entry(
@@ -113,9 +105,8 @@ def read_entry(out_dir: StrPath) -> ModelInfo | None:
         entry = json.loads(path.read_bytes().decode("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} can't be read as JSON in UTF-8: {error}. {remedy}") from error
-    if not isinstance(entry, dict) or not all(
-        isinstance(entry.get(k), str) for k in ("model_id", "threat_model")
-    ):
+    required = "model_id", "threat_model"
+    if not isinstance(entry, dict) or not all(isinstance(entry.get(name), str) for name in required):
         raise InputError(f"{path} lacks the model_id and threat_model of a benchmark's entry. {remedy}")
     if entry.get("format_version") != FORMAT_VERSION:
         raise InputError(
