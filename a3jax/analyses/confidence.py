@@ -11,7 +11,7 @@ import scipy
 from a3jax.analyses.network import Network, analysis_threat
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
-from a3jax.core.images import Images
+from a3jax.core.images import Images, check_label_range, read_labels
 from a3jax.kernels.base import checked_count
 
 _TEMPERATURES = (1e-3, 1e3)
@@ -163,15 +163,17 @@ def privacy_leakage(
     threat = analysis_threat(norm, eps)
     network = Network(model, *others)
     trained = network.read(members[0], "members")
-    sets = [(trained, network.read_labels(members[1], len(trained))), (network.images, network.labels)]
-    clean = [network.logits(images) for images, _ in sets]
-    attacks = (network.attack(images, labels, threat, "PGD-10", seed) for images, labels in sets)
-    attacked = [np.concatenate([network.logits(points) for _, points in batches]) for batches in attacks]
-    labels = [truth for _, truth in sets]
+    labels = read_labels(members[1], len(trained)), network.labels
+    check_label_range(labels[0], network.classes)
+    clean, attacked = [], []
+    for images, truth in zip((trained, network.images), labels, strict=True):
+        clean.append(network.logits(images))
+        batches = network.attack(images, truth, threat, "PGD-10", seed)
+        attacked.append(np.concatenate([network.logits(points) for _, points in batches]))
     return [_infer("clean", clean, labels), _infer("adversarial", attacked, labels)]
 
 
-def _infer(inputs: str, logits: list[np.ndarray], labels: list[np.ndarray]) -> Leakage:
+def _infer(inputs: str, logits: list[np.ndarray], labels: tuple[np.ndarray, ...]) -> Leakage:
     member, other = (float(np.mean(z.argmax(axis=1) == y)) for z, y in zip(logits, labels, strict=True))
     # The best threshold's true less its false positive rate is the one-sided Kolmogorov-Smirnov statistic.
     test = scipy.stats.ks_2samp(*map(_log_odds, logits, labels), alternative="less", method="asymp")

@@ -12,7 +12,7 @@ from a3jax.core import losses
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.goal import HUGE
-from a3jax.core.images import Images, check_label_range, read_labels
+from a3jax.core.images import Images, read_labels
 from a3jax.core.threat import L2, Linf, Norm, Threat, make_threat
 from a3jax.engine.batches import preferred_size
 from a3jax.engine.model import FIXED_KEY
@@ -43,11 +43,13 @@ class Network:
         count = len(self.images)
         self.labels = read_labels(np.zeros(count) if labels is None else labels, count)
         self._model = admit(model, self.images, self.labels, 0)
+        self.classes = self._model.classes
         if self._model.classifier.stochastic:
             raise InputError("This analysis is for deterministic models. Turn the model's noise off.")
         if labels is not None:
             fit.check_images(self._model, self.images, self.labels)
         self._attacks: dict[tuple[str, Threat], Any] = {}
+        self._batched_layers = jax.jit(jax.vmap(self._layers, (None, 0)))
         self._takes_log = are_probabilities(self._model.outputs(self.images[:32])[0])
 
     def read(self, images: Any, what: str) -> Images:
@@ -59,11 +61,6 @@ class Network:
                 "Bring them to the same size and channels."
             )
         return other
-
-    def read_labels(self, labels: Any, count: int) -> np.ndarray:
-        labels = read_labels(labels, count)
-        check_label_range(labels, self._model.classes)
-        return labels
 
     def correct(self, ids: np.ndarray | slice, points: np.ndarray) -> np.ndarray:
         """Whether these points, which stand for those images, get their labels."""
@@ -119,10 +116,6 @@ class Network:
     @property
     def layer_sizes(self) -> list[int]:
         return [layer.aval.size for layer in self._traced[0].outvars]
-
-    @functools.cached_property
-    def _batched_layers(self) -> Any:
-        return jax.jit(jax.vmap(self._layers, (None, 0)))
 
     def _layers(self, weights: Any, image: jax.Array) -> list[jax.Array]:
         *hidden, outputs = unstable.evaluate(self._traced[0], *weights, image[None], FIXED_KEY)

@@ -131,19 +131,17 @@ def confirm_lock(path: Folder) -> None:
 @contextlib.contextmanager
 def locked(folder: Folder) -> Iterator[None]:
     """Makes the folder and keeps other runs out. A run that is killed leaves nothing to clear by hand."""
-    busy = InputError(f"Another evaluation is writing to {folder}. Choose another folder.")
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             still_held = stack.enter_context((_file_lock if is_local(folder) else _lease)(folder / _LOCK))
         except TimeoutError as error:
-            raise busy from error
+            raise InputError(f"Another evaluation is writing to {folder}. Choose another folder.") from error
         except StoreError:
             raise
         except OSError as error:
-            raise InputError(
-                f"Can't write to the output folder {folder}: {error.strerror or error}."
-            ) from error
+            cause = error.strerror or error
+            raise InputError(f"Can't write to the output folder {folder}: {cause}.") from error
         _locks[folder] = still_held
         stack.callback(_locks.pop, folder, None)
         yield

@@ -85,10 +85,8 @@ def write_bytes(path: StrPath, data: bytes) -> None:
 
 def markdown(rows: Rows) -> str:
     """A table with aligned columns. Floats get six significant digits; pass text for any other form."""
-    grid = [
-        [markdown_text(f"{cell:g}" if isinstance(cell, float) else cell) for cell in line]
-        for line in _grid(rows)
-    ]
+    cells = ((f"{cell:g}" if isinstance(cell, float) else cell for cell in line) for line in _grid(rows))
+    grid = [list(map(markdown_text, line)) for line in cells]
     if not grid:
         return ""
     widths = [max(3, *map(len, column)) for column in zip(*grid, strict=True)]
@@ -130,9 +128,8 @@ def _rare_in_latex(character: str) -> str:
     if (usual := unicodedata.normalize("NFKC", character)) in _SYMBOLS:  # as for another form of epsilon
         return usual.translate(_LATEX)
     parts = [part for part in unicodedata.normalize("NFKD", character) if not unicodedata.combining(part)]
-    nearest = (
-        "".join(parts) if all(p.isascii() or p in _SYMBOLS for p in parts) else f"[U+{ord(character):04X}]"
-    )
+    is_near = all(part.isascii() or part in _SYMBOLS for part in parts)
+    nearest = "".join(parts) if is_near else f"[U+{ord(character):04X}]"
     return rf"{{\ifdefined\Umathchar {character}\else {nearest.translate(_LATEX)}\fi}}"
 
 

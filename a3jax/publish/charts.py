@@ -40,6 +40,7 @@ _SPARSE_AXES = {
 }
 _ROBUST = "Robust accuracy (%)"
 _LINE_HEIGHT = 0.15  # in inches
+_CHARACTERS_PER_INCH, _KEY_WIDTH = 14, 7  # in a legend, where the key before a name takes some characters
 _COLUMN = (3.3, 2.3)  # one column of a two-column paper
 _ON_PAGE = (4.6, 2.8)
 _STYLE = {
@@ -127,11 +128,11 @@ def draw(report: Report, class_names: list[str], size: Size = _COLUMN) -> dict[s
 
 def draw_together(by_norm: dict[str, list[Curve]], size: Size = _COLUMN) -> dict[str, Any]:
     """A figure for each norm, by a name that suits a file."""
-    drawn = {}
+    drawn, width = {}, int(_CHARACTERS_PER_INCH * size[0])
     suffixes = runs.told_apart({norm: re.sub(r"[^A-Za-z0-9-]", "_", norm) for norm in by_norm})
     for norm, own in by_norm.items():
-        labels = [textwrap.fill(curve.name, int(14 * size[0])) for curve in own]
-        columns = max(min(int(14 * size[0]) // (max(map(len, labels)) + 7), len(own)), 1)
+        labels = [textwrap.fill(curve.name, width) for curve in own]
+        columns = max(min(width // (max(map(len, labels)) + _KEY_WIDTH), len(own)), 1)
         lines = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
         named = [curve._replace(name=label) for curve, label in zip(own, labels, strict=True)]
         figure = _against_eps((size[0], size[1] + _LINE_HEIGHT * lines), named)
@@ -146,7 +147,8 @@ def _against_eps(size: Size, shown: list[Curve]) -> Any:
     looks = zip(itertools.cycle(itertools.product(_DASHES, _SERIES)), itertools.cycle(_MARKERS))
     for curve, ((dashes, colour), marker) in zip(shown, looks, strict=False):
         radii, accuracy = curve.points
-        radii, step = 255 * radii if in_levels else radii, "post" if curve.is_minimal else None
+        radii = 255 * radii if in_levels else radii
+        step = "post" if curve.is_minimal else None
         if len(shown) <= _MOST_BANDS:
             low, high = 100 * np.array([confidence_interval(a, curve.reports[0].n) for a in accuracy]).T
             axes.fill_between(radii, low, high, step=step, color=colour, alpha=0.18, linewidth=0)

@@ -14,7 +14,7 @@ from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.publish import runs
 from a3jax.publish.attack_names import attack_key, attack_label
-from a3jax.publish.styles import PLAIN
+from a3jax.publish.styles import PLAIN, conditions
 
 _LEVEL = 0.05
 
@@ -135,17 +135,7 @@ class Comparison:
         return self.reports[0].description.has_model_of(self.reports[1].description)
 
     def __repr__(self) -> str:
-        settings = tables.markdown(
-            {
-                "Run": run,
-                "Model": name,
-                "Threat model": PLAIN.threat(report.norm, report.eps) + PLAIN.conditions(report),
-                "Attack": attack_label(report),
-                "Gradients": f"{report.backward_passes:,}",
-                "Findings": ", ".join(finding.code for finding in report.findings) or "none",
-            }
-            for run, name, report in zip("AB", self.names, self.reports, strict=True)
-        )
+        settings = tables.markdown(map(_setting_row, "AB", self.names, self.reports))
         outcomes = tables.markdown([_row("Clean", self.clean), _row("Robust", self.robust)])
         return "\n\n".join([settings, outcomes, "\n".join(self._conclusions())])
 
@@ -199,6 +189,17 @@ def compare(
         )
     clean = Paired(a.status != "misclassified", b.status != "misclassified")
     return Comparison((a_name, b_name), (a, b), clean, Paired(a.robust, b.robust))
+
+
+def _setting_row(run: str, name: str, report: Report) -> dict[str, str]:
+    return {
+        "Run": run,
+        "Model": name,
+        "Threat model": PLAIN.with_conditions(PLAIN.threat(report.norm, report.eps), conditions(report)),
+        "Attack": attack_label(report),
+        "Gradients": f"{report.backward_passes:,}",
+        "Findings": ", ".join(finding.code for finding in report.findings) or "none",
+    }
 
 
 def _row(title: str, paired: Paired) -> dict[str, str]:

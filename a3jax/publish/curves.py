@@ -17,7 +17,7 @@ from a3jax.publish.attack_names import attack_key, attack_label
 _ASPECTS: tuple[Callable[[Report], str], ...] = (
     attack_label,
     lambda report: data_sets.identify(report).phrase,
-    lambda report: styles.listed(report.condition_phrases),
+    styles.conditions,
 )
 
 

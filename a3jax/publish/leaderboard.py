@@ -181,7 +181,7 @@ def _irregularities(report: Report) -> tuple[str, ...]:
         "the run is partial": report.partial,
         "it is a search for minimal distances": isinstance(report, Distances),
         "its norm is not a standard one": report.norm not in BUILT_IN_NORMS,
-        f"it was run with {styles.listed(report.condition_phrases)}": bool(report.conditions),
+        f"it was run with {styles.conditions(report)}": bool(report.conditions),
     }
     return tuple(filter(reasons.get, reasons))
 

@@ -72,7 +72,7 @@ def write_report(
         name=opened.name,
         minimal=minimal,
         threat=styles.PAGE.threat(report.norm, *([] if minimal else [report.eps])),
-        conditions=styles.listed(report.condition_phrases),
+        conditions=styles.conditions(report),
         data=data_sets.identify(report).phrase,
         attack=attack_label(report),
         thorough=is_thorough(report),

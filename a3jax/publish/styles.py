@@ -15,14 +15,12 @@ class Style(NamedTuple):
     def threat(self, norm: str, *radii: float) -> str:
         shown = [format_eps(eps, norm) for eps in radii]
         if norm == "patch" and radii:
-            return self.text(f"{listed([f'{side} × {side}' for side in shown])} patch")
+            return self.text(f"{joined_by_and([f'{side} × {side}' for side in shown])} patch")
         name = self.norms.get(norm) or self.text(norm)
         return f"{name}, {self.radii.format(', '.join(shown))}" if radii else name
 
-    def conditions(self, report: Report) -> str:
-        """What follows the threat: the bounds, mask, goal and surrogate, or nothing in a standard run."""
-        phrases = report.condition_phrases
-        return f", with {self.text(listed(phrases))}" if phrases else ""
+    def with_conditions(self, threat: str, conditions: str) -> str:
+        return ", ".join(filter(None, [threat, conditions and f"with {self.text(conditions)}"]))
 
 
 TEX_NORMS = {"Linf": r"$\ell_\infty$", "L2": r"$\ell_2$", "L1": r"$\ell_1$", "L0": r"$\ell_0$"}
@@ -31,8 +29,13 @@ PAGE = Style(tables.one_line, {"Linf": "L∞"}, "ε = {}")
 LATEX = Style(tables.latex_text, TEX_NORMS | {"L0-entries": r"$\ell_0$ over entries"}, r"$\epsilon = {}$")
 
 
-def listed(phrases: Sequence[str]) -> str:
+def joined_by_and(phrases: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
+
+
+def conditions(report: Report) -> str:
+    """Its bounds, mask, goal and surrogate, to follow "with". It is empty for a standard run."""
+    return joined_by_and(report.condition_phrases)
 
 
 def counted(count: float, noun: str, plural: str = "") -> str:

@@ -61,7 +61,7 @@ class Block(NamedTuple):
         return "".join(each) if len(each) < 2 else f"Union of ({') and ('.join(each)})"
 
     def threat(self, style: Style) -> str:
-        return _joined(self.balls(style), self.conditions and f"with {style.text(self.conditions)}")
+        return style.with_conditions(self.balls(style), self.conditions)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -199,8 +199,8 @@ class Table:
         yield r"\midrule"
         if len(self.blocks) > 1:
             formula = "x" * len(block.balls(PLAIN))  # which holds its place while the lines are broken
-            conditions = block.conditions and f"with {block.conditions}"
-            title = _joined(formula, conditions, "" if self._one_data else f"on {block.data}")
+            data = "" if self._one_data else f"on {block.data}"
+            title = ", ".join(filter(None, [PLAIN.with_conditions(formula, block.conditions), data]))
             first, *others = _latex_lines(title or "With no conditions", _TITLE_WIDTH)
             for line in (block.balls(LATEX) + first.removeprefix(formula), *others):
                 yield rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{line}}}}} \\"
@@ -210,10 +210,6 @@ class Table:
             # On a line of its own, the spread keeps the columns narrow.
             if any(spreads := [latex_text(self._spread(figure)) for figure in figures]):
                 yield r"\noalign{\vskip -2pt}" + latex_row(["", *(rf"{{\scriptsize {s}}}" for s in spreads)])
-
-
-def _joined(*parts: str) -> str:
-    return ", ".join(filter(None, parts))
 
 
 def _latex_figure(figure: Figure) -> str:

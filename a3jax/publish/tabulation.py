@@ -7,7 +7,7 @@ import numbers
 import operator
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from a3jax.output.tables import grouped
 from a3jax.publish import data_sets, runs, styles
 from a3jax.publish.attack_names import attack_key
 from a3jax.publish.runs import RunOrFolder, name_each, open_all, output_path, setting, told_apart
+from a3jax.publish.styles import PLAIN
 from a3jax.publish.table_formats import HEADINGS, SUFFIXES, Ball, Block, Figure, Row, Table
 
 Radii = float | Sequence[float] | Mapping[str, float]
@@ -35,8 +36,18 @@ class _Result(NamedTuple):
     conditions: str
     model: str
     attack: str
-    ball: Ball
+    norm: str
+    eps: float
+    seed: int
     report: Report
+
+    @property
+    def ball(self) -> Ball:
+        return self.norm, self.eps
+
+
+def _by(results: Iterable[_Result], *fields: str) -> dict[Any, list[_Result]]:
+    return grouped(results, operator.attrgetter(*fields))
 
 
 def table(
@@ -80,8 +91,8 @@ def table(
         causes = f" These have no figure: {_some(left_out)}." if left_out else ""
         raise InputError(f"There is no finished run to put in a table.{causes}")
     results = list(_results(finished, asked))
-    made = _by_norm(results, spread) if by_norm else _by_attack(results, spread, over_norms)
-    made.notes.extend(_warnings(made, results))
+    made = _table_by_norm(results, spread) if by_norm else _table_by_attack(results, spread, over_norms)
+    made.notes.extend(_further_notes(made, results))
     if left_out:
         made.notes.append(f"Left out as unfinished: {_some(left_out)}.")
     if out is not None:
@@ -90,7 +101,7 @@ def table(
 
 
 def _read_radii(eps: Radii) -> list[Ball]:
-    """A radius that is for every norm has an empty one."""
+    """The norm is empty where a radius is for every norm."""
     given = eps.items() if isinstance(eps, Mapping) else [("", radius) for radius in np.ravel(eps).tolist()]
     if not given or not all(isinstance(r, numbers.Real) and 0 <= float(r) < math.inf for _, r in given):
         raise InputError(f"eps must hold finite radii that are not negative, such as 8/255, and is {eps!r}.")
@@ -104,14 +115,13 @@ def _results(finished: list[runs.Run], asked: list[Ball] | None) -> Iterator[_Re
     radii = _own_radii(reports) if asked is None else _asked_radii(reports, asked)
     shown = {report: setting(report) for report in reports if report in radii}
     data = told_apart({key.data: data_sets.identify(r).phrase for r, key in shown.items()})
-    conditions = told_apart({key.conditions: styles.listed(r.condition_phrases) for r, key in shown.items()})
+    conditions = told_apart({key.conditions: styles.conditions(r) for r, key in shown.items()})
     norms = told_apart({key.norm: r.norm for r, key in shown.items()})
     names, attacks = told_apart(dict(enumerate(map(runs.model_name, models)))), _attack_labels(reports)
     for report, key in shown.items():
-        model, attack = names[model_of[report]], attacks[attack_key(report)]
+        labels = data[key.data], conditions[key.conditions], names[model_of[report]]
         for eps in sorted(radii[report]):
-            ball = norms[key.norm], eps
-            yield _Result(data[key.data], conditions[key.conditions], model, attack, ball, report)
+            yield _Result(*labels, attacks[attack_key(report)], norms[key.norm], eps, report.seed, report)
 
 
 def _own_radii(reports: list[Report]) -> dict[Report, set[float]]:
@@ -154,11 +164,11 @@ def _attack_labels(reports: list[Report]) -> dict[tuple[str, str, bool], str]:
     return told_apart(labels, HEADINGS)
 
 
-def _by_attack(results: list[_Result], spread: str, over_norms: bool) -> Table:
+def _table_by_attack(results: list[_Result], spread: str, over_norms: bool) -> Table:
     blocks = []
-    for alike in grouped(results, lambda r: (r.data, r.conditions, r.ball[0])).values():
-        blocks += [_block(same) for _, same in sorted(grouped(alike, lambda r: r.ball).items())]
-    blocks = _by_data(blocks + _unions(results) if over_norms else blocks)
+    for alike in _by(results, "data", "conditions", "norm").values():
+        blocks += [_block(same) for _, same in sorted(_by(alike, "ball").items())]
+    blocks = _in_order(blocks + _unions(results) if over_norms else blocks)
     rows = [row for block in blocks for row in block.rows]
     seeds = {figure.seeds for row in rows for figure in row.attacks.values()}
     has_seeds, notes = max(seeds) > 1, []
@@ -173,14 +183,14 @@ def _by_attack(results: list[_Result], spread: str, over_norms: bool) -> Table:
     if has_worst_case := over_norms or has_seeds or any(len(row.attacks) > 1 for row in rows):
         every = "every attack and seed" if has_seeds else "every attack"
         notes.append(f"The worst case counts an image as robust only if it withstood {every} of its row.")
-    return Table(list(dict.fromkeys(r.attack for r in results)), blocks, spread, has_worst_case, notes)
+    return Table(list(_by(results, "attack")), blocks, spread, has_worst_case, notes)
 
 
 def _unions(results: list[_Result]) -> list[Block]:
     """A worst case over the norms, for each set of images and conditions that has several."""
     blocks, is_covered = [], False
-    for alike in grouped(results, lambda r: (r.data, r.conditions)).values():
-        balls = dict.fromkeys(r.ball for r in alike).keys()
+    for alike in _by(results, "data", "conditions").values():
+        balls = _by(alike, "ball").keys()
         (norm, count), *others = collections.Counter(norm for norm, _ in balls).most_common()
         if others and count > 1:
             raise InputError(
@@ -189,8 +199,7 @@ def _unions(results: list[_Result]) -> list[Block]:
             )
         if others:
             blocks.append(_block(alike))
-            models = grouped(alike, lambda r: r.model).values()
-            is_covered |= any({r.ball for r in own} == balls for own in models)
+            is_covered |= any(_by(own, "ball").keys() == balls for own in _by(alike, "model").values())
     if not is_covered:
         raise InputError(
             "A worst case over norms needs a model that was run under each of several norms, with the same "
@@ -199,20 +208,20 @@ def _unions(results: list[_Result]) -> list[Block]:
     return blocks
 
 
-def _by_data(blocks: Iterable[Block]) -> list[Block]:
+def _in_order(blocks: Iterable[Block]) -> list[Block]:
+    """Blocks on the same images stand together."""
     return [block for same in grouped(blocks, lambda block: block.data).values() for block in same]
 
 
-def _by_norm(results: list[_Result], spread: str) -> Table:
+def _table_by_norm(results: list[_Result], spread: str) -> Table:
     if spread == "seeds":
         raise InputError(
             "In a table by norm, each figure is a worst case over seeds, and has no spread over them."
         )
-    norms = grouped((r.ball for r in results), lambda ball: ball[0])
-    columns = {ball: styles.PLAIN.threat(*ball) for balls in norms.values() for ball in sorted(balls)}
-    settings = grouped(results, lambda r: (r.data, r.conditions)).values()
-    blocks = _by_data(_block(alike, columns) for alike in settings)
-    attacks = styles.listed(list(dict.fromkeys(r.attack for r in results)))
+    norms = _by(results, "norm")
+    columns = {ball: PLAIN.threat(*ball) for own in norms.values() for ball in sorted(_by(own, "ball"))}
+    blocks = _in_order(_block(alike, columns) for alike in _by(results, "data", "conditions").values())
+    attacks = styles.joined_by_and(list(_by(results, "attack")))
     notes = [f"An image counts as robust only if it withstood every run of {attacks}."]
     if has_union := len(norms) > 1:
         notes.append("For the union, it must do so under every threat model.")
@@ -222,16 +231,16 @@ def _by_norm(results: list[_Result], spread: str) -> Table:
 
 def _block(results: list[_Result], columns: dict[Ball, str] | None = None) -> Block:
     """A row for each model. It has a figure for each attack, or else for each of these `columns`."""
-    balls = tuple(columns or dict.fromkeys(r.ball for r in results))
-    models = grouped(results, lambda r: r.model)
+    balls = tuple(columns or _by(results, "ball"))
+    models = _by(results, "model")
     most_seeds, rows = functools.reduce(operator.or_, map(_count_seeds, models.values())), []
     for model, own in models.items():
         short = {ball for ball, _ in most_seeds - _count_seeds(own)}  # where another model had more runs
         if columns:
-            by_ball = grouped(own, lambda r: r.ball).items()
+            by_ball = _by(own, "ball").items()
             cells = {columns[ball]: _figure([_worst(same)], same, ball in short) for ball, same in by_ball}
         else:
-            by_attack = grouped(own, lambda r: r.attack).items()
+            by_attack = _by(own, "attack").items()
             cells = {attack: mean for attack, same in by_attack if (mean := _mean_over_seeds(same, balls))}
         # The runs agree on it, unless the model is randomised or devices break a tie differently.
         clean = _figure([float(np.mean([r.report.clean_accuracy for r in own]))], own)._replace(mark="")
@@ -242,12 +251,11 @@ def _block(results: list[_Result], columns: dict[Ball, str] | None = None) -> Bl
 
 
 def _count_seeds(results: list[_Result]) -> collections.Counter[tuple[Ball, str]]:
-    tries = {(r.ball, r.attack, r.report.seed) for r in results}
-    return collections.Counter((ball, attack) for ball, attack, _ in tries)
+    return collections.Counter((ball, attack) for ball, attack, _ in _by(results, "ball", "attack", "seed"))
 
 
 def _mean_over_seeds(results: list[_Result], balls: Collection[Ball]) -> Figure | None:
-    seeds = list(grouped(results, lambda r: r.report.seed).values())
+    seeds = list(_by(results, "seed").values())
     if len(balls) == 1:  # a seed counts once, by its lowest accuracy, however often it was run or named
         return _figure([min(_worst([r]) for r in same) for same in seeds], results)
     seeds = [same for same in seeds if _has_worst_case(same, balls)]
@@ -259,7 +267,7 @@ def _has_worst_case(results: list[_Result], balls: Collection[Ball]) -> bool:
 
 
 def _worst(results: list[_Result]) -> float:
-    return runs.worst_accuracy([(r.report, r.ball[1]) for r in results])
+    return runs.worst_accuracy([(r.report, r.eps) for r in results])
 
 
 def _figure(accuracies: list[float], results: list[_Result], incomplete: bool = False) -> Figure:
@@ -274,23 +282,23 @@ def _figure(accuracies: list[float], results: list[_Result], incomplete: bool = 
     return Figure(mean, interval, deviation, len(accuracies), "".join(filter(marks.get, marks)))
 
 
-def _warnings(made: Table, results: list[_Result]) -> Iterator[str]:
+def _further_notes(made: Table, results: list[_Result]) -> Iterator[str]:
     if made.spread == "interval":
         yield "Parentheses hold 95% Clopper-Pearson intervals."
     if any(INCOMPLETE in made.marks(row) for block in made.blocks for row in block.rows):
         yield f"{INCOMPLETE} marks a worst case over fewer attacks or seeds than another model had."
     if any(r.report.cut_short for r in results):
         yield f"{CUT_SHORT} marks an attack that was cut short by its budget while images were still falling."
-    for model, own in grouped(results, lambda r: r.model).items():
+    for model, own in _by(results, "model").items():
         if codes := dict.fromkeys(finding.code for r in own for finding in r.report.findings):
             yield f"{FLAGGED} The evaluation's checks flagged {model}: {', '.join(codes)}."
         if any(r.report.stochastic for r in own):
             undefined = ", and it has no worst case for each image" if made.has_worst_case else ""
             yield f"{model} is randomised, so its accuracies are means over draws{undefined}."
-    repeats = grouped(results, lambda r: (r.data, r.conditions, r.ball, r.model, r.attack, r.report.seed))
+    repeats = _by(results, "data", "conditions", "ball", "model", "attack", "seed")
     if any(len({_worst([r]) for r in same}) > 1 for same in repeats.values()):
         yield "Where runs with the same settings and seed disagree, the lowest accuracy is used."
-    labels = {label for r in results for label in (r.data, r.conditions, r.model, r.attack, r.ball[0])}
+    labels = {label for r in results for label in (r.data, r.conditions, r.model, r.attack, r.norm)}
     if any(re.search(r" #\d+\b", label) for label in labels):
         yield "A number after # tells apart weights, images or settings that differ but have the same name."
 

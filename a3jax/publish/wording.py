@@ -10,7 +10,7 @@ from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
 from a3jax.output import tables
 from a3jax.publish import data_sets, runs
 from a3jax.publish.attack_names import Described, attack_label, outside_attacks, own_attacks
-from a3jax.publish.styles import LATEX, PLAIN, Style, counted, interval
+from a3jax.publish.styles import LATEX, PLAIN, Style, conditions, counted, interval
 from a3jax.robustbench.entries import percent
 
 _SPARSE = {
@@ -70,7 +70,7 @@ def _rows(report: Report, name: str, style: Style) -> Iterator[list[str]]:
         results = {style.threat(report.norm, p.eps): percent(p.robust_accuracy) for p in report.curve}
     attack = f"{attack_label(report)}, cut short" if report.cut_short else attack_label(report)
     for threat, result in results.items():
-        setting = style.text(name), threat + style.conditions(report), style.text(attack)
+        setting = style.text(name), style.with_conditions(threat, conditions(report)), style.text(attack)
         yield [*setting, f"{report.n:,}", percent(report.clean_accuracy), result]
 
 
@@ -85,7 +85,7 @@ def _methods(report: Report, style: Style) -> str:
     if len(attacks) > 1:
         attacks[-1] += "; each on the images that were still unbroken"
     data = style.text(data_sets.identify(report).phrase)
-    opening = f"We measured {measured} ({threat}{style.conditions(report)}) on {data} with "
+    opening = f"We measured {measured} ({style.with_conditions(threat, conditions(report))}) on {data} with "
     closing = f"as implemented in a3jax {report.versions['a3jax']} (seed {report.seed})."
     rest = " ".join([closing, *_qualifications(report), *_results(report)])
     return f"{opening}{'; then '.join(attacks)}, {style.text(rest)}"

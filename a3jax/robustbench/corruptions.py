@@ -37,31 +37,23 @@ ALEXNET_ERRORS = {
 
 def mean_corruption_error(accuracies: Mapping[str, Sequence[float]]) -> float:
     """ImageNet's mCE, from each corruption's five accuracies: the mean of the error over AlexNet's."""
-    for corruption in ALEXNET_ERRORS:
-        given = np.asarray(accuracies.get(corruption, ()), float)
+    for name in ALEXNET_ERRORS:
+        given = np.asarray(accuracies.get(name, ()), float)
         if given.shape != (len(SEVERITIES),) or not ((given >= 0) & (given <= 1)).all():
-            raise InputError(
-                f"mCE needs five accuracies in [0, 1] for {corruption}, and has {given.tolist()}."
-            )
+            raise InputError(f"mCE needs five accuracies in [0, 1] for {name}, and has {given.tolist()}.")
     return float(np.mean([(1 - np.mean(accuracies[name])) / error for name, error in ALEXNET_ERRORS.items()]))
 
 
 def accuracy(model: TracedModel, images: Images, labels: np.ndarray) -> float:
-    return sum(float(model.verdict(images[c], labels[c]).correct.sum()) for c in images.chunks()) / len(
-        images
-    )
+    correct = (model.verdict(images[chunk], labels[chunk]).correct for chunk in images.chunks())
+    return sum(float(part.sum()) for part in correct) / len(images)
 
 
 def corrupted_accuracies(
-    model: Model,
-    load: Callable[[str, int], Labelled],
-    labels: np.ndarray,
-    hosts: Hosts,
-    seed: int,
-    progress: bool,
+    model: Model, load: Callable[[str, int], Labelled], labels: np.ndarray, seed: int, progress: bool
 ) -> dict[str, list[float]]:
     """Each corruption's accuracy at each severity. The hosts share the 75 sets between them."""
-    cells = list(itertools.product(CORRUPTIONS, SEVERITIES))
+    hosts, cells = Hosts(), list(itertools.product(CORRUPTIONS, SEVERITIES))
     first = Images(load(*cells[0])[0])
     # A missing or mismatched file should show now, and not after hours.
     for corruption, severity in cells:
@@ -78,11 +70,12 @@ def corrupted_accuracies(
             )
 
     # ImageNet-C is always 224 pixels wide, which the clean images need not be.
-    traced, found = admit(model, first, labels, seed), []
+    traced = admit(model, first, labels, seed)
+    found: list[float] = []
     turns = range(0, len(cells), hosts.count)
     for start in bar(iterable=turns, desc="corruptions", disable=not (progress and hosts.leads)):
         own = cells[start + hosts.index :][:1]
         scores = [accuracy(traced, Images(load(*cell)[0]), labels) for cell in own]
-        found += [part["scores"] for part in hosts.gather({"scores": np.array(scores)})]
-    table = np.concatenate(found).reshape(len(CORRUPTIONS), len(SEVERITIES))
+        found += itertools.chain(*hosts.gather_json(scores))
+    table = np.reshape(found, (len(CORRUPTIONS), len(SEVERITIES)))
     return dict(zip(CORRUPTIONS, table.tolist(), strict=True))

@@ -5,6 +5,7 @@ from typing import Any
 
 from a3jax.attacks import AutoAttack
 from a3jax.core.errors import InputError
+from a3jax.core.refusals import refusing
 from a3jax.evaluation.checks.findings import MASKING_CODES
 from a3jax.evaluation.reports.description import AttackDescription
 from a3jax.evaluation.reports.distances import Distances
@@ -101,10 +102,8 @@ def read_entry(out_dir: StrPath) -> ModelInfo | None:
     if not path.exists():
         return None
     remedy = "Mend or delete it, and run the benchmark again."
-    try:
+    with refusing((OSError, ValueError, RecursionError), f"{path} can't be read as JSON in UTF-8", remedy):
         entry = json.loads(path.read_bytes().decode("utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} can't be read as JSON in UTF-8: {error}. {remedy}") from error
     required = "model_id", "threat_model"
     if not isinstance(entry, dict) or not all(isinstance(entry.get(name), str) for name in required):
         raise InputError(f"{path} lacks the model_id and threat_model of a benchmark's entry. {remedy}")

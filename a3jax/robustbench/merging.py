@@ -8,7 +8,8 @@ import numpy as np
 
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
-from a3jax.data.arrays import UNREADABLE, map_npy
+from a3jax.core.refusals import adding, refusing
+from a3jax.data.arrays import TORCH_SUFFIXES, UNREADABLE, map_npy
 from a3jax.data.paths import local_path
 from a3jax.evaluation.outside import Merge, with_outside
 from a3jax.evaluation.reports import storage
@@ -44,15 +45,12 @@ def merge(run: Report | StrPath, model: Model, adversarial: Any, *, name: str, i
         entry = entries.read_entry(folder)
         merged = with_outside(storage.load_report(folder), model, adversarial, name, indices)
         if merged.changed:
-            try:
+            with refusing(OSError, f"Nothing was merged, since {folder} can't be written"):
                 storage.save_report(merged.report, folder)
-            except OSError as error:
-                raise InputError(f"Nothing was merged, since {folder} can't be written: {error}") from error
         # Even with nothing new: an earlier merge may have been killed between the report and the entry.
         if entry and entry["threat_model"] == merged.report.norm:
-            entries.write_entry(
-                folder, entries.attack_entry(merged.report, entry["model_id"], entry["dataset"])
-            )
+            lowered = entries.attack_entry(merged.report, entry["model_id"], entry["dataset"])
+            entries.write_entry(folder, lowered)
     return merged
 
 
@@ -63,24 +61,15 @@ def read_adversarial(file: StrPath) -> tuple[np.ndarray, np.ndarray | None]:
         raise InputError(f"There is no file {path}. Name the file of adversarial images. {_ADVICE}")
     if path.suffix.lower() == ".npy":
         return map_npy(path), None
-    if path.suffix.lower() in (".pt", ".pth"):
+    if path.suffix.lower() in TORCH_SUFFIXES:
         from a3jax.convert import read_checkpoint  # only here, since it imports Flax
 
-        try:
+        with adding(after="\nSave the images with torch.save({'x_adv': images}, FILE)."):
             return _named(read_checkpoint(path), path)
-        except InputError as error:
-            raise InputError(
-                f"{error}\nSave the images with torch.save({{'x_adv': images}}, FILE)."
-            ) from error
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not an .npy, .npz or .pt file of images, or is cut short. {_ADVICE}")
-    try:
-        with np.load(path) as archive:
-            return _named(archive, path)
-    except InputError:
-        raise
-    except UNREADABLE as error:
-        raise InputError(f"{path} can't be read: {error}. {_ADVICE}") from error
+    with refusing(UNREADABLE, f"{path} can't be read", _ADVICE), np.load(path) as archive:
+        return _named(archive, path)
 
 
 def _named(arrays: Any, path: object) -> tuple[np.ndarray, np.ndarray | None]:

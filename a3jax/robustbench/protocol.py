@@ -28,11 +28,12 @@ from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder, locked
 from a3jax.pytorch import from_torch
 from a3jax.robustbench import corruptions, entries
-from a3jax.robustbench.entries import ModelInfo, percent
+from a3jax.robustbench.entries import SIZES, ModelInfo, percent
 
 CORRUPTED = "corruptions"
 THREAT_MODELS = ("Linf", "L2", CORRUPTED)
 TABLE = "corruptions.csv"
+_RANDOMISED = "The model is randomised, which RobustBench doesn't admit."
 _FIGURES = {
     "clean_acc": "Clean accuracy",
     "autoattack_acc": "AutoAttack",
@@ -67,9 +68,8 @@ class Benchmark:
             str(self.report) if self.report else tables.markdown(self.rows()),
             f"{entry['model_id']} on {entry['dataset'] or 'its own data'}, {threat}",
             *(f"  {label:<17}{entry[name]:>6}%" for name, label in _FIGURES.items() if name in entry),
-            *[f"  {entry['footnote']}"] * bool(entry["footnote"]),
         ]
-        return "\n".join(lines)
+        return "\n".join([*lines, f"  {entry['footnote']}"]).rstrip()
 
 
 def benchmark(
@@ -118,8 +118,10 @@ def benchmark(
     eps = radius(dataset, threat_model, eps, attack, listed)
     hosts = Hosts()
     with hosts.in_step():  # the folder may be on one host alone
-        saved = _saved_entry(out_dir, threat_model)
-        hosts.gather({})
+        saved = {} if out_dir is None else entries.read_entry(out_dir) or {}
+        if (other := saved.get("threat_model", threat_model)) != threat_model:
+            raise InputError(f"{out_dir} holds a benchmark under {other}. Choose another folder.")
+        hosts.meet()
     model_id = str(model_name or saved.get("model_id") or getattr(listed, "name", "model"))
 
     if data is None:
@@ -141,10 +143,8 @@ def benchmark(
         data = data[0][:count], data[1][:count]
 
     if threat_model == CORRUPTED:
-        folder = corruptions_data_dir or data_dir
-        load = functools.partial(
-            load_corrupted, str(dataset), n=len(data[0]), data_dir=folder, image_list=image_list
-        )
+        folder, n = corruptions_data_dir or data_dir, len(data[0])
+        load = functools.partial(load_corrupted, str(dataset), n=n, data_dir=folder, image_list=image_list)
         return _under_corruptions(model, data, load, model_id, str(dataset), seed, out_dir, progress)
 
     (images, labels), attack = data, attack or "autoattack"
@@ -172,10 +172,8 @@ def radius(
     if threat_model == CORRUPTED:
         if eps is not None or attack is not None:
             raise InputError("The corruptions have no eps and no attack. Leave both out.")
-        if dataset not in entries.SIZES:
-            raise InputError(
-                f"Corrupted images exist for {', '.join(entries.SIZES)}. Name one as the dataset."
-            )
+        if dataset not in SIZES:
+            raise InputError(f"Corrupted images exist for {', '.join(SIZES)}. Name one as the dataset.")
         return None
     if eps is None and getattr(listed, "threat_model", None) == threat_model:
         eps = listed.eps
@@ -187,13 +185,6 @@ def radius(
     threat = make_threat(threat_model, eps)
     choose_attacks(attack or "autoattack", None, [threat])
     return threat.eps
-
-
-def _saved_entry(out_dir: StrPath | None, threat_model: str) -> ModelInfo:
-    saved = None if out_dir is None else entries.read_entry(out_dir)
-    if saved and saved["threat_model"] != threat_model:
-        raise InputError(f"{out_dir} holds a benchmark under {saved['threat_model']}. Choose another folder.")
-    return saved or {}
 
 
 def _under_corruptions(
@@ -219,12 +210,12 @@ def _under_corruptions(
     with hosts.in_step(), locked(folder) if folder else contextlib.nullcontext():
         if folder:
             _refuse_other_results(folder, identity)
-        table = corruptions.corrupted_accuracies(model, load, labels, hosts, seed, progress)
+        table = corruptions.corrupted_accuracies(model, load, labels, seed, progress)
         clean, mean = corruptions.accuracy(traced, images, labels), float(np.mean(list(table.values())))
         figures = {"eps": None, "clean_acc": percent(clean), "corruptions_acc": percent(mean)}
         if dataset == "imagenet":
             figures["corruptions_mce"] = percent(corruptions.mean_corruption_error(table))
-        remarks = ["The model is randomised, which RobustBench doesn't admit."] * traced.classifier.stochastic
+        remarks = [_RANDOMISED] if traced.classifier.stochastic else []
         entry = entries.new_entry(model_id, dataset, CORRUPTED, len(images), remarks, **figures, **identity)
         result = Benchmark(entry, clean, mean, corruptions=table)
         if not folder:
@@ -237,9 +228,7 @@ def _refuse_other_results(folder: Folder, identity: Mapping[str, str]) -> None:
     if storage.holds_report(folder):
         raise InputError(f"{folder} holds an attack's run. Choose another folder.")
     saved = entries.read_entry(folder) or identity
-    if differing := [
-        name.removesuffix("_fingerprint") for name in identity if saved.get(name) != identity[name]
-    ]:
+    if differing := [key.removesuffix("_fingerprint") for key in identity if saved.get(key) != identity[key]]:
         raise InputError(
             f"{folder} holds another benchmark, which differs in the {' and the '.join(differing)}. "
             "Choose another folder, or delete that one."
