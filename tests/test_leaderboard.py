@@ -107,6 +107,18 @@ def test_runs_of_one_model_are_joined_image_by_image(own_rows):
     assert rows[0].rank == published_above(0.59) + 1
 
 
+def test_a_joined_row_is_named_as_in_a_table(tmp_path, own_rows):
+    folders = [saved(cifar10_run(60, name, n=100, source={}), tmp_path / name) for name in ("a3", "pgd")]
+    ((_, row),) = own_rows(*folders, names=["", "Ours"])
+    assert row.name == publish.table(folders, names=["", "Ours"]).blocks[0].rows[0].model == "Ours"
+
+
+def test_a_run_that_was_cut_short_leaves_the_others_their_rank(own_rows):
+    whole = cifar10_run(30, "a3-plus", n=50, eps=0.01)
+    cut_short = cifar10_run(30, "a3-plus", "b", n=100, eps=0.01, cut_short=True)
+    assert [(board.n, row.rank) for board, row in own_rows(whole, cut_short)] == [(50, 1), (50, None)]
+
+
 def test_an_outside_attack_lowers_the_best_known_accuracy_only(own_rows):
     report = cifar10_run(
         5000, shares=[AttackShare("outside:x", 1000, 0, 0, 0)], findings=[Finding("loop", "")]

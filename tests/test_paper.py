@@ -15,6 +15,7 @@ import a3jax
 from a3jax import paper
 from a3jax.attacks import A3, adi_pgd, odi, r_adi_pgd
 from a3jax.cli import options
+from a3jax.core.settings import as_data
 from a3jax.core.threat import Linf
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.model import Verdict
@@ -150,7 +151,8 @@ def test_a_screen_changes_neither_the_other_images_nor_the_passes(linear):
     # Each restart takes three passes, and those of the images set aside never reach a device.
     assert screened.forward_passes - sum(screened.passes_by_device) == 9 * screen.set_aside.sum() > 0
     assert "were not run" in "".join(screened.notes)
-    assert repr(screen) != repr(Screen.of(whole, 3))
+    # A saved run knows its screen by these.
+    assert as_data(Screen.of(whole, 2)) == as_data(screen) != as_data(Screen.of(whole, 3))
 
 
 def test_a_table_has_the_mean_of_all_seeds_or_none(monkeypatch, tmp_path):

@@ -392,9 +392,9 @@ def test_a_refused_merge_changes_nothing(folder, change, message):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("field", ["partial", "stochastic"])
-def test_unsettled_runs_take_no_merge(weak_run, field):
-    with pytest.raises(InputError, match=r"is partial|randomised"):
+@pytest.mark.parametrize(("field", "cause"), [("partial", "is partial"), ("stochastic", "randomised")])
+def test_unsettled_runs_take_no_merge(weak_run, field, cause):
+    with pytest.raises(InputError, match=cause):
         robustbench.merge(
             dataclasses.replace(weak_run[1], **{field: True}), LINEAR.model, best_attack(), name="x"
         )
