@@ -15,7 +15,7 @@ from a3jax.core.errors import InputError
 from a3jax.core.refusals import shortened
 from a3jax.data.paths import local_path
 from a3jax.data.text import parse_fraction, read_text
-from a3jax.evaluation.reports.report import is_counted
+from a3jax.evaluation.reports.printing import is_counted
 
 MODEL = {
     "model": text(
@@ -73,9 +73,9 @@ def shared(*names: str) -> dict[str, Flag]:
     return {name: (MODEL | DATA | SEARCH | OUTPUT)[name] for name in names}
 
 
-def define(table: Mapping[str, Flag]) -> flags.FlagValues:
-    """A command's own flags. They stay out of absl's global set, where a user's module may have the same."""
-    values = flags.FlagValues()
+def define(table: Mapping[str, Flag], values: flags.FlagValues | None = None) -> flags.FlagValues:
+    """By default the flags stay out of absl's global set, where a user's module may have the same."""
+    values = flags.FlagValues() if values is None else values
     for name, (definer, default, description) in table.items():
         definer(name, default, description, flag_values=values)
     return values

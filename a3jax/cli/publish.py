@@ -8,7 +8,7 @@ from a3jax import publish
 from a3jax.cli import commands, options
 from a3jax.cli.command import Values, command, integer, switch, text
 from a3jax.core.errors import InputError
-from a3jax.data.classes import read_classes
+from a3jax.data.lists import read_classes
 from a3jax.evaluation.reports.storage import load_report
 from a3jax.output import tables
 from a3jax.publish import charts, leaderboard, runs

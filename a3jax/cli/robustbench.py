@@ -9,6 +9,7 @@ from a3jax.cli.command import Values, command, text
 from a3jax.cli.process import POD_FLAGS
 from a3jax.core.errors import InputError
 from a3jax.engine.hosts import Hosts
+from a3jax.evaluation.reports.printing import format_eps
 from a3jax.evaluation.reports.storage import load_report
 from a3jax.output import tables
 from a3jax.robustbench import protocol
@@ -49,19 +50,13 @@ def _row(entry: zoo.Entry) -> dict[str, Any]:
         "name": entry.name,
         "dataset": entry.dataset,
         "threat_model": entry.threat_model,
-        "eps": _radius(entry.eps),
+        "eps": "" if entry.eps is None else format_eps(entry.eps),
         "network": entry.network or "",
         "clean": _percent(entry.clean_accuracy),
         "autoattack": _percent(entry.autoattack_accuracy),
         "best_known": _percent(entry.best_known_accuracy),
         "notes": "; ".join(note for note, applies in notes.items() if applies),
     }
-
-
-def _radius(eps: float | None) -> str:
-    if eps is None:
-        return ""
-    return f"{round(eps * 255)}/255" if round(eps * 255) / 255 == eps else f"{eps:g}"
 
 
 def _percent(share: float | None) -> str:

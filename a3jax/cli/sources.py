@@ -25,6 +25,7 @@ from a3jax.zoo import catalogue
 Source = dict[str, Any]
 
 DEMO = "demo"
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".tar", ".safetensors")
 _LOAD_IT = (
     "which a3jax doesn't open itself. Write a function that loads it, and give that as "
     "--model=nets.py:load. docs/recipes.md shows how."
@@ -37,14 +38,8 @@ _FILES = {
     (".eqx",): f"is an Equinox file, {_LOAD_IT}",
     (".pkl", ".pickle", ".npz"): f"is a file of weights, {_LOAD_IT}",
     (".py",): "needs the function that returns the model, as in --model={name}:load.",
-    (
-        ".pt",
-        ".pth",
-        ".ckpt",
-        ".tar",
-        ".safetensors",
-    ): "is a file. Give it as --checkpoint, and as --model its "
-    "architecture, such as wrn-28-10, or a package.module:function that loads it.",
+    _CHECKPOINTS: "is a file. Give it as --checkpoint, and as --model its architecture, such as wrn-28-10, "
+    "or a package.module:function that loads it.",
 }
 # What the function that each flag names must be.
 _FUNCTIONS = {

@@ -10,7 +10,7 @@ from a3jax.cli.command import Values, command, text
 from a3jax.cli.process import POD_FLAGS
 from a3jax.core.errors import InputError
 from a3jax.engine.hosts import Hosts
-from a3jax.evaluation.reports.report import format_eps
+from a3jax.evaluation.reports.printing import format_eps
 from a3jax.output import folders, tables
 
 

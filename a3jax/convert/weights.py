@@ -45,53 +45,55 @@ def load_weights(
     Raises:
         InputError: The sentence `mismatch`, then every tensor that is missing, extra or unusable.
     """
-    abstract = nnx.eval_shape(lambda: build(_one_key()))
-    structure, state = nnx.split(abstract)
+    abstract = _without_values(build)
+    structure, placeholders = nnx.split(abstract)
     unused = {name: np.asarray(tensors[name]) for name in tensors if name.rpartition(".")[2] != _IGNORED}
-    loaded, problems = [], []
-    for path, variable in nnx.to_flat_state(state):
-        for placeholder in jax.tree.leaves(variable):  # None, where a layer goes without a bias.
-            name, axes = _locate(abstract, path, placeholder.ndim)
-            name = saved_name(name)
-            shape = tuple(placeholder.shape[axis] for axis in np.argsort(axes))
-            tensor = unused.pop(name, None)
-            if tensor is None:
-                problems.append(f"missing: {name} {shape}")
-            elif problem := _find_problem(name, tensor, shape):
-                problems.append(problem)
-            else:
-                value = jnp.asarray(tensor.transpose(axes).astype(np.float32))
-                variable = jax.tree.unflatten(jax.tree.structure(variable), [value])
-        loaded.append((path, variable))
+    problems = []
+
+    def fill(path: tuple[Any, ...], placeholder: Any) -> jax.Array | None:
+        name, axes = _locate(abstract, path, placeholder.ndim)
+        name, shape = saved_name(name), tuple(placeholder.shape[axis] for axis in np.argsort(axes))
+        if name not in unused:
+            problems.append(f"missing: {name} {shape}")
+        elif problem := _find_problem(name, tensor := unused.pop(name), shape):
+            problems.append(problem)
+        else:
+            return jnp.asarray(tensor.transpose(axes).astype(np.float32))
+        return None
+
+    state = jax.tree.map_with_path(fill, placeholders)
     if pass_over:
         pass_over(list(unused))
     else:
         problems += [f"extra: {name} {tensor.shape}" for name, tensor in unused.items()]
     if problems:
         raise InputError("\n  ".join([mismatch, *sorted(problems)]))
-    network = nnx.merge(structure, nnx.from_flat_state(loaded))
+    network = nnx.merge(structure, state)
     network.eval()
     return network
 
 
 def tensor_names(build: Callable[[nnx.Rngs], nnx.Module]) -> list[str]:
     """PyTorch's names for the tensors of the network that `build` makes."""
-    abstract = nnx.eval_shape(lambda: build(_one_key()))
-    variables = nnx.to_flat_state(nnx.state(abstract))
-    return [_locate(abstract, path, 0)[0] for path, variable in variables if jax.tree.leaves(variable)]
+    abstract = _without_values(build)
+    return [_locate(abstract, path, 0)[0] for path, _ in jax.tree.leaves_with_path(nnx.state(abstract))]
 
 
-def _one_key() -> Any:
-    """Stands in for `nnx.Rngs` where only shapes matter. Tracing a new key for each tensor is slow."""
-    key = jax.random.key(0)
-    return types.SimpleNamespace(params=lambda: key)
+def _without_values(build: Callable[[Any], Network]) -> Network:
+    """One key stands in for `nnx.Rngs`, since tracing a new key for each tensor is slow."""
+
+    def with_one_key() -> Network:
+        key = jax.random.key(0)
+        return build(types.SimpleNamespace(params=lambda: key))
+
+    return nnx.eval_shape(with_one_key)
 
 
 def _locate(network: nnx.Module, path: tuple[Any, ...], ndim: int) -> tuple[str, tuple[int, ...]]:
-    """PyTorch's name for the variable at `path`, and the transposition from PyTorch's layout to Flax's."""
+    """PyTorch's name for the array at `path`, and the transposition from PyTorch's layout to Flax's."""
     layer: Any = network
     names = []
-    *steps, attribute = path
+    *steps, attribute = (entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey))
     for step in steps:
         if not (isinstance(layer, nnx.Sequential) and step == "layers"):
             names.append(str(step))

@@ -1,7 +1,6 @@
 """Test sets: the standard ones by name, and your own from files. Each loader returns images and labels."""
 
-from a3jax.data.corruptions import CORRUPTIONS, SEVERITIES, load_corrupted
-from a3jax.data.loading import load_dataset, load_files, load_npz
+from a3jax.data.loading import CORRUPTIONS, SEVERITIES, load_corrupted, load_dataset, load_files, load_npz
 from a3jax.data.pictures import Labelled, LazyImages
 
 __all__ = [

@@ -1,9 +1,10 @@
-"""MNIST and CIFAR from their authors' archives.
+"""MNIST, CIFAR and corrupted CIFAR from their authors' archives.
 
 The builders of tensorflow-datasets need TensorFlow to unpack them, and then shuffle the images.
 """
 
 import gzip
+import io
 import tarfile
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +13,13 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.core.refusals import adding, refusing
+from a3jax.data.arrays import UNREADABLE, map_npy
 from a3jax.data.download import Published, fetch
 from a3jax.data.paths import sole_writer
 from a3jax.output.folders import as_folder, replacing
 
 _FORMAT_VERSION = 1
+_DELETE_IT = "Delete it, and it is downloaded again."
 
 
 class Source(NamedTuple):
@@ -52,6 +55,13 @@ SOURCES = {
     },
     "cifar100": {split: Source((_CIFAR100,), (f"{split}.bin",), 2) for split in ("test", "train")},
 }
+CORRUPTED = {
+    name: Published(f"https://zenodo.org/records/{record}/files/{name}.tar", size, checksum, "md5")
+    for name, record, size, checksum in (
+        ("CIFAR-10-C", 2535967, 2_918_471_680, "56bf5dcef84df0e2308c6dcbcbbd8499"),
+        ("CIFAR-100-C", 3555552, 2_918_473_216, "11f0ed0f1191edbf9fa23466ae6021d3"),
+    )
+}
 
 
 def unpacked(name: str, split: str, data_dir: Path) -> Path:
@@ -70,9 +80,20 @@ def unpacked(name: str, split: str, data_dir: Path) -> Path:
     return path
 
 
+def corrupted_array(folder: Path, name: str) -> np.ndarray:
+    """From the folder, or else from its archive, which would take another 2.9 GB to unpack."""
+    if folder.is_dir():
+        return map_npy(folder / f"{name}.npy")
+    path = fetch(CORRUPTED[folder.name], folder.with_suffix(".tar"))
+    damage = (*UNREADABLE, tarfile.TarError, KeyError)
+    with refusing(damage, f"{path} is damaged", _DELETE_IT), tarfile.open(path) as archive:
+        member = archive.extractfile(f"{folder.name}/{name}.npy")
+        return np.load(io.BytesIO(member.read() if member else b""))
+
+
 def _archive(published: Published, downloads: Path) -> Path:
     path = fetch(published, downloads / published.url.rpartition("/")[2])
-    with adding(f"{path} is damaged. ", " Delete it, and it is downloaded again."):
+    with adding(f"{path} is damaged. ", f" {_DELETE_IT}"):
         published.check(path)  # it may have been put there by hand
     return path
 

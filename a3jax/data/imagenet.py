@@ -10,7 +10,6 @@ import numpy as np
 from a3jax.core.errors import InputError
 from a3jax.core.refusals import shortened
 from a3jax.data import lists, prepared
-from a3jax.data.classes import read_classes
 from a3jax.data.download import Published, fetch
 from a3jax.data.paths import StrPath, cache_folder
 from a3jax.data.pictures import Listing, require_files
@@ -30,7 +29,7 @@ _IN_TFDS = "imagenet2012"
 @functools.cache
 def classes() -> Mapping[str, int]:
     """The class number of each WordNet id in ILSVRC 2012."""
-    return read_classes(Path(__file__).with_name("imagenet_classes.txt"))
+    return lists.read_classes(Path(__file__).with_name("imagenet_classes.txt"))
 
 
 def list_validation(data_dir: Path, image_list: StrPath | None, n: int | None) -> Listing:

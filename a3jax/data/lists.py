@@ -1,4 +1,4 @@
-"""Tables of labels, with or without the images' paths. A column is never picked from among rivals."""
+"""Lists of class names, and tables of labels and paths. A column is never picked from among rivals."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import numpy as np
 from a3jax.core.errors import InputError
 from a3jax.core.refusals import shortened
 from a3jax.data.paths import StrPath
-from a3jax.data.text import Row, composed, read_rows
+from a3jax.data.text import Row, composed, read_rows, read_text
 
 Names = Mapping[str, int]
 
@@ -23,10 +23,37 @@ _NIPS_2017_HEADS = {"imageid", "truelabel"}
 _NUMBER = re.compile(r"[0-9]{1,9}(\.[0-9]*)?([eE]\+?0?[0-8])?")  # np.savetxt writes 12 as 1.2e+01
 _ID = re.compile(r"[0-9]+(\.0*)?")
 _THOUSANDS = re.compile(r"([1-9][0-9]{0,2})\.000")
+_QUOTED = re.compile(r'"(.*)"')
+# A lone # may well be a class, in a set of printed characters.
+_COMMENT = re.compile(r"(#|//)\s*\S.*|```.*")
+_HEADER_OF_CLASSES = re.compile(
+    r"(?i)(class|label|category|synset|wnid|name)s?([ _-]?(name|id|label|list)s?)?"
+    r"|(.*[ _-])?(classes|labels|categories|names)|.+:|sep=."
+)
 _FIRST_LABEL = (
     "Give --first_label=1 if label 1 is the model's class 0, or --first_label=0 to take the labels as they "
     "are, for a model whose class 0 is the background."
 )
+
+
+def read_classes(path: StrPath) -> dict[str, int]:
+    """Class numbers by name, from one name to a line. Any other line would shift the numbers after it."""
+    numbers: dict[str, int] = {}
+    for line in read_text(path).rstrip().split("\n"):
+        quoted = _QUOTED.fullmatch(line.strip())
+        name = composed(quoted[1].replace('""', '"') if quoted else line.strip())
+        problems = {
+            "is blank": not name,
+            f"repeats {shortened(name)!r}": name in numbers,
+            "opens a quote that it doesn't close": re.fullmatch('"[^"]+', name),
+            f"looks like a comment, {shortened(name)!r}": _COMMENT.fullmatch(name),
+            f"looks like a header, {shortened(name)!r}": not numbers and _HEADER_OF_CLASSES.fullmatch(name),
+        }
+        if problem := next((problem for problem, applies in problems.items() if applies), None):
+            remedy = "List each class once, from class 0 on, with nothing else in the file."
+            raise InputError(f"Line {len(numbers) + 1} of {path} {problem}. {remedy}")
+        numbers[name] = len(numbers)
+    return numbers
 
 
 def read_label_column(path: StrPath, names: Names, first_label: int | None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Picks the reader for a data set's name, or for a path."""
+"""The four loaders. Each picks the reader for a data set's name, or for a path."""
 
 import re
 from collections.abc import Mapping
@@ -8,12 +8,19 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.data import archives, arrays, folders, imagenet, lists, prepared
-from a3jax.data.classes import read_classes
 from a3jax.data.paths import StrPath, data_folder, local_path
 from a3jax.data.pictures import Labelled, Listing, require_files
 from a3jax.data.preprocessing import IMAGENET_DEFAULT, Preprocessing, Transform
 from a3jax.data.selection import choose, take
 
+# Those of Hendrycks and Dietterich (2019), in RobustBench's order.
+CORRUPTIONS = (
+    *("shot_noise", "motion_blur", "snow", "pixelate", "gaussian_noise", "defocus_blur", "brightness", "fog"),
+    *("zoom_blur", "frost", "glass_blur", "impulse_noise", "contrast", "jpeg_compression"),
+    "elastic_transform",
+)
+SEVERITIES = (1, 2, 3, 4, 5)
+_CORRUPTED = {"cifar10": "CIFAR-10-C", "cifar100": "CIFAR-100-C", "imagenet": "ImageNet-C"}
 # NAME/CONFIG:VERSION. TFDS would look a name with a namespace up on the network.
 _TFDS_NAME = re.compile(r"\w{1,100}(/\w[\w.+-]{0,100})?(:[\d*]+\.[\d*]+\.[\d*]+)?")
 
@@ -62,6 +69,56 @@ def load_dataset(
     return Listing(pixels, labels, pixels.shape[-1]).decode(preprocessing, channels)
 
 
+def load_corrupted(
+    dataset: str,
+    corruption: str,
+    severity: int,
+    n: int | None = None,
+    *,
+    data_dir: StrPath | None = None,
+    image_list: StrPath | None = None,
+    preprocessing: str | Transform | None = None,
+) -> Labelled:
+    """The images of `load_dataset(dataset, n)` under one corruption at one severity, and their labels.
+
+    Args:
+        dataset: "cifar10", "cifar100" or "imagenet".
+        data_dir: The folder that holds `CIFAR-10-C`, `CIFAR-100-C` or `ImageNet-C`, or that folder itself.
+            CIFAR's archives are downloaded there if they are missing.
+        preprocessing: RobustBench uses none on CIFAR and Res224 on ImageNet-C, whatever the model.
+    """
+    for kind, value, known in (
+        ("corrupted data set", dataset, tuple(_CORRUPTED)),
+        ("corruption", corruption, CORRUPTIONS),
+        ("severity", severity, SEVERITIES),
+    ):
+        if value not in known:
+            raise InputError(f"The {kind} is {value!r}. Choose from: {', '.join(map(str, known))}.")
+    root, severity = data_folder(data_dir), int(severity)
+    folder = root if root.name == _CORRUPTED[dataset] else root / _CORRUPTED[dataset]
+
+    if dataset == "imagenet":
+        folder = folder / corruption / str(severity)
+        if not folder.is_dir():
+            raise InputError(
+                f"The folder {folder} does not exist. Unpack the archives of "
+                f"https://zenodo.org/records/2235448 in {folder.parents[1]}, or give another --data_dir."
+            )
+        return imagenet.list_folder(folder, image_list, n).decode(preprocessing or "Res224")
+
+    images, labels = (archives.corrupted_array(folder, name) for name in (corruption, "labels"))
+    if images.ndim != 4 or images.dtype != np.uint8 or len(images) % len(SEVERITIES) or labels.ndim != 1:
+        raise InputError(
+            f"{corruption}.npy of {folder} is {images.dtype} shaped {images.shape}, with labels shaped "
+            f"{labels.shape}. The published files hold five equal blocks of uint8 NHWC images."
+        )
+    size = len(images) // len(SEVERITIES)
+    block = slice((severity - 1) * size, severity * size)
+    labels = labels[block] if len(labels) == len(images) else labels
+    images, labels = take(images[block], labels, n, f"each severity in {folder}", first=True)
+    return Listing(images, labels.astype(np.int64), images.shape[-1]).decode(preprocessing)
+
+
 def load_npz(path: StrPath, n: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The images and labels of an .npz file, or `n` of them, chosen as `load_files` chooses."""
     return take(*arrays.read_npz(local_path(path)), n, path)
@@ -92,7 +149,7 @@ def load_files(
     if first_label not in (None, 0, 1):
         raise InputError(f"--first_label is {first_label!r}. Give 1 for labels that count from 1, or else 0.")
     path = local_path(path)
-    names = classes if isinstance(classes, Mapping | None) else read_classes(classes)
+    names = classes if isinstance(classes, Mapping | None) else lists.read_classes(classes)
     if labels is not None:
         arrays.refuse_other_format(local_path(labels))
     if path.is_dir():

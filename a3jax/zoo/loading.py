@@ -1,7 +1,9 @@
 """From an entry to its model: finds or fetches each checkpoint, and keeps a converted copy."""
 
 import contextlib
+import hashlib
 import logging
+import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,13 +13,16 @@ import jax.numpy as jnp
 from flax import nnx
 
 from a3jax.convert import read_checkpoint
-from a3jax.convert.converted import origin_of
+from a3jax.convert.converted import origin_of, write_converted
+from a3jax.convert.limits import MAX_FILE_SIZE
 from a3jax.core.errors import InputError
-from a3jax.core.refusals import listed
-from a3jax.data.paths import StrPath
+from a3jax.core.refusals import adding, listed, refusing
+from a3jax.data.download import DRIVE, download
+from a3jax.data.paths import StrPath, sole_writer
 from a3jax.models import find_architecture
+from a3jax.models.layouts import Tensors
 from a3jax.models.loading import ImageModel, assemble, load_with_tensors
-from a3jax.zoo import files
+from a3jax.output.folders import as_folder, replacing
 from a3jax.zoo.catalogue import Entry
 
 _log = logging.getLogger("a3jax")
@@ -43,41 +48,41 @@ def load_entry(entry: Entry, model_dir: StrPath, *, must_save: bool = False) -> 
     network = entry.supported_network()
     if entry.non_commercial:
         _log.warning("%s is licensed under %s, which allows no commercial use.", entry.name, entry.licence)
-    members = zip(entry.sources, files.checkpoint_paths(entry, model_dir), strict=True)
+    members = zip(entry.sources, checkpoint_paths(entry, model_dir), strict=True)
     return ZooModel(entry, [_load_member(entry, network, *member, must_save) for member in members])
 
 
 def convert_entry(entry: Entry, model_dir: StrPath) -> list[Path]:
     """Writes the converted copies, and fails where loading would carry on without them."""
     load_entry(entry, model_dir, must_save=True)
-    return [path.with_suffix(_CONVERTED) for path in files.checkpoint_paths(entry, model_dir)]
+    return [path.with_suffix(_CONVERTED) for path in checkpoint_paths(entry, model_dir)]
 
 
 def convert_checkpoint(network: str, checkpoint: StrPath, out: str, key: str | None) -> None:
     """Writes only the weights that `network` uses, once they are known to fit it."""
     target = Path(out).expanduser()
-    if files.is_url(out):
+    if "://" in out:
         raise InputError(f"--out must be a local file, and {out} is a URL.")
     _, tensors = load_with_tensors(network, checkpoint, key)
-    origin = files.origin(network, Path(checkpoint)) | ({"key": key} if key else {})
+    origin = _origin(network, Path(checkpoint)) | ({"key": key} if key else {})
     if target.exists() and origin_of(target) != origin:
         raise InputError(f"{target} exists, and holds something else. Delete it or choose another --out.")
-    files.save_converted(target, tensors, origin)
+    _save_converted(target, tensors, origin)
 
 
 def _load_member(entry: Entry, network: str, source: str, path: Path, must_save: bool) -> ImageModel:
     architecture = find_architecture(network)
     fill = partial(assemble, architecture, name=str(entry), classes=entry.classes)
-    original, converted = files.find_original(path, source), path.with_suffix(_CONVERTED)
+    original, converted = _find_original(path, source), path.with_suffix(_CONVERTED)
     # Once the original is deleted, the copy stands alone.
-    origin = files.origin(network, original) if original else {"network": network}
+    origin = _origin(network, original) if original else {"network": network}
     has_copy = origin.items() <= (origin_of(converted) or {}).items()
     if has_copy:
         with contextlib.suppress(InputError):  # A damaged copy is made again.
             return fill(read_checkpoint(converted), path=converted)
 
     path = original or path
-    saved = files.read_original(entry, source, path)
+    saved = _read_original(entry, source, path)
     tensors = architecture.layout.tidy(saved)
     extra: list[str] = []
     model = fill(tensors, path=path, pass_over=None if entry.strict else extra.extend)
@@ -85,11 +90,61 @@ def _load_member(entry: Entry, network: str, source: str, path: Path, must_save:
     if not entry.strict and (ignored := listed(extra + unused)):
         _log.warning("As in RobustBench, these tensors of %s are passed over: %s.", path, ignored)
     needed = {name: tensor for name, tensor in tensors.items() if name not in extra}
-    origin = origin if original else files.origin(network, path)
+    origin = origin if original else _origin(network, path)
     try:
-        files.save_converted(converted, needed, origin, repair=has_copy)
+        _save_converted(converted, needed, origin, repair=has_copy)
     except InputError as error:
         if must_save:
             raise
         _log.warning("%s", error)
     return model
+
+
+def checkpoint_paths(entry: Entry, model_dir: StrPath) -> list[Path]:
+    """Where RobustBench keeps the entry's file, or each file of an ensemble."""
+    if not isinstance(model_dir, str | os.PathLike) or "://" in str(model_dir):
+        raise InputError(f"model_dir must be a local folder, not {model_dir!r}.")
+    path = Path(model_dir).expanduser() / entry.dataset / entry.threat_model / f"{entry.name}.pt"
+    if len(entry.sources) == 1:
+        return [path]
+    return [path.with_name(f"{path.name}_m{index}.pt") for index in range(len(entry.sources))]
+
+
+def _find_original(checkpoint: Path, source: str) -> Path | None:
+    """RobustBench leaves what it fetches from a URL in PyTorch's own cache."""
+    cache = os.environ.get("TORCH_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch")
+    in_hub = Path(cache, "hub", "checkpoints", source.rpartition("/")[2]).expanduser()
+    return next(filter(os.path.exists, [checkpoint, in_hub] if "://" in source else [checkpoint]), None)
+
+
+def _read_original(entry: Entry, source: str, path: Path) -> Tensors:
+    """The file at `path`, downloaded from a Drive id or a URL if need be."""
+    read = partial(read_checkpoint, prefer=(*entry.keys, "state_dict", ".", "model"))
+
+    def check(file: Path) -> Tensors:
+        """RobustBench publishes no checksums, so reading the whole file is the check."""
+        try:
+            return read(file)
+        except InputError as error:
+            raise InputError(str(error).replace(f"the checkpoint {file}", "what arrived")) from error
+
+    url = source if "://" in source else DRIVE + source
+    if not path.exists() and (downloaded := download(url, path, check, MAX_FILE_SIZE)):
+        return downloaded
+    remedy = f"Delete it and run again, or open {url} in a browser and save the file in its place."
+    with adding(after=f"\n{remedy}"):
+        return read(path)
+
+
+def _origin(network: str, original: Path) -> dict[str, str]:
+    """What a converted file records of how it was made."""
+    with refusing(OSError, f"Can't read the checkpoint {original}"), original.open("rb") as file:
+        return {"network": network, "source_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def _save_converted(path: Path, tensors: Tensors, made_from: dict[str, str], *, repair: bool = True) -> None:
+    """Without `repair`, a copy that another process has just made from the same file is left as it is."""
+    with refusing(OSError, f"The converted copy {path} was not saved"), sole_writer(path):
+        if repair or origin_of(path) != made_from:
+            with replacing(as_folder(path)) as file:
+                write_converted(Path(file.name), tensors, made_from)
