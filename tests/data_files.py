@@ -5,8 +5,10 @@ import functools
 import http.server
 import importlib
 import io
+import re
 import tarfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,3 +69,8 @@ def library(name):
         return importlib.import_module(name)
     except (ImportError, RuntimeError):  # the second from a torchvision that was built for another PyTorch
         pytest.skip("needs the hub extra")
+
+
+def manuals_examples():
+    page = (Path(__file__).parents[1] / "docs/data.md").read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", page, re.S)

@@ -1,13 +1,10 @@
 """The checkpoint reader, without PyTorch."""
 
-import gzip
-import io
 import os
 import pickle
 import random
 import subprocess
 import sys
-import tarfile
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -20,6 +17,7 @@ import safetensors.numpy
 from a3jax.convert import read_checkpoint, unpickle
 from a3jax.convert.limits import MAX_FILE_SIZE
 from a3jax.core.errors import InputError
+from tests.checkpoint_files import OTHER_FILES, dictionary, literal, zipped
 
 FIXTURES = Path(__file__).parent / "fixtures" / "checkpoints"
 both_formats = pytest.mark.parametrize("fixture", ["training_zip.pt", "training_legacy.pt"])
@@ -35,30 +33,6 @@ def read(tmp_path):
     return read_bytes
 
 
-def zipped(members, compression=zipfile.ZIP_DEFLATED):
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(zipfile.ZipInfo(name), data, compression)
-    return stream.getvalue()
-
-
-def written(write):
-    stream = io.BytesIO()
-    write(stream)
-    return stream.getvalue()
-
-
-def write_tar(stream):
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        archive.addfile(tarfile.TarInfo("model.pt"))
-
-
-def literal(value):
-    """The pickle instructions that push a value."""
-    return pickle.dumps(value, 2)[2:-1]
-
-
 def tensor(offset=0, shape=(4,), strides=(1,), view=b""):
     storage = b"(Vstorage\nctorch\nFloatStorage\nV0\nVcpu\nK\x04" + view + b"tQ"
     return (
@@ -67,10 +41,6 @@ def tensor(offset=0, shape=(4,), strides=(1,), view=b""):
         + b"".join(map(literal, (offset, shape, strides)))
         + b"tR"
     )
-
-
-def dictionary(items):
-    return b"}(" + b"".join(literal(name) + value for name, value in items.items()) + b"u"
 
 
 def checkpoint(instructions, **options):
@@ -159,29 +129,6 @@ def test_runs_and_imports_nothing(read, tmp_path, monkeypatch):
     assert not target.exists()
     pickle.loads(calls["reduce"] + b".")  # The same instructions do work on an ordinary unpickler.
     assert target.exists()
-
-
-OTHER_FILES = {
-    "empty": b"",
-    "an HTML page, such as": b"\n<!DOCTYPE html><html><title>Sign in</title>",
-    "an HTML page saying that the download quota": b"<!DOCTYPE html><title>Google Drive - Quota exceeded",
-    "a Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
-    "a git-annex pointer": b"/annex/objects/SHA256E-s9--00.pt\n",
-    "a text file": b"404: Not Found",
-    "a NumPy .npz": written(lambda stream: np.savez(stream, weight=np.ones(2))),
-    "a NumPy .npy": written(lambda stream: np.save(stream, np.ones(2))),
-    "an ordinary zip archive. Unpack": zipped({"model.pt": b""}),
-    "an ordinary zip archive with no checkpoint": zipped({}),
-    "a TorchScript program": zipped({"a/data.pkl": b"", "a/constants.pkl": b""}),
-    "an ONNX model.*docs/recipes.md": b"\x08\x09\x12\x0bkeras2onnx",
-    "a Flax msgpack file.*docs/recipes.md": b"\x81\xa6params\x81\xa7Dense_0",
-    "a Keras model.*docs/recipes.md": zipped({"config.json": b"", "model.weights.h5": b""}),
-    "a gzip archive": gzip.compress(b"weights"),
-    "a tar archive": written(write_tar),
-    "a plain Python pickle": pickle.dumps({"weight": 1}),
-    "filled with zero bytes": bytes(5000),
-    "not a PyTorch checkpoint": b"\xfe\x01\x02",
-}
 
 
 @pytest.mark.parametrize("description", OTHER_FILES)

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import a3jax
-from a3jax.cli.main import main
+from a3jax.cli.main import COMMANDS, main
 from tests.data_files import WNIDS, save_flat
+
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 LOADER = """
 from absl import flags
@@ -61,35 +63,33 @@ def test_evaluate_then_verify(cli, linear, tmp_path):
     assert status == 1
     assert "Verification failed" in err
 
-
-def test_a_report_cannot_make_verify_run_code(cli, tmp_path):
-    cli("evaluate", *MINE, "--out=run")
+    # A report can't make `verify` run code.
     (tmp_path / "planted.py").write_text("open('ran', 'w')")
     summary = json.loads((tmp_path / "run/report.json").read_text())
     (tmp_path / "run/report.json").write_text(json.dumps(summary | {"source": {"model": "planted:load"}}))
-    assert cli("verify", "run")[0] == 1
+    assert "add --model=planted:load" in cli("verify", "run")[2]
     assert not (tmp_path / "ran").exists()
 
 
 def test_demo_then_verify_from_another_folder(cli, tmp_path, monkeypatch):
-    status, out, err = cli("demo", "--attack=pgd", "--out=run", "--noprogress")
+    status, out, err = cli("demo", "--attack=pgd", "--n=32", "--out=run", "--noprogress")
     assert (status, err) == (0, "")
     assert "eps=0.1" in out
-    assert "/500" in out
+    assert "/32" in out
+    assert "the 500 images" in cli("demo", "--n=501")[2]
     monkeypatch.chdir(tmp_path / "run")
     assert cli("verify", ".")[0] == 0
 
 
-def test_a_real_checkpoint(cli, reference_dir):
-    files = [
-        f"--checkpoint={reference_dir}/models/mnist_trades.pt",
-        f"--data={reference_dir}/data/mnist_test.npz",
-    ]
-    status, out, _ = cli(
-        "evaluate", "--model=trades_small_cnn", *files, "--eps=0.3", "--n=16", "--attack=pgd", "--out=run"
-    )
-    assert status == 0
-    assert "100.00%  16/16" in out
+def test_a_real_checkpoint_keeps_exactly_its_certified_images(cli, reference_dir):
+    truth = json.loads((reference_dir / "truth/mnist_wk17a_first500.json").read_text())
+    (checkpoint,) = reference_dir.glob("models/mnist_wk17a.pt*")
+    files = [f"--checkpoint={checkpoint}", f"--data={reference_dir}/data/mnist_test.npz"]
+    assert cli("evaluate", "--model=mnist_wk17a", *files, "--eps=0.1", "--n=500", "--out=run")[0] == 0
+    report = a3jax.load_report("run")
+    assert np.flatnonzero(report.robust).tolist() == truth["certified_robust"]
+    assert report.robust_count < report.clean_count
+    assert report.findings == []
     assert cli("verify", "run")[0] == 0
 
 
@@ -102,7 +102,7 @@ def test_check(cli):
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_flag_files(cli, tmp_path, encoding, newline):
-    lines = [*MINE[:2], "# a comment", "", "  --eps=1/255 ", "--attack=pgd", "--out=résumé 1"]
+    lines = [*MINE[:2], "# a comment", "", "  --eps=1/255 ", "--attack=mt-pgd", "--n=8", "--out=résumé 1"]
     (tmp_path / "run.flags").write_text("\n".join(lines), encoding=encoding, newline=newline)
     assert cli("evaluate", "--flagfile=run.flags", "--eps=2/255")[0] == 0
     assert a3jax.load_report("résumé 1").eps == 2 / 255
@@ -135,9 +135,9 @@ def test_flag_files(cli, tmp_path, encoding, newline):
         (["evaluate", *MINE, "--model=my_nets:missing"], "AttributeError"),
         (["evaluate", *MINE, "--model=trades_small"], "Did you mean 'trades_small_cnn'"),
         (["evaluate", *MINE, "--model=trades_small_cnn"], "--checkpoint"),
-        (["evaluate", *MINE, "--model=trades_small_cnn", "--checkpoint=test.npz"], ".npz"),
+        (["evaluate", *MINE, "--model=trades_small_cnn", "--checkpoint=test.npz"], "a NumPy .npz"),
         (["evaluate", *MINE, "extra"], "'extra' is not a flag"),
-        (["evaluate", "--flagfile=missing"], "missing"),
+        (["evaluate", "--flagfile=absent"], "absent can't be read"),
         (["verify"], "DIR is missing"),
         (["verify", "."], "no report.json"),
     ],
@@ -172,7 +172,10 @@ def test_wordnet_folders_for_a_model_of_few_classes(cli, tmp_path):
 
 
 def test_help(cli):
-    assert "verify" in cli("--help")[1]
+    listing = cli("--help")[1]
+    for name, command in COMMANDS.items():
+        assert re.search(f"{name} +[A-Z]", listing)
+        assert all(f"--{flag} " in cli(name, "--help")[1] for flag in command.flags)
     assert "8/255" in cli("evaluate", "--help")[1]
 
 

@@ -101,7 +101,7 @@ def test_corrupted_images_are_read_as_robustbench_reads_them(chosen):
         ("best.pt", "Give it as --checkpoint"),
         ("wrn-28-10 --dataset=cifar10", "--checkpoint=FILE"),
         ("wrn-28-10 --checkpoint=a.pt --eps=0.1", "--data is missing"),
-        ("wrn-28-10 --checkpoint=a.pt --eps=0.1 --dataset=cifar10", "a.pt"),
+        ("wrn-28-10 --checkpoint=a.pt --eps=0.1 --dataset=cifar10", "a.pt: there is no such file"),
         ("demo --eps=0.1 --data=imagenet/val --dataset=cifar10", "not both"),
     ],
 )

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 import a3jax
-from a3jax.data import archives, corruptions, imagenet, load_corrupted, load_dataset, load_npz
+from a3jax.data import archives, imagenet, load_corrupted, load_dataset, load_npz
 from a3jax.data.download import Published
 from tests.data_files import WNIDS, noise, npy_bytes, save_flat, serving, write_tar
 
@@ -36,8 +36,8 @@ def site(tmp_path, monkeypatch):
         local = lambda address: f"{url}/{address.rpartition('/')[2]}"
         digest = hashlib.sha256(LIST.encode()).hexdigest()
         monkeypatch.setattr(imagenet, "IMAGE_LIST", Published(f"{url}/ids.txt", len(LIST), digest))
-        for name, archive in corruptions.ARCHIVES.items():
-            monkeypatch.setitem(corruptions.ARCHIVES, name, archive._replace(url=local(archive.url)))
+        for name, archive in archives.CORRUPTED.items():
+            monkeypatch.setitem(archives.CORRUPTED, name, archive._replace(url=local(archive.url)))
         for splits in archives.SOURCES.values():
             for split, source in splits.items():
                 files = tuple(file._replace(url=local(file.url)) for file in source.files)
@@ -297,9 +297,7 @@ def test_cifar_c(tmp_path, site, monkeypatch, dataset, name, unpacked):
     else:
         write_tar(archive := site / f"{name}.tar", files)
         checksum = hashlib.md5(archive.read_bytes()).hexdigest()
-        monkeypatch.setitem(
-            corruptions.ARCHIVES, name, corruptions.ARCHIVES[name]._replace(checksum=checksum)
-        )
+        monkeypatch.setitem(archives.CORRUPTED, name, archives.CORRUPTED[name]._replace(checksum=checksum))
     np.testing.assert_equal(load_corrupted(dataset, "fog", 3, 4), (fog[20:24], CIFAR_LABELS[:4]))
     np.testing.assert_equal(load_corrupted(dataset, "fog", 5), (fog[40:], CIFAR_LABELS))
     for arguments, message in [

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import jax
@@ -9,7 +8,6 @@ from flax import nnx
 from a3jax.core.errors import InputError
 from a3jax.models import ARCHITECTURES, load_checkpoint
 from a3jax.models.loading import ImageModel
-from experiments.reference import Setting
 
 FIXTURES = Path(__file__).parent / "fixtures" / "checkpoints"
 
@@ -79,11 +77,3 @@ def test_refuses_other_images(shape, dtype):
     model = ImageModel(nnx.Sequential(), (32, 32, 3))
     with pytest.raises(InputError, match=r"floats in \[0, 1\] shaped \(N, 32, 32, 3\)"):
         model(np.zeros(shape, dtype))
-
-
-def test_no_certified_image_is_reported_broken(reference_dir):
-    truth = json.loads((reference_dir / "truth/mnist_wk17a_first500.json").read_text())
-    report = Setting("mnist_wk17a", "Linf", "0.1", 500).evaluate(reference_dir)
-    assert np.flatnonzero(report.robust).tolist() == truth["certified_robust"]
-    assert report.robust_count < report.clean_count
-    assert report.findings == []

@@ -16,12 +16,12 @@ import requests
 import safetensors.numpy
 
 import a3jax
-from a3jax import models, zoo
+from a3jax import zoo
 from a3jax.cli.main import main
 from a3jax.core.errors import InputError
-from a3jax.zoo import catalogue, files
+from a3jax.zoo import catalogue, loading
 from experiments import zoo_weights
-from tests.test_checkpoint import OTHER_FILES, dictionary, literal, zipped
+from tests.checkpoint_files import GOOD, OTHER_FILES, TENSORS, literal, put, torch_file, wrn_10_1
 
 ROOT = Path(__file__).parents[1]
 NAME, DRIVE_ID = "Carmon2019Unlabeled", "15tUx-gkZMYx7BfEOw1GY5OKC-jECIsPQ"
@@ -37,49 +37,6 @@ LARGE_FILE_PAGE = (
     b'<input type="hidden" name="id" value="%b"><input type="hidden" name="confirm" value="t">'
     b"</form></body></html>"
 ) % DRIVE_ID.encode()
-
-
-def wrn_10_1(classes=10, seed=""):
-    """The tensors of TRADES's wide ResNet at depth 10 and width 1, in half precision."""
-    shapes, norms = (
-        {"conv1.weight": (16, 3, 3, 3), "fc.weight": (classes, 64), "fc.bias": (classes,)},
-        {"bn1": 64},
-    )
-    for stage, (inputs, outputs) in enumerate([(16, 16), (16, 32), (32, 64)], 1):
-        block = f"block{stage}.layer.0"
-        norms |= {f"{block}.bn1": inputs, f"{block}.bn2": outputs}
-        shapes[f"{block}.conv1.weight"] = (outputs, inputs, 3, 3)
-        shapes[f"{block}.conv2.weight"] = (outputs, outputs, 3, 3)
-        if stage > 1:
-            shapes[f"{block}.convShortcut.weight"] = (outputs, inputs, 1, 1)
-    for part in ("weight", "bias", "running_mean", "running_var"):
-        shapes |= {f"{name}.{part}": (channels,) for name, channels in norms.items()}
-    return {name: zoo_weights.weights(seed + name, shape).astype("<f2") for name, shape in shapes.items()}
-
-
-def torch_file(tensors, key="state_dict", decoy_key="best", **others):
-    """What torch.save writes for a DataParallel model on a GPU. `others` are pickle instructions."""
-    members, items = {}, {}
-    for index, (name, array) in enumerate(tensors.items()):
-        members[f"a/data/{index}"] = array.astype("<f2").tobytes()
-        storage = b"(Vstorage\nctorch\nHalfStorage\nV%d\nVcuda:0\nI%d\ntQ" % (index, array.size)
-        view = (0, array.shape, tuple(stride // array.itemsize for stride in array.strides))
-        items[f"module.{name}"] = (
-            b"ctorch._utils\n_rebuild_tensor\n(" + storage + b"".join(map(literal, view)) + b"tR"
-        )
-    decoy = dictionary({"fc.bias": next(iter(items.values()))})
-    return zipped(
-        members | {"a/data.pkl": dictionary({decoy_key: decoy, key: dictionary(items), **others}) + b"."}
-    )
-
-
-TENSORS = wrn_10_1()
-GOOD = torch_file(TENSORS)
-
-
-def put(path, contents):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(contents)
 
 
 def all_files():
@@ -243,7 +200,7 @@ def test_a_url_can_be_tried_again_after_bad_replies(list_only, server, monkeypat
     bad = [(200, QUOTA_PAGE, 0), (404, b"Not found", 0), (200, GOOD + GOOD, 0)]
     server.replies = [*bad, (200, GOOD, 0)]
     monkeypatch.setattr("a3jax.data.download.RETRIES", 0)
-    monkeypatch.setattr("a3jax.zoo.files.MAX_FILE_SIZE", len(GOOD))
+    monkeypatch.setattr("a3jax.zoo.loading.MAX_FILE_SIZE", len(GOOD))
     # gdown 5 passes over the status, and the reader then refuses the reply.
     for cause in ("quota", "404 Client Error|a text file", "more than"):
         with pytest.raises(
@@ -255,8 +212,8 @@ def test_a_url_can_be_tried_again_after_bad_replies(list_only, server, monkeypat
 
 
 def test_loaders_that_start_together_download_and_convert_once(entry, drive, monkeypatch):
-    drive.replies, written, write = [GOOD], [], files.write_converted
-    monkeypatch.setattr(files, "write_converted", lambda *given: written.append(write(*given)))
+    drive.replies, written, write = [GOOD], [], loading.write_converted
+    monkeypatch.setattr(loading, "write_converted", lambda *given: written.append(write(*given)))
     with ThreadPoolExecutor(4) as pool:
         biases = [bias(model) for model in pool.map(a3jax.load_model, [NAME] * 4)]
     np.testing.assert_array_equal(biases, [TENSORS["fc.bias"]] * 4)
@@ -381,70 +338,6 @@ def test_a_clean_accuracy_far_from_the_published_one_is_a_finding(plain_entry, c
     assert all(suspect in finding for suspect in ("preprocessing", "labels", "weights"))
 
 
-@pytest.mark.parametrize(
-    ("name", "constants", "expected", "notice"),
-    [
-        ("wrn-10-1", {}, [0.5, 0.5, 0.5], True),
-        ("wrn-10-1+0.1,0.2,0.3/0.5@64", {}, [0.8, 0.6, 0.4], False),
-        (
-            "wrn-10-1",
-            {"normalize.mean": np.float32([0, 0.25, 1]), "normalize.std": np.ones(1)},
-            [0.5, 0.25, -0.5],
-            False,
-        ),
-    ],
-)
-def test_your_own_checkpoint_brings_its_classes_and_constants(name, constants, expected, notice, caplog):
-    put(Path("own.pt"), torch_file({f"model.{k}": v for k, v in wrn_10_1(classes=7).items()} | constants))
-    model = models.load_checkpoint(name, "own.pt", key="state_dict")
-    assert (model.network.fc.out_features, model.input_shape[0]) == (7, 64 if "@" in name else 32)
-    np.testing.assert_allclose(model.normalisation(np.full(3, 0.5)), expected, rtol=1e-6)
-    assert ("loaded as wrn-10-1+none" in caplog.text) == notice
-    assert ("loaded as wrn-10-1+none" in "".join(model.a3jax_notes)) == notice
-
-
-def test_a_guessed_normalisation_is_in_the_report():
-    put(Path("own.pt"), GOOD)
-    model = models.load_checkpoint("wrn-10-1", "own.pt", key="state_dict")
-    report = a3jax.evaluate(model, zoo_weights.images(1, 32), [0], eps=0, attack="square", progress=False)
-    assert "loaded as wrn-10-1+none" in str(report)
-
-
-def test_a_familys_network_is_found_beside_its_moving_average():
-    sets = {"net.1.": wrn_10_1(classes=7), "model_ema.module.1.": wrn_10_1(classes=7, seed="ema")}
-    saved = {prefix + name: tensor for prefix in sets for name, tensor in sets[prefix].items()}
-    put(Path("own.pt"), torch_file(saved | {"net.0.mean": np.full(3, 0.25), "net.0.std": np.full(3, 0.5)}))
-    with pytest.raises(InputError, match=r"'state_dict/net\.1\.', 'state_dict/model_ema\.module\.1\.'"):
-        models.load_checkpoint("wrn-10-1", "own.pt", key="state_dict")
-    model = models.load_checkpoint("wrn-10-1", "own.pt", key="state_dict/model_ema")
-    np.testing.assert_array_equal(model.network.fc.bias[...], sets["model_ema.module.1."]["fc.bias"])
-    np.testing.assert_allclose(model.normalisation(np.ones(3)), 1.5)
-
-
-@pytest.mark.parametrize(
-    ("name", "extra", "cause"),
-    [
-        ("wrn-10-1+file", {}, "has no mu and sigma"),
-        ("wrn-10-1+none", {"mu": np.ones(3), "sigma": np.ones(3)}, "extra: mu"),
-        ("wrn-10-1", {"model.fc.bias": np.ones(10)}, "both fc.bias and model.fc.bias"),
-    ],
-)
-def test_an_ambiguous_checkpoint_is_refused(name, extra, cause):
-    put(Path("own.pt"), torch_file(TENSORS | extra))
-    with pytest.raises(InputError, match=cause):
-        models.load_checkpoint(name, "own.pt", key="state_dict")
-
-
-def test_converts_your_own_checkpoint_and_overwrites_nothing(capsys):
-    put(Path("own.pt"), GOOD)
-    command = ["convert", "--model=wrn-10-1+half", "--checkpoint=own.pt", "--checkpoint_key=state_dict"]
-    assert [main([*command, *out]) for out in ([], ["--out=own.pt"], ["--out=own.safetensors"])] == [1, 1, 0]
-    assert "own.pt exists" in capsys.readouterr().err
-    assert Path("own.pt").read_bytes() == GOOD
-    model = models.load_checkpoint("wrn-10-1+half", "own.safetensors")
-    np.testing.assert_array_equal(model.network.fc.bias[...], TENSORS["fc.bias"])
-
-
 def test_lists_and_filters_the_zoo(capsys):
     assert main(["zoo", "ding20", "--threat_model=Linf"]) == 0
     (row,) = capsys.readouterr().out.splitlines()[2:-2]
@@ -458,8 +351,8 @@ def test_lists_and_filters_the_zoo(capsys):
     assert main(["zoo", "no such model"]) == 1
 
 
-@pytest.mark.parametrize("page", ["zoo.md", "migrating.md"])
-def test_the_manuals_examples_run(plain_entry, monkeypatch, capsys, page):
+@pytest.mark.parametrize(("page", "printed"), [("zoo.md", "0.8969"), ("migrating.md", "Robust accuracy")])
+def test_the_manuals_examples_run(plain_entry, monkeypatch, capsys, page, printed):
     # At eps 0 there is no search to compile.
     images, evaluate = zoo_weights.images(20, 32), a3jax.evaluate
     monkeypatch.setattr("a3jax.data.load_dataset", lambda name, n: (images, np.arange(20) % 10))
@@ -468,4 +361,4 @@ def test_the_manuals_examples_run(plain_entry, monkeypatch, capsys, page):
     )
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
     exec(example, {})
-    assert re.search(r"0\.8969|Robust accuracy", capsys.readouterr().out)
+    assert printed in capsys.readouterr().out
