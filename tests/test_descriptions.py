@@ -27,9 +27,9 @@ BLIND = attacks.Restarts("corner", a3jax.kernels.RandomCorner())
 @contextlib.contextmanager
 def elsewhere(jax_version=None):
     """The program has another hash, and its outputs are rounded differently."""
-    outputs, other = TracedModel._authority, dataclasses.replace(platform.CPU, verdict_batch=12)
+    outputs, other = TracedModel._outputs, dataclasses.replace(platform.CPU, verdict_batch=12)
     with pytest.MonkeyPatch.context() as patch, platform.acting_as(other):
-        patch.setattr(TracedModel, "_authority", lambda *a, **k: outputs(*a, **k) * np.float32(1 + 2e-6))
+        patch.setattr(TracedModel, "_outputs", lambda *a, **k: outputs(*a, **k) * np.float32(1 + 2e-6))
         patch.setattr(jax, "__version__", jax_version or jax.__version__)
         yield
 

@@ -13,11 +13,10 @@ from a3jax import attacks, demo
 from a3jax.core.classifier import as_classifier
 from a3jax.core.images import Images
 from a3jax.engine import batches, search_model, threads
-from a3jax.engine.batches import BatchSizes
+from a3jax.engine.batches import BatchSizes, ResidentImages
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable
 from a3jax.engine.model import TracedModel
-from a3jax.engine.resident import ResidentImages
 from a3jax.engine.search import Search
 from a3jax.engine.search_model import SearchModel
 from a3jax.transforms import precision, unstable
@@ -169,10 +168,10 @@ def test_a_few_rows_of_an_array_are_fetched_alone(monkeypatch):
 def run_out_above(monkeypatch, fitting, error):
     run = Executable.__call__
 
-    def call(executable, shared, rows, *on, **donated):
-        if executable.role == "model" and len(rows[1]) > fitting:
+    def call(executable, *arguments, on=None):
+        if executable.role == "model" and len(arguments[-1]) > fitting:
             raise error("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
-        return run(executable, shared, rows, *on, **donated)
+        return run(executable, *arguments, on=on)
 
     monkeypatch.setattr(Executable, "__call__", call)
 

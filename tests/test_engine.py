@@ -15,7 +15,7 @@ import pytest
 import a3jax
 from a3jax import attacks, kernels
 from a3jax.attacks import Passes, Round, Tries
-from a3jax.engine import driver, platform, resident
+from a3jax.engine import batches, platform, threads
 from a3jax.engine.journal import Journal
 from a3jax.engine.search import Search
 from a3jax.evaluation.running import progress
@@ -89,7 +89,7 @@ def test_an_accelerator_stays_full_runs_ahead_and_gets_each_image_once(accelerat
     monkeypatch.setattr(
         Search, "_read", lambda self, news: (reads.append(self._launches - news.launch), read(self, news))
     )
-    uploads = on_call(monkeypatch, resident, "_with_rows", -1, None)
+    uploads = on_call(monkeypatch, batches, "_with_rows", -1, None)
     report = linear.evaluate(attack=[attacks.pgd(30, 1), EveryPair()], precision="float32")
     linear.assert_exact(report)
     assert report.padding_passes < 0.08 * report.forward_passes
@@ -103,7 +103,7 @@ def test_an_accelerator_stays_full_runs_ahead_and_gets_each_image_once(accelerat
 def test_an_accelerator_resumes_with_steps_and_verdicts_still_unread(accelerator, tmp_path):
     linear, saved = Linear.make(n=1000), []
     options = {"attack": EveryPair(), "precision": "float32"}
-    write = Journal.write_cohort
+    write = Journal.write_search
 
     def write_and_crash(journal, numbers, sizes, state):
         saved.append(state["counts"])
@@ -112,8 +112,8 @@ def test_an_accelerator_resumes_with_steps_and_verdicts_still_unread(accelerator
             raise Crash
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(driver, "SAVE_EVERY", 0)
-        patch.setattr(Journal, "write_cohort", write_and_crash)
+        patch.setattr(threads, "SAVE_EVERY", 0)
+        patch.setattr(Journal, "write_search", write_and_crash)
         linear.evaluate(out_dir=tmp_path, **options)
     with pytest.MonkeyPatch.context() as patch:
         steps = on_call(patch, Search, "_take_step", -1, None)
@@ -283,7 +283,9 @@ def test_the_time_left_is_an_estimate_and_not_the_worst_case(monkeypatch, attack
     updates = on_call(monkeypatch, progress.Progress, "update", -1, None)
     report = Linear.make(n=1000).evaluate(attack=attack, progress=True)
     total = report.forward_passes + report.backward_passes
-    expected = [sum(done.plus(left)) / total for *_, done, left, _ in updates if sum(done) > 0.15 * total]
+    expected = [
+        sum(done.plus(left)) / total for _, _, _, done, left, *_ in updates if sum(done) > 0.15 * total
+    ]
     assert 0.6 < min(expected) <= max(expected) < 1.9
 
 

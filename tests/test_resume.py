@@ -16,7 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import a3jax
 from a3jax import attacks
-from a3jax.engine import archive, driver
+from a3jax.engine import archive, threads
 from a3jax.engine.journal import Journal
 from a3jax.engine.search import Search
 from a3jax.evaluation.reports import storage
@@ -135,7 +135,7 @@ def test_a_long_round_resumes_from_its_middle(linear, tmp_path):
         steps = on_call(patch, Search, "_take_step", -1, None)
         expected = linear.evaluate(attack=long)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(driver, "SAVE_EVERY", 0)
+        patch.setattr(threads, "SAVE_EVERY", 0)
         on_call(patch, Search, "_take_step", len(steps) // 2, throw(Crash()))
         linear.evaluate(attack=long, out_dir=tmp_path)
     with pytest.MonkeyPatch.context() as patch:

@@ -14,8 +14,7 @@ from a3jax.core.errors import InputError
 from a3jax.core.solvers import TINY
 from a3jax.core.sparse import Sparse
 from a3jax.engine.cost import Passes
-from a3jax.engine.ledger import Problem
-from a3jax.engine.nearest import NearestLedger
+from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round, Tries
 from a3jax.kernels.base import Kernel, is_number
 from a3jax.kernels.smoothed_pgd import Shrink
@@ -49,7 +48,7 @@ class Minimal(Attack):
                 f"The budget is at least {LEAST_BUDGET} gradients per image, not {self.budget!r}."
             )
 
-    def rounds(self, ledger: NearestLedger) -> Iterator[Round]:  # type: ignore[override]
+    def rounds(self, ledger: Ledger) -> Iterator[Round]:
         left = self.budget * len(ledger) - ledger.useful_gradients
         steps = max(int(min(self.budget, left / max(len(ledger.survivors), 1))), 2)
         search = _Search(ledger, self.name)
@@ -66,7 +65,7 @@ class Minimal(Attack):
 class _Search:
     """Each method takes at most `steps` gradients for each image. A broken image stays a survivor here."""
 
-    def __init__(self, ledger: NearestLedger, attack: str) -> None:
+    def __init__(self, ledger: Ledger, attack: str) -> None:
         self._ledger, self._attack, self._restarts = ledger, attack, itertools.count()
         self._widenings = WIDENINGS if ledger.problem.surrogates - {RELU} else (0.0,)
 

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def to_json(array: np.ndarray) -> Any:
     return json.loads(array.tobytes())
 
 
-def nest(parts: Sequence[Mapping[str, Any]]) -> Arrays:
+def nest(parts: Iterable[Mapping[str, Any]]) -> Arrays:
     """Several sets of arrays as one, named `0/name`, `1/name` and so on."""
     return {f"{place}/{name}": array for place, part in enumerate(parts) for name, array in part.items()}
 

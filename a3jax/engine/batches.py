@@ -1,14 +1,17 @@
-"""Cuts any number of rows into batches of at most two sizes, since each size costs a compilation."""
+"""Gets rows into batches and out again. There are at most two sizes, since each costs a compilation."""
 
 import dataclasses
+import functools
 import heapq
 import math
 import operator
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from a3jax.core.images import Images, as_pixels
 from a3jax.engine.devices import Devices
 from a3jax.engine.platform import Platform
 from a3jax.transforms import jaxprs
@@ -18,6 +21,7 @@ T = TypeVar("T")
 
 # Up to this many rows, a second batch size would not repay its compilation.
 _ONE_SIZE_UP_TO = 8
+_RESIDENT_SHARE = 0.1  # of the free memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +65,35 @@ class BatchSizes:
         whole, rest = divmod(count, self.large)
         size = self.for_rows(rest + -rest % self.small)
         return [self.large] * whole + [size] * math.ceil(rest / size)
+
+
+class ResidentImages:
+    """Keeps the test set on an accelerator, so that an image goes up once however often it is tried.
+
+    A set that doesn't fit, or that is in the device's own memory already, is read for each try.
+    """
+
+    def __init__(self, images: Images, devices: Devices) -> None:
+        self.images, self._devices, self._dtype = images, devices, images.compact(slice(1)).dtype
+        fits = self._dtype.itemsize * math.prod(images.shape) <= _RESIDENT_SHARE * devices.free_bytes()
+        self._keeps, self._is_up = fits and not devices.platform.on_host, np.zeros(len(images), bool)
+        self._stored: jax.Array | None = None
+
+    def batch(self, ids: np.ndarray) -> Any:
+        """These images, as an argument for a program."""
+        if not self._keeps:
+            return self.images[ids]
+        devices, ids = self._devices, ids.astype(np.int32)
+        if self._stored is None:
+            self._stored = devices.zeros(self.images.shape, self._dtype, whole=True)
+        if not self._is_up[ids].all():
+            self._stored = _with_rows(self._stored, ids, devices.replicate(self.images.compact(ids)))
+            self._is_up[ids] = True
+        return devices.scatter(_rows(self._stored, ids))
+
+    def release(self) -> None:
+        """Frees the memory for good."""
+        self._keeps, self._stored = False, None
 
 
 def preferred_size(program: Program, platform: Platform) -> int:
@@ -118,6 +151,18 @@ def fetch(array: jax.Array, rows: np.ndarray, on_host: bool) -> np.ndarray:
 
 
 _row = jax.jit(operator.getitem)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_rows(stored: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    return stored.at[ids].set(rows)
+
+
+@jax.jit
+def _rows(stored: jax.Array, ids: jax.Array) -> jax.Array:
+    # From a table, since XLA's division by 255 can differ from the host's in the last bit.
+    levels = jnp.asarray(as_pixels(np.arange(256, dtype=np.uint8)))
+    return levels[stored[ids]] if stored.dtype == np.uint8 else stored[ids]
 
 
 def _power_of_two(number: float) -> int:

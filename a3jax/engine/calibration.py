@@ -1,6 +1,5 @@
 """A trial of the search's gradient against the verdict, which picks the precision of the search."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -50,55 +49,38 @@ def calibrate(
     images: Images,
     goal: Goal,
     threat: Threat,
-    spare: float,
+    count: int,
     meter: Meter,
 ) -> Trial:
-    """Tries `precisions` in turn, and stops at the first that the model tolerates. The last is float32."""
-    if not (count := sample_size(spare)):
+    """Tries `precisions` on so many images until the model tolerates one. The last is float32."""
+    if not count:
         return Trial()
-    ids = np.linspace(0, len(images) - 1, count).astype(int)
-    points, all_goals, goal = images[ids], goal, goal[ids]
-    # Noise moves points off the ties of a flat background, and makes repeats of an image into new trials.
-    noisy = (np.arange(count) % 2 == 1) | (np.diff(ids, prepend=-1) == 0)
-    noisy |= model.traced.whole_output  # a goal function may rise in every direction from the clean image
-    noise = np.random.default_rng(0).uniform(-_NOISE, _NOISE, points[noisy].shape)
-    span = 1 if threat.bounds is None else float(scale_of(threat.span, points))
-    points[noisy] = np.clip(points[noisy] + span * noise, threat.low, threat.high)
-    traced = model.traced
+    traced, sample = model.traced, _Sample(model, images, goal, threat, count, meter)
+    module = traced.original
     if traced.classifier.stochastic:  # nothing can be compared
-        exact = dataclasses.replace(model, precision=Precision.FLOAT32)
-        return Trial(health=exact.observe_margins(points, goal, True, meter).health.sum(axis=0).tolist())
-
-    sample = _Sample(model, threat, span, points, goal, meter)
+        return Trial(health=sample.observe(Precision.FLOAT32).health.sum(axis=0).tolist())
     if not model.has_verdicts_margins:
         precisions = [Precision.FLOAT32]
-    elif traced.original and traced.module_use is ModuleUse.EVERYTHING and not model.guide:
-        precisions = [precision for precision in precisions if precision in traced.original.precisions]
-
-    def discard() -> None:
-        # Attacks count only the gradients that they would take on any hardware.
-        meter.padding = meter.padding.plus(Passes(count, count))
+    elif module and model.runs_in_module:
+        precisions = [precision for precision in precisions if precision in module.precisions]
 
     for precision in precisions:
-        seen = dataclasses.replace(model, precision=precision).observe_margins(points, goal, True, meter)
-        error = sample.gap_error(seen)
-        failed = precision is Precision.BFLOAT16 and traced.original and traced.original.fails_in_bfloat16
-        if precision is Precision.FLOAT32 or (not failed and sample.tolerates(seen.gradient, error, noisy)):
+        error = sample.gap_error(seen := sample.observe(precision))
+        failed = precision is Precision.BFLOAT16 and module and module.fails_in_bfloat16
+        if precision is Precision.FLOAT32 or (not failed and sample.tolerates(seen.gradient, error)):
             break
-        discard()
-    is_translation = traced.original and traced.module_use is ModuleUse.NOTHING
+        sample.discard()
+    is_translation = module and traced.module_use is ModuleUse.NOTHING
     if is_translation and precision is Precision.FLOAT32 and (evidence := sample.disagreement(seen)):
         traced.distrust_translation(evidence, model.has_verdicts_margins, model.guide is not None)
         if traced.module_use is not ModuleUse.NOTHING:
-            discard()
-            return calibrate(model, [Precision.FLOAT32], images, all_goals, threat, spare, meter)
+            sample.discard()
+            return calibrate(model, [Precision.FLOAT32], images, goal, threat, count, meter)
+    health = seen.health.sum(axis=0).tolist()
     if not model.has_verdicts_margins:
-        return Trial(health=seen.health.sum(axis=0).tolist())
+        return Trial(health=health)
     gains, _ = sample.gains(seen.gradient, _STEP)
-    decided = ~np.isnan(gains) & (gains != 0)
-    return Trial(
-        precision, error, seen.health.sum(axis=0).tolist(), int((gains > 0).sum()), int(decided.sum())
-    )
+    return Trial(precision, error, health, int((gains > 0).sum()), int((np.abs(gains) > 0).sum()))
 
 
 @jax.jit
@@ -110,13 +92,30 @@ class _Sample:
     """Some points, and the verdict's margins at and around them."""
 
     def __init__(
-        self, model: SearchModel, threat: Threat, span: float, points: np.ndarray, goal: Goal, meter: Meter
+        self, model: SearchModel, images: Images, goal: Goal, threat: Threat, count: int, meter: Meter
     ) -> None:
-        self._threat, self._span = threat, span
-        self._model, self._points, self._goal, self._meter = model, points, goal, meter
-        # From the authority, since a stand-in shares the search's errors. It may give all the others.
-        self._verdict = Verdict.of(model.traced.outputs(points, meter), goal)
-        self._margins = self._margins_of(self._verdict)
+        ids = np.linspace(0, len(images) - 1, count).astype(int)
+        self._model, self._threat, self._meter, self._goal = model, threat, meter, goal[ids]
+        # Noise moves points off the ties of a flat background, and makes repeats of an image into new trials.
+        self._noisy = noisy = (np.arange(count) % 2 == 1) | (np.diff(ids, prepend=-1) == 0)
+        noisy |= model.traced.whole_output  # a goal function may rise in every direction from the clean image
+        self._points = points = images[ids]
+        self._span = 1 if threat.bounds is None else float(scale_of(threat.span, points))
+        noise = np.random.default_rng(0).uniform(-_NOISE, _NOISE, points[noisy].shape)
+        points[noisy] = np.clip(points[noisy] + self._span * noise, threat.low, threat.high)
+        if not model.traced.classifier.stochastic:
+            # From the authority, since a stand-in shares the search's errors. It may give all the others.
+            self._verdict = Verdict.of(model.traced.outputs(points, meter), self._goal)
+            self._margins = self._margins_of(self._verdict)
+
+    def observe(self, precision: Precision) -> Any:
+        return self._model.replace(precision=precision).observe_margins(
+            self._points, self._goal, True, self._meter
+        )
+
+    def discard(self) -> None:
+        """Counts the last observation as padding. Attacks count only what they would take on any hardware."""
+        self._meter.padding = self._meter.padding.plus(Passes(1, 1).times(len(self._points)))
 
     def disagreement(self, seen: Any) -> str | None:
         """How a float32 search's view differs from the verdict, if that is more than rounding."""
@@ -136,8 +135,8 @@ class _Sample:
         errors = np.abs(seen.margin - self._margins)
         return float(np.max(errors, where=errors > CLEAR_MARGIN * np.abs(seen.logits.max(axis=1)), initial=0))
 
-    def tolerates(self, gradient: np.ndarray, error: float, noisy: np.ndarray) -> bool:
-        threat = self._threat
+    def tolerates(self, gradient: np.ndarray, error: float) -> bool:
+        threat, noisy = self._threat, self._noisy
         if not isinstance(threat, Norm | Sparse):  # it is unknown what a step of size eps gains
             return False
         gains, promised = self.gains(gradient, _TINY_STEP)
@@ -147,22 +146,14 @@ class _Sample:
         if isinstance(threat, Sparse):
             reach = np.asarray(_linear_gains(threat, gradient, self._points))
         else:
-            reach = threat.eps * np.linalg.norm(
-                gradient.reshape(len(gradient), -1), threat.dual_order, axis=1
-            )
+            reach = threat.eps * np.linalg.norm(gradient.reshape(len(noisy), -1), threat.dual_order, axis=1)
         steady = np.median(gains[telling] / promised[telling]) >= _LEAST_GAIN
         return bool(steady and error <= _MOST_ERROR * np.median(reach))
 
     def gains(self, gradient: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
         """What a step along the gradient gains over a step against it, and what the gradient promises."""
-        along, against = (
-            np.clip(
-                self._points + np.float32(s * self._span) * np.sign(gradient),
-                self._threat.low,
-                self._threat.high,
-            )
-            for s in (size, -size)
-        )
+        step, threat = np.float32(size * self._span) * np.sign(gradient), self._threat
+        along, against = np.clip([self._points + step, self._points - step], threat.low, threat.high)
         promised = (gradient * (along - against)).reshape(len(gradient), -1).sum(axis=1)
         return self._margins_at(along) - self._margins_at(against), promised
 

@@ -1,6 +1,8 @@
 """Counts the passes through the model."""
 
 import dataclasses
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,10 @@ class Passes(NamedTuple):
     def times(self, factor: int) -> "Passes":
         return Passes(self.forward * factor, self.backward * factor)
 
+    @staticmethod
+    def total(each: Iterable["Passes"]) -> "Passes":
+        return functools.reduce(Passes.plus, each, Passes())
+
 
 @dataclasses.dataclass
 class Meter:
@@ -42,6 +48,9 @@ class Meter:
         """Notes that images needed some of the passes that were charged as padding."""
         self.padding = self.padding.minus(needed)
 
+    def plus(self, other: "Meter") -> "Meter":
+        return Meter(self.names, self.passes.plus(other.passes), self.padding.plus(other.padding))
+
     def key(self, seed: int) -> np.ndarray:
         """A key that no other pass has had, and that a resumed run finds again."""
         return keys.stream(seed, "model", *self.names, self.passes.forward)
@@ -49,11 +58,6 @@ class Meter:
     def bill(self, host: int, devices: int) -> np.ndarray:
         """The counts as one array, for the other hosts and the journal."""
         return np.array([*self.passes, *self.padding, host, devices], np.int64)
-
-    @staticmethod
-    def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Two bills of one host, as one."""
-        return np.concatenate([(first + second)[:-2], first[-2:]])
 
     def add(self, bill: np.ndarray) -> None:
         forward, backward, idle_forward, idle_backward, host, devices = bill.tolist()

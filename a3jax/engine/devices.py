@@ -1,7 +1,6 @@
 """This host's devices. Each holds all the weights, and an equal share of a batch's rows."""
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Callable
@@ -13,10 +12,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from a3jax.engine.platform import Platform, platform_of
-from a3jax.kernels.runner import narrow_type
+from a3jax.kernels.batch import narrow_type
 from a3jax.transforms.meshes import outside_mesh
 
 _ROWS = "a3jax_rows"
+_WHOLE, _BY_ROWS = jax.P(), jax.P(_ROWS)
 # Python's lock lets only so many threads feed XLA. Further cores are used within each operation.
 MOST_THREADS = 8
 
@@ -48,7 +48,7 @@ class Devices:
 
     @property
     def threads(self) -> int:
-        """Cohorts to search at once: one for each core of a CPU. One alone keeps an accelerator full."""
+        """Searches to run at once: one for each core of a CPU. One alone keeps an accelerator full."""
         each = max(cores() // len(self), 1)
         return each // math.ceil(each / MOST_THREADS) if self.platform.on_host else 1
 
@@ -63,31 +63,32 @@ class Devices:
 
     def scatter(self, rows: Any) -> Any:
         """Gives each device its share of the first axis."""
-        return jax.device_put(rows, self._alone or self._by_rows)
+        return jax.device_put(rows, self._place(_BY_ROWS))
 
     @outside_mesh()
     def replicate(self, tree: Any) -> Any:
-        return jax.device_put(jax.tree.map(_on_this_host, tree), self._alone or self._whole)
+        return jax.device_put(jax.tree.map(_on_this_host, tree), self._place(_WHOLE))
 
     def zeros(self, shape: tuple[int, ...], dtype: Any, *, whole: bool = False) -> jax.Array:
         """Made on the devices. Each gets its share of the first axis, or else the whole."""
-        return _zeros(shape, dtype, self._whole if whole else self._by_rows)()
+        sharding = self._sharding(_WHOLE if whole else _BY_ROWS)
+        return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding)(shape, dtype)
 
-    def jit(self, function: Callable[..., Any], *, rows_out: bool = True, donate: bool = False) -> Any:
-        """`function(shared, rows)`, which is written for one device, over all of them.
+    def jit(self, function: Callable[..., Any], arguments: int, gives_rows: bool, donates: bool) -> Any:
+        """`function(shared, *rows)`, which is written for one device, over all of them.
 
-        With `donate` it takes further rows as a third argument, and may overwrite them.
+        With `donates`, it may overwrite the last of its arguments.
         """
-        row_arguments = 2 if donate else 1
+        inputs, outputs = (_WHOLE, *[_BY_ROWS] * (arguments - 1)), _BY_ROWS if gives_rows else _WHOLE
         if len(self) > 1:
-            specs, out = (jax.P(), *[jax.P(_ROWS)] * row_arguments), jax.P(_ROWS) if rows_out else jax.P()
-            function = jax.shard_map(
-                function, mesh=self._mesh, in_specs=specs, out_specs=out, check_vma=False
-            )
-        outputs = self._by_rows if rows_out else self._whole
-        inputs = self._whole, *[self._by_rows] * row_arguments
-        donated = (2,) if donate else ()
-        return jax.jit(function, in_shardings=inputs, out_shardings=outputs, donate_argnums=donated)
+            mesh = self._sharding(_WHOLE).mesh
+            function = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        return jax.jit(
+            function,
+            in_shardings=tuple(map(self._sharding, inputs)),
+            out_shardings=self._sharding(outputs),
+            donate_argnums=arguments - 1 if donates else (),
+        )
 
     def own_key(self, key: jax.Array) -> jax.Array:
         """Within a compiled function: key data that differ from one device to the next."""
@@ -95,44 +96,25 @@ class Devices:
             return key
         return key.at[0].add(jax.lax.axis_index(_ROWS).astype(key.dtype))
 
-    @property
-    def _alone(self) -> Any:
-        """The one device, if that is all. Given a device and not a sharding, CPU clients share the memory."""
-        return self.members[0] if len(self) == 1 else None
-
-    @functools.cached_property
-    def _mesh(self) -> jax.sharding.Mesh:
-        return jax.sharding.Mesh(self.members, _ROWS)
-
-    @functools.cached_property
-    def _by_rows(self) -> Any:
-        return self._whole if len(self) == 1 else jax.NamedSharding(self._mesh, jax.P(_ROWS))
-
-    @functools.cached_property
-    def _whole(self) -> Any:
+    def _sharding(self, spec: Any) -> Any:
         if len(self) == 1:
             return jax.sharding.SingleDeviceSharding(self.members[0])
-        return jax.NamedSharding(self._mesh, jax.P())
+        return jax.NamedSharding(jax.sharding.Mesh(self.members, _ROWS), spec)
 
-
-@functools.lru_cache(maxsize=64)
-def _zeros(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
-    return jax.jit(functools.partial(jnp.zeros, shape, dtype), out_shardings=sharding)
+    def _place(self, spec: Any) -> Any:
+        """Given a device and not a sharding, CPU clients share the memory."""
+        return self.members[0] if len(self) == 1 else self._sharding(spec)
 
 
 def narrowed(tree: Any) -> Any:
     """As 32-bit host arrays, also in JAX's 64-bit mode."""
-    arrays = jax.tree.map(np.asarray, tree)
-    return jax.tree.map(lambda array: array.astype(narrow_type(array.dtype), copy=False), arrays)
+    return jax.tree.map(lambda leaf: np.asarray(leaf, narrow_type(np.asarray(leaf).dtype)), tree)
 
 
 def out_of_memory(error: BaseException) -> bool:
     """JAX raises a `RuntimeError` at a program's first call, as PyTorch does, and a `ValueError` later."""
-    text = str(error).lower()
-    return isinstance(error, RuntimeError | ValueError) and any(
-        sign in text
-        for sign in ("resource_exhausted", "out of memory", "alloc_failed", "can't allocate memory")
-    )
+    signs = "resource_exhausted", "out of memory", "alloc_failed", "can't allocate memory"
+    return isinstance(error, RuntimeError | ValueError) and any(sign in str(error).lower() for sign in signs)
 
 
 def cores() -> int:

@@ -11,23 +11,21 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.core.images import Images
-from a3jax.engine import archive, batches
+from a3jax.engine import archive, batches, judge
 from a3jax.engine.archive import Arrays
+from a3jax.engine.calibration import Trial
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import out_of_memory
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
 from a3jax.engine.journal import Journal, Step
-from a3jax.engine.judge import Judge
 from a3jax.engine.ledger import Ledger
-from a3jax.engine.outcome import Outcome
 from a3jax.engine.pool import BATCHES
-from a3jax.engine.resident import ResidentImages
-from a3jax.engine.rounds import Round
-from a3jax.engine.schedule import Schedule
+from a3jax.engine.rounds import Outcome, Round
 from a3jax.engine.search import Search
 from a3jax.engine.search_model import SearchModel
 from a3jax.engine.threads import Threads
+from a3jax.engine.timetable import Timetable
 from a3jax.transforms.precision import Precision
 from a3jax.transforms.tracing import first_line
 
@@ -35,47 +33,94 @@ T = TypeVar("T")
 # Told the run's passes so far, and about how many images the round in progress has broken.
 OnTick = Callable[[Passes, int], None]
 
-# Seconds between meetings of the hosts, and between saves within a round.
-_PULSE, SAVE_EVERY = 10.0, 120.0
+_PULSE = 10.0  # seconds between meetings of the hosts within a round
 
 
-@dataclasses.dataclass
 class Driver:
-    model: SearchModel
-    images: Images
-    hosts: Hosts
-    journal: Journal
-    interrupts: Interrupts
-    meter: Meter = dataclasses.field(default_factory=Meter)  # the whole run's
+    """`settle` decides the model's settings, once. After that only a lack of memory changes them."""
 
-    def __post_init__(self) -> None:
-        self._threads = Threads(self.model)
-        self._resident = ResidentImages(self.images, self.model.traced.devices)
-        self.unit = self.model.sizes.small  # in which tries are dealt to the hosts
+    def __init__(
+        self, model: SearchModel, images: Images, hosts: Hosts, journal: Journal, interrupts: Interrupts
+    ) -> None:
+        self.model, self.hosts, self.journal, self.interrupts = model, hosts, journal, interrupts
+        self.meter = Meter()  # the whole run's
+        self._images, self._devices = images, len(model.traced.devices)
+        self._resident = batches.ResidentImages(images, model.traced.devices)
+        self._threads = Threads(model.traced)
 
-    def agree_on_sizes(self) -> None:
-        """Later, one host's batches may shrink for lack of memory, and the unit stays as it is now."""
-        gathered = self.hosts.gather({"large": self.model.sizes.large, "small": self.model.sizes.small})
-        self.unit = max(int(host["small"]) for host in gathered)
-        sizes = self.model.sizes.at_most(min(int(host["large"]) for host in gathered))
-        self.model = dataclasses.replace(self.model, sizes=sizes)
+    def for_every_image(
+        self, title: str, work: Callable[[np.ndarray, Meter], Arrays], owed: Meter | None = None
+    ) -> Arrays:
+        """The rows that `work` gives for some ids, for all the images in order. `owed` joins the bill."""
+        everything, hosts = np.arange(len(self._images)), self.hosts
+        unit = self.model.traced.verdict_size * self._devices
+        share = batches.deal(everything, np.ones_like(everything), hosts.count, unit)[hosts.index]
 
-    def run(self, round_: Round, ledger: Ledger, on_tick: OnTick) -> None:
+        def here() -> list[Arrays]:
+            meter = dataclasses.replace(owed or Meter(), names=(title, hosts.index))
+            rows = [work(ids, meter) | {"ids": ids} for c in self._images.chunks() if len(ids := share[c])]
+            return [batches.join(rows) | {"bill": meter.bill(hosts.index, self._devices)}] if rows else []
+
+        rows = batches.join(self._step(Step(title, everything), here)[0])
+        return batches.take(rows, np.argsort(rows.pop("ids")))
+
+    def take_trial(self, calibrate: Callable[[SearchModel, Meter], Trial]) -> Trial:
+        """The leader's result. Every host takes it, so that all compile at once, as does a resumed run."""
+        meter = Meter(("gradient check", 0))
+        trial = Trial(*self.hosts.gather_json(self._within_memory(lambda: calibrate(self.model, meter)))[0])
+        bills = [{"bill": meter.bill(0, self._devices)}] if self.hosts.leads else []
+        self._step(Step("gradient check", np.arange(0)), lambda: bills)
+        return trial
+
+    def settle(self, trial: Trial, will_search: bool) -> None:
+        """Takes the trial's precision, and the largest batch that fits on every host."""
+
+        def fitted() -> SearchModel:
+            model = self.model.replace(precision=Precision(trial.precision), gap_error=trial.gap_error)
+            return model.within_free_memory() if will_search else model
+
+        model = self._within_memory(fitted)
+        large, small = zip(*self.hosts.gather_json([model.sizes.large, model.sizes.small]), strict=True)
+        self.model = model.replace(sizes=model.sizes.at_most(min(large)))
+        self._unit = max(small)  # in which tries are dealt to the hosts, even if one's batches shrink later
+
+    def run(self, step: Step, round_: Round, ledger: Ledger, on_tick: OnTick) -> None:
         """A round that the journal holds is entered from there, so a resumed run plans as it did before."""
+        is_empty = not len(round_.ids)
+        parts, totals = (
+            ([], []) if is_empty else self._step(step, lambda: self._search(round_, ledger, on_tick))
+        )
+        ledger.enter(round_, [Outcome(**part) for part in parts], totals, self._images)
 
-        def work() -> list[Arrays]:
-            return self.within_memory(lambda: self._search(round_, ledger, on_tick))
+    def keep_earlier_witnesses(self, step: Step, attack: str, ledger: Ledger) -> int:
+        """Enters what still holds of the steps that the journal has set aside, as they don't fit the plan.
 
-        parts, totals = self.step(Step.of(round_, ledger.threat.eps), work) if len(round_.ids) else ([], [])
-        ledger.enter(round_, [Outcome(**part) for part in parts], totals)
-        on_tick(self.meter.passes, 0)
+        Args:
+            step: The step that is about to be taken.
+            attack: Gets the credit where a file doesn't name its attack.
 
-    def step(self, step: Step, work: Callable[[], list[Arrays]]) -> tuple[list[Arrays], list[Passes]]:
+        Returns:
+            How many images gained a witness.
+        """
+
+        def judged() -> Arrays:
+            return archive.nest(
+                judge.review_earlier(self.model, self._images, ledger, ids, witnesses)
+                | {"attack": name or attack}
+                for name, ids, witnesses in self.journal.earlier_witnesses()
+            )
+
+        if not self.journal.may_hold_earlier_witnesses(step):
+            return 0
+        parts = archive.unnest(self.hosts.from_leader(judged))
+        return len({image for part in parts for image in ledger.adopt(part)})
+
+    def _step(self, step: Step, work: Callable[[], list[Arrays]]) -> tuple[list[Arrays], list[Passes]]:
         """The parts that `work` gives on every host, and the run's passes after the bill of each."""
 
         def everywhere() -> Arrays:
-            gathered = self.hosts.gather(archive.nest(work()))
-            return archive.nest([part for host in gathered for part in archive.unnest(host)])
+            gathered = self.hosts.gather(archive.nest(self._within_memory(work)))
+            return archive.nest(part for host in gathered for part in archive.unnest(host))
 
         parts, totals = archive.unnest(self.journal.entry(step, everywhere)), []
         for part in parts:
@@ -83,32 +128,7 @@ class Driver:
             totals.append(self.meter.passes)
         return parts, totals
 
-    def for_every_image(
-        self, title: str, work: Callable[[np.ndarray, Meter], Arrays], owed: Meter | None = None
-    ) -> Arrays:
-        """The rows that `work` gives for some ids, for all the images in order. `owed` joins the bill."""
-        everything, traced = np.arange(len(self.images)), self.model.traced
-
-        def here() -> list[Arrays]:
-            unit, meter = (
-                traced.verdict_size * len(traced.devices),
-                dataclasses.replace(owed or Meter(), names=(title, self.hosts.index)),
-            )
-            share = batches.deal(everything, np.ones_like(everything), self.hosts.count, unit)[
-                self.hosts.index
-            ]
-            chunks = [ids for chunk in self.images.chunks() if len(ids := share[chunk])]
-            rows = [work(ids, meter) | {"ids": ids} for ids in chunks]
-            return (
-                [batches.join(rows) | {"bill": meter.bill(self.hosts.index, len(traced.devices))}]
-                if rows
-                else []
-            )
-
-        rows = batches.join(self.step(Step(title, everything), lambda: self.within_memory(here))[0])
-        return batches.take(rows, np.argsort(rows.pop("ids")))
-
-    def within_memory(self, work: Callable[[], T]) -> T:
+    def _within_memory(self, work: Callable[[], T]) -> T:
         """Does `work` again with half the batch size for as long as the device runs out of memory."""
         while True:
             try:
@@ -121,83 +141,52 @@ class Driver:
                         "The device is out of memory with a batch of one image in the search, and "
                         f"{self.model.traced.verdict_size} in the verdict: {first_line(error)}"
                     ) from error
-            self.model = dataclasses.replace(self.model, sizes=sizes)
+            self.model = self.model.replace(sizes=sizes)
             self._resident.release()
             gc.collect()  # the failed searches still hold their batches
 
     def _search(self, round_: Round, ledger: Ledger, on_tick: OnTick) -> list[Arrays]:
         """The outcomes of this host's share of the round."""
-        schedule = Schedule(round_, ledger.problem, self.model.traced.image_shape, self.model.traced.seed)
-        model = dataclasses.replace(self.model, own_losses=schedule.own_losses)
-        if round_.precise and model.precision is Precision.BFLOAT16:
-            model = dataclasses.replace(model, precision=Precision.TF32, gap_error=model.gap_error / 8)
+        hosts, journal, met_at = self.hosts, self.journal, time.monotonic()
+        timetable = Timetable(round_, ledger.problem, self.model.traced.seed)
+        model = self.model.for_round(timetable.own_losses, round_.precise)
         searches = [
-            Search(
-                model,
-                self._resident,
-                Judge(model, self.images, ledger, round_, numbers),
-                ledger,
-                schedule,
-                numbers,
-            )
-            for numbers in self._cohorts(self._share(schedule, ledger), schedule)
+            Search(model, self._resident, ledger, timetable, n) for n in self._deal(timetable, ledger)
         ]
         for search in searches:
-            if saved := self.journal.read_cohort(search.numbers, self.model.sizes):
+            if saved := journal.read_search(search.numbers, model.sizes):
                 search.restore(saved)
-        self._watch(searches, on_tick)
-        # One at a time, so that the witnesses, which can be gigabytes, are not all held twice.
-        return [searches.pop(0).save(self.hosts.index) for _ in range(len(searches))]
 
-    def _share(self, schedule: Schedule, ledger: Ledger) -> np.ndarray:
-        """This host's tries, the longest first."""
-        round_, hosts, devices = schedule.round, self.hosts, len(self.model.traced.devices)
-        lengths = schedule.lengths[round_.groups]
-        numbers = np.argsort(-lengths, kind="stable")
-        numbers = numbers[(ledger.to_beat[round_.ids[numbers]] > 0) & (lengths[numbers] > 0)]
-        # When batches don't divide evenly, the extra ones go to the least-loaded hosts.
-        done = self.meter.by_device
-        order = sorted(range(hosts.count), key=lambda host: sum(done[host * devices :][:devices]))
-        shares = batches.deal(numbers, lengths[numbers], hosts.count, self.unit)
-        return shares[order.index(hosts.index)]
-
-    def _cohorts(self, numbers: np.ndarray, schedule: Schedule) -> list[np.ndarray]:
-        """An equal number for each thread."""
-        traced, sizes, threads = self.model.traced, self.model.sizes, self._threads.count
-        fitting = traced.devices.platform.cohort_pixels // math.prod(traced.image_shape)
-        count = threads * math.ceil(len(numbers) / max(fitting, BATCHES * sizes.large) / threads)
-        cohorts = batches.deal(numbers, schedule.lengths[schedule.round.groups[numbers]], count, sizes.small)
-        return [cohort for cohort in cohorts if len(cohort)]
-
-    def _watch(self, searches: list[Search], on_tick: OnTick) -> None:
-        """Runs the searches. Meanwhile it shows progress, meets the other hosts, and saves now and then."""
-        met_at = time.monotonic()
-        saved_at, interrupted = dict.fromkeys(searches, met_at), False
-
-        def save(search: Search, now: bool) -> None:
-            if self.journal.keeps and (now or time.monotonic() - saved_at[search] >= SAVE_EVERY):
-                self.journal.write_cohort(search.numbers, self.model.sizes, search.save(self.hosts.index))
-                saved_at[search] = math.inf if search.finished else time.monotonic()
+        def save(search: Search) -> None:
+            if journal.keeps:
+                journal.write_search(search.numbers, model.sizes, search.save(hosts.index))
 
         def watch() -> None:
-            nonlocal met_at, interrupted
-            here = Passes(*map(sum, zip(*(search.passes for search in searches), strict=True)))
+            nonlocal met_at
+            here = Passes.total(search.meter.passes for search in searches)
             broken = sum(search.judge.broken for search in searches)
-            on_tick(self.meter.passes.plus(here.times(self.hosts.count)), broken * self.hosts.count)
-            try:
-                self.interrupts.raise_pending()
-                if time.monotonic() - met_at >= _PULSE:
-                    self.hosts.pulse()
-                    met_at = time.monotonic()
-            except KeyboardInterrupt:
-                interrupted = True
-                raise
-            for search in filter(lambda search: search.finished, searches):
-                save(search, False)
+            on_tick(self.meter.passes.plus(here.times(hosts.count)), broken * hosts.count)
+            self.interrupts.raise_pending()
+            if time.monotonic() - met_at >= _PULSE:
+                hosts.pulse()
+                met_at = time.monotonic()
 
-        try:
-            self._threads.run(searches, lambda search, stops: save(search, stops and interrupted), watch)
-        finally:
-            for search in searches:
-                if interrupted and search.finished and saved_at[search] < math.inf:
-                    save(search, True)
+        self._threads.run(searches, save, watch)
+        # One at a time, so that the witnesses, which can be gigabytes, are not all held twice.
+        return [searches.pop(0).save(hosts.index) for _ in range(len(searches))]
+
+    def _deal(self, timetable: Timetable, ledger: Ledger) -> list[np.ndarray]:
+        """The tries of each of this host's searches, the longest first. Each thread gets as many searches."""
+        hosts, traced, sizes, lengths = self.hosts, self.model.traced, self.model.sizes, timetable.lengths
+        numbers = np.argsort(-lengths, kind="stable")
+        numbers = numbers[(ledger.to_beat[timetable.round.ids[numbers]] > 0) & (lengths[numbers] > 0)]
+        # When batches don't divide evenly, the extra ones go to the least-loaded hosts.
+        done, devices = self.meter.by_device, self._devices
+        order = sorted(range(hosts.count), key=lambda host: sum(done[host * devices :][:devices]))
+        own = batches.deal(numbers, lengths[numbers], hosts.count, self._unit)[order.index(hosts.index)]
+
+        most = max(
+            traced.devices.platform.search_pixels // math.prod(traced.image_shape), BATCHES * sizes.large
+        )
+        count = self._threads.count * math.ceil(len(own) / most / self._threads.count)
+        return [share for share in batches.deal(own, lengths[own], count, sizes.small) if len(share)]

@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,94 +15,71 @@ from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.options import options_for
 from a3jax.transforms.tracing import first_line
 
-_being_compiled: set["Executable"] = set()
+being_compiled: set["Executable"] = set()
+_compilers = ThreadPoolExecutor(min(cores(), MOST_THREADS), "a3jax-compiler")  # its threads start on demand
 
 
 class Executable:
-    """`function(shared, rows)`, where every device gets all of `shared` and its share of `rows`.
+    """`function(shared, *rows)`, where every device gets all of `shared` and its share of the rows.
 
     Args:
         function: Written for one device.
-        shared: The types of that argument.
-        rows: The types of one device's share.
         role: Which compiler options suit it: "model", "kernel", "weights", or None for the verdict.
-        donated: The types of one device's share of a third argument, which a call may overwrite.
+        types: Those of the arguments, with the rows of all the devices.
+        donates: Whether a call may overwrite its last argument.
 
     Attributes:
         notes: For the report, on anything that had to be done a slower way.
     """
 
     def __init__(
-        self,
-        devices: Devices,
-        function: Callable[..., Any],
-        shared: Any,
-        rows: Any,
-        role: str | None = None,
-        *,
-        donated: Any = None,
+        self, function: Any, devices: Devices, role: str | None, *types: Any, donates: bool = False
     ) -> None:
-        self.devices, self.function, self.role = devices, function, role
-        self.donates = donated is not None
-        by_rows = (rows, donated) if self.donates else (rows,)
-        self.types = types_of(shared), *types_of(by_rows, len(devices))
+        self.devices, self.role, self.types = devices, role, types
         self.notes: set[str] = set()
+        self._function, self._donates = function, donates
         self._x64 = jax.config.values["jax_enable_x64"]
         self._compiled: dict[Devices, Any] = {}
         self._lowered: Any = None
         self._serialised: Any = None
-        self._started = False
         self._lock = threading.RLock()
+
+    def __call__(self, *arguments: Any, on: Devices | None = None) -> Any:
+        return self.on(on or self.devices)(*arguments)
 
     def start_compiling(self) -> None:
         """In the background. If that fails, the first call tries again and raises the error."""
-        if not (self._compiled or self._started):
-            self._started = True
+        if not (self._compiled or self._lowered):
             # Lowering holds Python's lock, so it is done here, where the earlier programs go first.
-            with contextlib.suppress(Exception):
-                self._lowered = self._lower(self.devices)
-            _compilers().submit(self.on, self.devices)
+            with contextlib.suppress(Exception), outside_mesh(), jax.enable_x64(self._x64):
+                self._lowered = self.trace().lower()
+                _compilers.submit(self.on, self.devices)
 
     def on(self, devices: Devices) -> Any:
         """The compiled program, for its own devices or for a private CPU client's."""
         if devices not in self._compiled:
-            with self._lock:
+            with self._lock, outside_mesh(), jax.enable_x64(self._x64):
                 if devices not in self._compiled:
                     self._compiled[devices] = self._copy_to(devices) or self._compile(devices)
+                    self._lowered = None
         return self._compiled[devices]
-
-    def __call__(self, shared: Any, rows: Any, devices: Devices | None = None, *, donated: Any = None) -> Any:
-        arguments = (shared, rows, donated) if self.donates else (shared, rows)
-        return self.on(devices or self.devices)(*arguments)
 
     def working_bytes(self) -> int:
         """What one call takes on each device beyond its arguments, or 0 if XLA doesn't say."""
         memory = self.on(self.devices).memory_analysis()
         return 0 if memory is None else int(memory.temp_size_in_bytes + memory.output_size_in_bytes)
 
-    @outside_mesh()
     def trace(self, devices: Devices | None = None) -> Any:
-        with jax.enable_x64(self._x64):
-            jitted = (devices or self.devices).jit(
-                self.function, rows_out=self.role != "weights", donate=self.donates
-            )
-            return jitted.trace(*self.types)
+        devices, gives_rows = devices or self.devices, self.role != "weights"
+        return devices.jit(self._function, len(self.types), gives_rows, self._donates).trace(*self.types)
 
-    @outside_mesh()
-    def _lower(self, devices: Devices) -> Any:
-        with jax.enable_x64(self._x64):
-            return self.trace(devices).lower()
-
-    @outside_mesh()
     def _compile(self, devices: Devices) -> Any:
         options = options_for(devices.members[0], self.role)
-        _being_compiled.add(self)
+        being_compiled.add(self)
         try:
-            lowered, self._lowered = self._lowered or self._lower(devices), None
-            with jax.enable_x64(self._x64):
-                compiled = self._compile_with(lowered, options)
+            compiled = self._compile_with(self._lowered or self.trace(devices).lower(), options)
         finally:
-            _being_compiled.discard(self)
+            being_compiled.discard(self)
         if options and devices.are_cpus and devices == self.devices and len(devices) == 1:
             self._serialised = unstable.serialise(compiled)
         return compiled
@@ -130,21 +107,25 @@ class Executable:
             return None
 
 
-def is_compiling() -> bool:
-    return bool(_being_compiled)
+class Types(NamedTuple):
+    """The structure, shapes and dtypes of some arrays, as a key to what is compiled for them."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], Any], ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> "Types":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+
+    @property
+    def tree(self) -> Any:
+        return jax.tree.unflatten(self.structure, [jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves])
 
 
-def types_of(tree: Any, rows_times: int = 1) -> Any:
-    """The shapes and dtypes of some arrays, with the first axis multiplied."""
-
-    def type_of(array: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            (*(rows_times * n for n in array.shape[:1]), *array.shape[1:]), array.dtype
-        )
-
-    return jax.tree.map(type_of, tree)
-
-
-@functools.cache
-def _compilers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(cores(), MOST_THREADS), "a3jax-compiler")
+@functools.lru_cache(maxsize=256)
+def small_program(
+    function: Callable[..., Any], settings: tuple[Any, ...], devices: Devices, role: str, types: Types
+) -> Executable:
+    """`function(*settings, shared, *rows)`, which evaluations share because it holds no model."""
+    return Executable(functools.partial(function, *settings), devices, role, *types.tree)

@@ -12,9 +12,9 @@ bytes, with the `format_version`, and as `settings` the run's description, which
 - `step-NNNNNN.npz` is one finished step. It holds the step's `title`, the images `chosen` for it, a hash
   of its `plan`, its `seconds`, and parts named `0/...`, `1/...` and so on. Each part counts its passes in
   `bill`. The first steps are the clean pass and the gradient check, and the others are the attack's
-  rounds, whose parts are `engine.outcome.Outcome` values with the witnesses.
-- `cohort-NNNNNN-HASH.npz` is a group of tries within an unfinished step. It holds their outcome so far
-  and, unless they have finished, their `step` and state.
+  rounds, whose parts are `engine.rounds.Outcome` values with the witnesses.
+- `cohort-NNNNNN-HASH.npz` is one thread's search within an unfinished step. It holds the outcome of its
+  tries so far and, unless they have finished, their state.
 - `earlier-NNNNNN-....npz` is one of those files that no longer fitted the plan at step NNNNNN, or
   that came after a step which was deleted.
 """
@@ -68,7 +68,7 @@ class SavedRun(NamedTuple):
 
 
 class Journal:
-    """With no folder it keeps nothing. The leading host keeps the steps, and each host its own cohorts."""
+    """With no folder it keeps nothing. The leading host keeps the steps, and each host its own searches."""
 
     def __init__(
         self,
@@ -76,30 +76,21 @@ class Journal:
         settings: Mapping[str, Any] | None = None,
         hosts: Hosts | None = None,
     ) -> None:
-        self._out_dir = out_dir
+        self._out_dir, self._hosts = out_dir, hosts or Hosts(together=False)
         self._settings = archive.to_json(archive.from_json(settings or {}))  # as it is once it is read back
-        self._hosts = hosts or Hosts(together=False)
-        self.keeps = self.replaying = out_dir is not None
+        self.keeps = self.replaying = self._may_hold_earlier = out_dir is not None
         self._position, self._timed_at = 0, time.perf_counter()
-        self._upcoming: Arrays | None = None
-        self._cohorts: set[Folder] = set()
-        self._asked: list[str] = []  # the step in progress, to which a saved cohort must belong
+        self._asked: list[str] = []  # the step in progress, to which a saved search must belong
+        self._saved: Arrays = {}  # what the folder holds for that step
+        self._searches: set[Folder] = set()
         self._handed_over: set[str] = set()
-        self._may_hold_earlier = self.keeps
         self.seconds = 0.0  # that the steps so far took, in whichever process did them
         self.replayed_seconds = 0.0  # the part of that in earlier processes
 
-    def upcoming(self) -> Arrays:
-        """The next step if it is saved, or else nothing."""
-        if self._upcoming is None and self.replaying:
-            self._upcoming = self._hosts.from_leader(self._read_step)
-            self.replaying = bool(self._upcoming)
-        return self._upcoming or {}
-
     def entry(self, step: Step, work: Callable[[], Arrays]) -> Arrays:
         """The results of the next step: as saved, or else from `work`, and then saved."""
-        self._set_aside_unless(step)
-        if entry := self.upcoming():
+        self._look_up(step)
+        if entry := self._saved:
             self.replayed_seconds += float(entry["seconds"])
         else:
             entry = work() | {name: np.asarray(value) for name, value in step._asdict().items()}
@@ -107,78 +98,74 @@ class Journal:
             if self.keeps:
                 self._write_step(entry)
         self.seconds += float(entry["seconds"])
-        self._position, self._upcoming, self._timed_at = self._position + 1, None, time.perf_counter()
+        self._position, self._saved, self._timed_at = self._position + 1, {}, time.perf_counter()
         return entry
 
-    def earlier_witnesses(self, step: Step, judge: Callable[[str, np.ndarray, np.ndarray], Arrays]) -> Arrays:
-        """What `judge(attack, ids, witnesses)` makes of each file that was set aside by this point, nested.
+    def may_hold_earlier_witnesses(self, step: Step) -> bool:
+        """Whether the leading host should ask for `earlier_witnesses` before this step. All hosts agree."""
+        self._look_up(step)
+        may_hold, self._may_hold_earlier = self._may_hold_earlier, self.replaying
+        return may_hold
 
-        Call it before each round, with that round's step. The leading host judges for all.
-        """
-
-        def read() -> Arrays:
-            paths = [p for p in _files(self._folder, "earlier-*.npz") if _position_of(p) <= self._position]
-            results = []
-            for path in (path for path in paths if path.name not in self._handed_over):
+    def earlier_witnesses(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """The attack, the images and their witnesses from each file that is set aside so far, once."""
+        for path in _files(self._out_dir, "earlier-*.npz"):
+            if _position_of(path) <= self._position and path.name not in self._handed_over:
                 self._handed_over.add(path.name)
                 entry = _read(path)[1]
                 attack = str(entry.get("title", "")).rsplit(" ", 3)[0]
-                results += [judge(attack, *found) for found in _witnesses_in(entry)]
-            return archive.nest(results)
+                for part in archive.unnest(entry) or [entry]:  # of a step, or of a search
+                    if len(part.get("witnesses", ())):
+                        ids = part["ids"]
+                        has_witness = np.isin(ids, part["worse"]) if "worse" in part else part["has_witness"]
+                        yield attack, ids[has_witness], part["witnesses"]
 
-        self._set_aside_unless(step)
-        if not self._may_hold_earlier:
+    def read_search(self, numbers: np.ndarray, sizes: BatchSizes) -> Arrays:
+        if not self.keeps or not (path := self._search_path(numbers, sizes)).exists():
             return {}
-        self._may_hold_earlier = self.replaying
-        return self._hosts.from_leader(read)
-
-    def read_cohort(self, numbers: np.ndarray, sizes: BatchSizes) -> Arrays:
-        if not self.keeps or not (path := self._cohort(numbers, sizes)).exists():
-            return {}
-        self._cohorts.add(path)
+        self._searches.add(path)
         return _read(path)[1]
 
-    def write_cohort(self, numbers: np.ndarray, sizes: BatchSizes, state: Arrays) -> None:
-        self._cohorts.add(path := self._cohort(numbers, sizes))
+    def write_search(self, numbers: np.ndarray, sizes: BatchSizes, state: Arrays) -> None:
+        self._searches.add(path := self._search_path(numbers, sizes))
         self._write(path, state)
 
-    @property
-    def _folder(self) -> Folder:
+    def _path(self, kind: str, suffix: str = "") -> Folder:
         assert self._out_dir is not None
-        return self._out_dir / FOLDER
+        return self._out_dir / FOLDER / f"{kind}-{self._position:06d}{suffix}.npz"
 
-    def _step(self, position: int) -> Folder:
-        return self._folder / f"step-{position:06d}.npz"
-
-    def _cohort(self, numbers: np.ndarray, sizes: BatchSizes) -> Folder:
+    def _search_path(self, numbers: np.ndarray, sizes: BatchSizes) -> Folder:
         layout = archive.from_json([self._settings, self._asked, sizes.large, sizes.small])
         digest = hashlib.sha256(layout.tobytes() + numbers.astype("<i8").tobytes())
-        return self._folder / f"cohort-{self._position:06d}-{digest.hexdigest()[:16]}.npz"
+        return self._path("cohort", f"-{digest.hexdigest()[:16]}")
 
-    def _set_aside_unless(self, step: Step) -> None:
+    def _look_up(self, step: Step) -> None:
+        """Reads the next saved step. If that is another one, the replay ends and the rest is set aside."""
         self._asked = [step.title, step.plan, hashlib.sha256(step.chosen.astype("<i8").tobytes()).hexdigest()]
-        if (entry := self.upcoming()) and not step.matches(entry):
-            self._upcoming, self.replaying, self._may_hold_earlier = None, False, True
+        if self.replaying and not self._saved:
+            self._saved = self._hosts.from_leader(self._read_step)
+        if self._saved and not step.matches(self._saved):
+            self._saved, self._may_hold_earlier = {}, True
             if self._hosts.leads:
                 set_aside(self._out_dir, self._position)
+        self.replaying = bool(self._saved)
 
     def _read_step(self) -> Arrays:
-        if (path := self._step(self._position)).exists():
+        if (path := self._path("step")).exists():
             return _read(path)[1]
         # Steps beyond a deleted one may not follow from the one that takes its place,
-        saved = list(_files(self._folder, *_ALL_FILES))
-        later = [path for path in saved if _position_of(path) > self._position]
-        # and a cohort can't be continued on other hardware.
-        cohorts = [path for path in saved if path.match(f"cohort-{self._position:06d}-*")]
-        foreign = [path for path in cohorts if _read(path)[0]["settings"] != self._settings]
+        later = [path for path in _files(self._out_dir) if _position_of(path) > self._position]
+        # and a search can't be continued on other hardware.
+        searches = _files(self._out_dir, self._path("cohort", "-*").name)
+        foreign = [path for path in searches if _read(path)[0]["settings"] != self._settings]
         _rename_as_earlier(later + foreign, self._position)
         return {}
 
     def _write_step(self, entry: Arrays) -> None:
         if self._hosts.leads:
-            self._write(self._step(self._position), entry)
-        while self._cohorts:
-            self._cohorts.pop().unlink(missing_ok=True)
+            self._write(self._path("step"), entry)
+        while self._searches:
+            self._searches.pop().unlink(missing_ok=True)
 
     def _write(self, path: Folder, arrays: Mapping[str, Any]) -> None:
         header = archive.from_json({"format_version": FORMAT_VERSION, "settings": self._settings})
@@ -196,7 +183,7 @@ class Journal:
 
 def saved_run(out_dir: Folder) -> SavedRun | None:
     """The run whose progress the folder holds."""
-    paths = [path for pattern in _ALL_FILES for path in _files(out_dir / FOLDER, pattern)]
+    paths = [path for pattern in _ALL_FILES for path in _files(out_dir, pattern)]
     if not paths:
         return None
     header, entry = _read(paths[0])
@@ -207,19 +194,18 @@ def saved_run(out_dir: Folder) -> SavedRun | None:
 
 
 def holds_progress(out_dir: Folder) -> bool:
-    return any(_files(out_dir / FOLDER, *_ALL_FILES))
+    return bool(_files(out_dir))
 
 
 def set_aside(out_dir: Folder, position: int) -> None:
     """Renames the files from this step on, so that they are never replayed and their witnesses are kept."""
-    paths = [path for path in _files(out_dir / FOLDER, *_ALL_FILES) if _position_of(path) >= position]
-    _rename_as_earlier(paths, position)
+    _rename_as_earlier([path for path in _files(out_dir) if _position_of(path) >= position], position)
 
 
 def discard(out_dir: Folder) -> None:
     """Deletes the journal's files, and no others."""
     folders.confirm_lock(folder := out_dir / FOLDER)
-    for path in reversed(list(_files(folder, "step-*.npz*", "cohort-*.npz*", "earlier-*.npz"))):
+    for path in reversed(_files(out_dir, "step-*.npz*", "cohort-*.npz*", "earlier-*.npz")):
         path.unlink(missing_ok=True)
     if folder.exists() and not any(folder.iterdir()):
         folder.rmdir()
@@ -235,23 +221,16 @@ def _rename_as_earlier(paths: list[Folder], position: int) -> None:
             path.replace(path.with_name(name))
 
 
-def _witnesses_in(entry: Arrays) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The images and their witnesses, for each part of a step or for a cohort, in any format."""
-    for part in archive.unnest(entry) or [entry]:
-        if len(part.get("witnesses", ())):
-            has_witness = np.isin(part["ids"], part["worse"]) if "worse" in part else part["has_witness"]
-            yield part["ids"][has_witness], part["witnesses"]
-
-
 def _position_of(path: Folder) -> int:
     number = path.stem.split("-")[1]
     return int(number) if number.isdecimal() else -1
 
 
-def _files(folder: Folder, *patterns: str) -> Iterator[Folder]:
+def _files(out_dir: Folder, *patterns: str) -> list[Folder]:
+    """Those that match a pattern, or else all of the journal's."""
     # Not `glob`, which would take brackets in the folder's own name for a pattern.
-    paths = folder.iterdir() if folder.exists() else ()
-    return iter(sorted(path for path in paths if any(map(path.match, patterns))))
+    paths = folder.iterdir() if (folder := out_dir / FOLDER).exists() else ()
+    return sorted(path for path in paths if any(map(path.match, patterns or _ALL_FILES)))
 
 
 def _read(path: Folder) -> tuple[dict[str, Any], Arrays]:

@@ -1,32 +1,25 @@
-"""Takes the search's points to the verdict. Only the verdict can break an image."""
+"""Takes would-be witnesses to the verdict. Only the verdict can break an image."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from a3jax.core.goal import Goal
-from a3jax.core.images import Images
+from a3jax.core.images import Images, laid_out
 from a3jax.core.threat import Threat
 from a3jax.engine import batches
+from a3jax.engine.archive import Arrays
 from a3jax.engine.cost import Meter
 from a3jax.engine.ledger import Ledger
-from a3jax.engine.model import TracedModel, Verdict
-from a3jax.engine.outcome import Outcome
-from a3jax.engine.rounds import Round
+from a3jax.engine.model import TracedModel
+from a3jax.engine.rounds import Outcome, Round
 from a3jax.engine.search_model import SearchModel
+from a3jax.engine.verdict import Verdict
 from a3jax.kernels.batch import Rows
 from a3jax.kernels.observation import Health, is_clear
 
 _TELLING_DRAWS = 10
-
-
-class Admission(NamedTuple):
-    """What became of some would-be witnesses."""
-
-    points: np.ndarray  # pulled in, where rounding had left them just outside the threat
-    admissible: np.ndarray  # whether each lies within the threat, the bounds and the mask
-    verdict: Verdict
 
 
 def admit(
@@ -38,32 +31,44 @@ def admit(
     masks: np.ndarray | None = None,
     meter: Meter | None = None,
     from_search: bool = False,
-) -> Admission:
-    """Every witness passes through here, whoever found it."""
+) -> tuple[np.ndarray, np.ndarray, Verdict]:
+    """Every witness passes through here, whoever found it.
+
+    Returns:
+        The points, pulled in where rounding had left them just outside the threat; whether each then lies
+        within the threat, the bounds and the mask; and the verdict on them.
+    """
     points = threat.pull_inside(points, clean)
     verdict = traced.verdict(points, goal, meter, from_search=from_search)
-    return Admission(points, threat.admits(points, clean, masks), verdict)
+    return points, threat.admits(points, clean, masks), verdict
 
 
-class Ruling(NamedTuple):
-    """For each row of a batch that the judge has reviewed."""
-
-    over: Any  # False if its claim was rejected and it has steps left
-    margins: Any  # as far as they are known
+def review_earlier(model: SearchModel, images: Images, ledger: Ledger, ids: np.ndarray, saved: Any) -> Arrays:
+    """Judges the witnesses that a stopped run saved under another plan of attack, for `Ledger.adopt`."""
+    clean, goal, masks = images[ids], ledger.goal[ids], ledger.conditions.masks(ids, images.shape[1:])
+    points, meter = laid_out(saved, images.shape[1:]), Meter(("earlier witnesses", int(ids[0])))
+    points, admissible, verdict = admit(model.traced, ledger.threat, points, clean, goal, masks, meter)
+    return {
+        "ids": ids,
+        "witnesses": points,
+        "correct": np.where(admissible, verdict.correct, 1),
+        "predictions": verdict.predictions,
+        "margins": verdict.margins(goal, model.probabilities),
+        "distances": ledger.threat.distances(points, clean),
+    }
 
 
 class Judge:
-    """Keeps the results of one cohort's tries. `places` are always those of tries in that cohort."""
+    """Keeps the outcome of one search's tries. `places` are always those of tries in that search."""
 
     def __init__(
-        self, model: SearchModel, images: Images, ledger: Ledger, round_: Round, numbers: np.ndarray
+        self, model: SearchModel, images: Images, ledger: Ledger, round_: Round, numbers: Any, meter: Meter
     ) -> None:
-        self._model, self._images, self._ledger = model, images, ledger
-        self.meter = Meter(
-            (ledger.problem.radii_done, round_.attack, round_.restart, int(numbers[0]), "judge")
-        )
+        self._model, self._images, self._ledger, self.meter = model, images, ledger, meter
         self._witnesses: dict[int, np.ndarray] = {}
         self._stochastic = bool(model.traced.classifier.stochastic)
+        # With only a few draws of a randomised model, the search's best point is merely its luckiest.
+        self.trusts_claims = not self._stochastic or model.draws >= _TELLING_DRAWS
 
         def full(value: Any, dtype: Any, *shape: int) -> np.ndarray:
             return np.full((len(numbers), *shape), value, dtype)
@@ -82,101 +87,87 @@ class Judge:
             clear=full(False, bool),
             found_at=full(0, np.int32),
             direction=full(0, np.float32, 2),
-            witnesses=np.zeros((0, *images.shape[1:]), np.float32),
         )
 
     @property
     def broken(self) -> int:
         return int(self._results.clear.sum())
 
-    @property
-    def trusts_claims(self) -> bool:
-        """With only a few draws of a randomised model, the search's best point is merely its luckiest."""
-        return not self._stochastic or self._model.draws >= _TELLING_DRAWS
+    def save(self) -> Arrays:
+        """The fields of the `Outcome` so far."""
+        witnesses = np.array([self._witnesses[place] for place in sorted(self._witnesses)], np.float32)
+        return self._results._asdict() | {"witnesses": witnesses.reshape(-1, *self._images.shape[1:])}
 
-    def outcome(self) -> Outcome:
-        witnesses = [self._witnesses[place][None] for place in sorted(self._witnesses)]
-        return self._results._replace(witnesses=np.concatenate([self._results.witnesses, *witnesses]))
-
-    def restore(self, saved: Outcome) -> None:
-        self._witnesses = dict(zip(np.flatnonzero(saved.has_witness).tolist(), saved.witnesses, strict=True))
-        self._results = saved._replace(witnesses=saved.witnesses[:0])
+    def restore(self, saved: Arrays) -> None:
+        self._results = Outcome(*(saved[name] for name in Outcome._fields))
+        places = np.flatnonzero(saved["has_witness"]).tolist()
+        self._witnesses = dict(zip(places, saved["witnesses"], strict=True))
 
     def needs_verdict(self, record: Any, was_rejected: np.ndarray) -> np.ndarray:
         """Which tries, if they stopped with these records, would have a point to judge."""
+        # A try that ends within the search's error of the boundary may really have crossed it.
+        is_close = (self._model.gap_error > 0) & (record.margin > -self._model.gap_error)
         # Any point may lower a randomised model's accuracy, though no draw of the search showed it.
-        return (record.misclassified > 0) | self._is_close(record) | was_rejected | self._stochastic
+        return (record.misclassified > 0) | is_close | was_rejected | self._stochastic
 
-    def review(self, places: np.ndarray, rows: Rows, ending: np.ndarray, steps: np.ndarray) -> Ruling:
-        """Judges a batch of tries that have stopped after so many `steps`. A place of -1 is padding."""
-        ruling, live = Ruling(np.ones(len(places), bool), np.zeros(len(places), np.float32)), places >= 0
-        left_on_device: Any = None
-        record = batches.take(rows.record._replace(point=left_on_device), live)
-        results, places, ending = self._results, places[live], ending[live]
+    def review(
+        self, places: np.ndarray, rows: Rows, ending: np.ndarray, steps: np.ndarray
+    ) -> tuple[Any, Any]:
+        """Judges a batch of tries that have stopped after so many `steps`. A place of -1 is padding.
+
+        Returns:
+            For each row, whether its try is over, and its margin as far as that is known. A try goes on if
+            its claim was rejected and it is not `ending`.
+        """
+        results, live = self._results, places >= 0
+        record = batches.join([rows.record._replace(point=np.zeros(0))])  # the points stay on the device
         was_rejected = results.rejected[places] > 0
-        judged = self.needs_verdict(record, was_rejected)
+        judged = live & self.needs_verdict(record, was_rejected)
         # The last pass is the more exact, so the last point may hold where a rough claim doesn't.
-        doubtful = ending & (was_rejected | ((record.misclassified > 0) & ~record.clearly_misclassified))
-        doubtful &= self.trusts_claims & (record.found_at < steps[live] - 1)
-        first = rows.record.point if self.trusts_claims else rows.query.point
-        margin = self._judge(
-            places, record, np.flatnonzero(live), [(first, judged), (rows.query.point, doubtful)]
-        )
-        if not self._stochastic:
-            results.rejected[places] += (record.misclassified > 0) & (results.correct[places] > 0)
-
+        doubtful = was_rejected | ((record.misclassified > 0) & ~record.clearly_misclassified)
+        doubtful &= live & ending & self.trusts_claims & (record.found_at < steps - 1)
+        best = rows.record.point if self.trusts_claims else rows.query.point
+        margin = self._judge(places, record, [(best, judged), (rows.query.point, doubtful)])
         exact = judged & self._model.has_verdicts_margins & (np.abs(margin) < self._model.largest_margin)
         margin = np.where(exact, margin, record.margin).astype(np.float32)
-        results.margin[places] = np.maximum(results.margin[places], margin)
-        ceiling = np.where(exact, results.margin[places], np.inf)
-        results.best_gaps[places] = np.minimum(record.best_gaps, ceiling[:, None])
-        results.logits[places] = record.logits[:, : results.logits.shape[1]]
-        results.health[places] = record.health
-        ruling.over[live], ruling.margins[live] = ending | results.clear[places], margin
-        return ruling
 
-    def _is_close(self, record: Any) -> np.ndarray:
-        """A try that ends within the search's error of the boundary may really have crossed it."""
-        error = self._model.gap_error
-        return (error > 0) & (record.margin > -error)
+        own = places[live]
+        if not self._stochastic:
+            results.rejected[own] += (record.misclassified[live] > 0) & (results.correct[own] > 0)
+        results.margin[own] = np.maximum(results.margin[own], margin[live])
+        ceiling = np.where(exact[live], results.margin[own], np.inf)
+        results.best_gaps[own] = np.minimum(record.best_gaps[live], ceiling[:, None])
+        results.logits[own] = record.logits[live, : results.logits.shape[1]]
+        results.health[own] = record.health[live]
+        return ending | results.clear[places], margin
 
-    def _judge(
-        self, places: np.ndarray, record: Any, rows: np.ndarray, offers: list[tuple[jax.Array, np.ndarray]]
-    ) -> np.ndarray:
-        """Keeps the points that are better witnesses. Returns each try's best margin, or -inf if it had none.
+    def _judge(self, places: np.ndarray, record: Any, offers: list[tuple[jax.Array, Any]]) -> np.ndarray:
+        """Keeps the points that are better witnesses. Returns each row's best margin, or -inf if it had none.
 
-        Args:
-            rows: Where each try is in the batch.
-            offers: Batches of points, each with a mask of the tries whose point is to be judged.
+        `offers` are batches of points, each with a mask of the rows that are to be judged.
         """
-        best = np.full(len(places), -np.inf)
-        if not len(tries := np.concatenate([np.flatnonzero(mask) for _, mask in offers])):
+        best, rows = np.full(len(places), -np.inf), np.concatenate([np.flatnonzero(m) for _, m in offers])
+        if not len(rows):
             return best
         results, ledger, model = self._results, self._ledger, self._model
-        on_host = model.traced.devices.platform.on_host
-        points = np.concatenate([batches.fetch(batch, rows[mask], on_host) for batch, mask in offers])
-        ids = results.ids[places[tries]]
-        clean, goal, masks = (
-            self._images[ids],
-            ledger.goal[ids],
-            ledger.conditions.masks(ids, points.shape[1:]),
-        )
+        on_host, ids = model.traced.devices.platform.on_host, results.ids[places[rows]]
+        points = np.concatenate([batches.fetch(batch, np.flatnonzero(m), on_host) for batch, m in offers])
+        goal, masks = ledger.goal[ids], ledger.conditions.masks(ids, points.shape[1:])
         points, admissible, verdict = admit(
-            model.traced, ledger.threat, points, clean, goal, masks, self.meter, from_search=True
+            model.traced, ledger.threat, points, self._images[ids], goal, masks, self.meter, from_search=True
         )
         margins = np.where(admissible, verdict.margins(goal, model.probabilities), -np.inf)
-        np.maximum.at(best, tries, margins)
+        np.maximum.at(best, rows, margins)
         # A witness that is thinner than this is kept, and its try goes on to look for a better one.
-        clear = (verdict.correct == 0) & is_clear(
-            margins - verdict.doubt, verdict.logits(model.probabilities)
-        )
+        clear = is_clear(margins - verdict.doubt, verdict.logits(model.probabilities))
+        clear &= verdict.correct == 0
 
         for point in np.flatnonzero(admissible & (verdict.correct < 1)).tolist():
-            own, place, prediction = tries[point], int(places[tries[point]]), verdict.predictions[point]
+            row, place, prediction = rows[point], int(places[rows[point]]), verdict.predictions[point]
             if not results.clear[place] and (verdict.correct[point] < results.correct[place] or clear[point]):
                 self._witnesses[place] = points[point].copy()
                 results.has_witness[place], results.clear[place] = True, clear[point]
                 results.correct[place], results.predictions[place] = verdict.correct[point], prediction
-                results.found_at[place] = record.found_at[own]
-                results.direction[place] = record.direction[own, [goal.label[point], prediction]]
+                results.found_at[place] = record.found_at[row]
+                results.direction[place] = record.direction[row, [goal.label[point], prediction]]
         return best

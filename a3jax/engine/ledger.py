@@ -1,18 +1,21 @@
 """What is known about each image. It lives on the host, and attacks plan from it alone."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from a3jax.core.conditions import Conditions
 from a3jax.core.goal import ANY_WRONG_CLASS, Rule, finite
+from a3jax.core.images import Images, chunks
 from a3jax.core.losses import LossFunction
 from a3jax.core.threat import Threat
+from a3jax.engine import batches
+from a3jax.engine.archive import Arrays
 from a3jax.engine.cost import Meter, Passes
-from a3jax.engine.model import Verdict
-from a3jax.engine.outcome import Outcome
-from a3jax.engine.rounds import CLEAN, Round, cost_of
+from a3jax.engine.rounds import CLEAN, Outcome, Round, cost_of
+from a3jax.engine.verdict import Verdict
 from a3jax.kernels.observation import Health
 from a3jax.transforms import routes, tracing
 
@@ -69,10 +72,12 @@ class Ledger:
     """What is known about each image. An attack reads it to choose its next round.
 
     Attributes:
-        survivors: The numbers of the images that are still unbroken.
+        survivors: The numbers of the images that are still unbroken. In a search for minimal distances,
+            where a nearer witness replaces a further one, the broken ones stay among them.
         labels: Each image's true class. Under a goal function it is 0, and class 1 is a break.
         best_margin: For each image, the nearest that any pass has come to breaking it. It is 0 at a break.
         best_gaps: The same for each image and class.
+        distances: Of each image's witness. It is 0 for a misclassified image, and infinite with no witness.
         problem: What was known before the attack started.
     """
 
@@ -97,11 +102,12 @@ class Ledger:
         # The worst verified point of each image that has one, and the verdict on it.
         self.witnesses: dict[int, np.ndarray] = {}
         self.correct, self.predictions = clean.correct.copy(), clean.predictions.copy()
+        self.distances = np.where(clean.correct > 0.5, np.inf, 0)
         # The search's best gap f_c - f_y for each class. The columns of blockers, such as y, are -inf.
         self.best_gaps = self.goal.gaps(finite(logits))
         self.best_margin = np.where(clean.predictions < 0, np.inf, self.best_gaps.max(axis=1))
-        # For each try of the last round: its best gap to its target, or its margin.
-        self.try_margins = np.zeros(0)
+        # For each try of the last round: its gap to its target or its margin, and its witness's distance.
+        self.try_margins, self.try_distances = np.zeros((2, 0))
 
         # How each broken image fell.
         self.fell_to = np.full(count, "", object)
@@ -111,8 +117,10 @@ class Ledger:
         self.fell_to_black_box = np.zeros(count, bool)  # after it had withstood gradients
         self.fell_with_direction = np.zeros((count, 2))  # ODI's weights on the true and the reached class
 
-        self.skipped = np.zeros(count, bool)  # unbroken, but left out of further rounds
         self.searched = np.zeros(count, bool)
+        # An image that withstood a larger radius gets one search here, in case large steps misled.
+        self._withstood_more, self._skipped = np.zeros((2, count), bool)
+        self._smallest_threat = self.threat  # among those whose results it holds
         self.gradient_tries = np.zeros(count, np.int32)
         self.health = np.zeros(len(Health), np.int64)
         self.rejected_points = 0
@@ -126,12 +134,12 @@ class Ledger:
     @property
     def to_beat(self) -> np.ndarray:
         """A new witness must score below this. It is 0 where nothing is left to gain."""
-        return self.correct
+        return self.clean_correct if self.problem.minimises else self.correct
 
     @property
     def survivors(self) -> np.ndarray:
         """The images that an attack could still make worse."""
-        return np.flatnonzero((self.to_beat > 0) & ~self.skipped)
+        return np.flatnonzero((self.to_beat > 0) & ~self._skipped)
 
     @property
     def useful_gradients(self) -> int:
@@ -146,79 +154,117 @@ class Ledger:
         depth = 1 + max(_SORTED_RANKS, *(getattr(kernel, "target_rank", 0) for kernel in round_.kernels))
         return self.goal[ids].rivals(logits, depth)
 
-    def enter(self, round_: Round, outcomes: Sequence[Outcome], totals: Sequence[Passes]) -> None:
+    def worst_points(self, ids: np.ndarray, clean: Any) -> np.ndarray:
+        """Each image's witness if it has one, and else its row of `clean`."""
+        points = np.array(clean)
+        for row, image in enumerate(ids.tolist()):
+            points[row] = self.witnesses.get(image, points[row])
+        return points
+
+    def enter(
+        self, round_: Round, outcomes: Sequence[Outcome], totals: Sequence[Passes], images: Images
+    ) -> None:
         """Takes in a round's outcomes. `totals` has the run's passes at the end of each."""
         if round_.saves_ranking:
             self.logits[round_.saves_ranking] = self.logits[CLEAN].copy()
-        self.try_margins = np.full(len(round_.ids), np.inf)  # a try is not run on a broken image
-        winners = self._winners(outcomes, len(round_.ids))
-        for outcome, passes in zip(outcomes, totals, strict=True):
-            self._enter_witnesses(round_, outcome, winners[outcome.numbers], passes)
-            targets = round_.targets[outcome.numbers]
-            gaps = outcome.best_gaps[np.arange(len(targets)), targets]
-            self.try_margins[outcome.numbers] = np.where(targets < 0, outcome.margin, gaps)
-            self.health += outcome.health.sum(axis=0)
-            self.rejected_points += int(outcome.rejected.sum())
-        # One repeat at a time, so that no image is written twice at once, and always in the same order.
-        for repeat in np.unique(round_.repeats):
-            for outcome in outcomes:
-                self._enter_margins(
-                    round_, outcome, np.flatnonzero(round_.repeats[outcome.numbers] == repeat)
-                )
+        # A try is not run on a broken image, so it may have no outcome.
+        self.try_margins, self.try_distances = np.full((2, len(round_.ids)), np.inf)
+        if outcomes:
+            tried = batches.join([outcome._replace(witnesses=None) for outcome in outcomes])
+            witnesses = [witness for outcome in outcomes for witness in outcome.witnesses]
+            passes = np.repeat(totals, [len(outcome.witnesses) for outcome in outcomes], axis=0)
+            self._enter_witnesses(round_, batches.take(tried, tried.has_witness), witnesses, passes, images)
+            self._enter_margins(round_, tried)
         self.searched[round_.ids] = True
         for group in round_.tries:
-            np.add.at(self.gradient_tries, group.ids, cost_of(group.kernels, self.classes).backward > 0)
+            cost = cost_of(group.kernels, self.classes)
+            np.add.at(self.gradient_tries, group.ids, cost.backward > 0)
+            if cost.forward > 1:
+                self._skipped = self._withstood_more & self.searched
+
+    def adopt(self, found: Arrays) -> Iterator[int]:
+        """Takes those of `judge.review_earlier`'s witnesses that beat its own, and yields their images."""
+        wants_nearer = self.problem.radii > 1 or self.problem.minimises
+        for row, image in enumerate(found["ids"].tolist()):
+            correct, distance = found["correct"][row], found["distances"][row]
+            is_nearer = correct == 0 and distance < self.distances[image]
+            if correct < self.correct[image] or (wants_nearer and is_nearer):
+                self.witnesses[image], self.distances[image] = found["witnesses"][row], distance
+                self.correct[image], self.predictions[image] = correct, found["predictions"][row]
+                self.best_margin[image] = max(self.best_margin[image], found["margins"][row])
+                self.fell_to[image], self.fell_at_passes[image] = str(found["attack"]), self.meter.passes
+                self.searched[image] = True
+                yield image
+
+    def inherit(self, larger: "Ledger") -> None:
+        """Counts an image as broken if its witness from a larger radius holds at this one too."""
+        self.correct[self.threat.reaches(larger.distances)] = 0
+        self._withstood_more = larger.searched & ~larger._smallest_threat.reaches(larger.distances)
 
     def absorb(self, smaller: "Ledger") -> None:
         """Takes over the witnesses found at a smaller radius, which hold at this one too."""
-        ids = list(smaller.witnesses)
+        ids, self._smallest_threat = list(smaller.witnesses), smaller.threat
         self.witnesses |= smaller.witnesses
         self.health += smaller.health
         self.rejected_points += smaller.rejected_points
         self.cut_short = smaller.cut_short or self.cut_short
         self.best_margin[ids] = np.maximum(self.best_margin[ids], smaller.best_margin[ids])
-        for name in ("correct", "predictions", "fell_to", "fell_at_passes", "fell_to_black_box"):
+        for name in ("correct", "predictions", "distances", "fell_to", "fell_at_passes", "fell_to_black_box"):
             getattr(self, name)[ids] = getattr(smaller, name)[ids]
 
-    def _enter_witnesses(self, round_: Round, outcome: Outcome, won: np.ndarray, passes: Passes) -> None:
-        won = won & (outcome.correct < self.to_beat[outcome.ids])
-        falls = np.flatnonzero(won & (self.correct[outcome.ids] > 0.5) & (outcome.correct <= 0.5))
-        for group in np.unique(round_.groups[outcome.numbers[falls]]):
-            rows, kernels = falls[round_.groups[outcome.numbers[falls]] == group], round_.tries[group].kernels
-            ids = outcome.ids[rows]
+    def rescore(self, fresh: Verdict) -> None:
+        """It kept a randomised model's lowest scores, which flatter the attack. Those on new keys don't."""
+        self.predictions, self.correct = fresh.predictions, fresh.correct
+        unmoved = np.setdiff1d(np.arange(len(self)), list(self.witnesses))
+        self.clean_correct[unmoved] = self.correct[unmoved]
+        self.clean_predictions[unmoved] = self.predictions[unmoved]
+
+    def _enter_witnesses(
+        self, round_: Round, found: Outcome, witnesses: list[np.ndarray], passes: np.ndarray, images: Images
+    ) -> None:
+        """`found` and `passes` have a row for each witness."""
+        problem, distances = self.problem, np.zeros(len(witnesses))
+        for chunk in chunks((len(witnesses), *images.shape[1:])):
+            distances[chunk] = self.threat.distances(np.stack(witnesses[chunk]), images[found.ids[chunk]])
+        self.try_distances[found.numbers] = distances
+        # Each image's best witness, however the tries were batched.
+        scores, known = (distances, self.distances) if problem.minimises else (found.correct, self.correct)
+        best_first = np.lexsort((found.numbers, ~found.clear, scores))
+        won = best_first[np.unique(found.ids[best_first], return_index=True)[1]]
+        won = won[scores[won] < known[found.ids[won]]]
+
+        falls = won[(self.correct[found.ids[won]] > 0.5) & (found.correct[won] <= 0.5)]
+        groups = round_.groups[found.numbers[falls]]
+        for group in np.unique(groups):
+            rows, kernels = falls[groups == group], round_.tries[group].kernels
+            ids = found.ids[rows]
             odi_steps = cost_of([kernel for kernel in kernels if kernel.diversifies], self.classes).forward
+            had_fair_tries = self.gradient_tries[ids] >= min(_FAIR_TRIES, problem.rivals)
             self.fell_to[ids], self.fell_in_restart[ids] = round_.attack, round_.restart
-            self.fell_at_passes[ids] = passes
-            self.fell_to_odi_steps[ids] = (odi_steps > 0) & (outcome.found_at[rows] <= odi_steps)
-            had_fair_tries = self.gradient_tries[ids] >= min(_FAIR_TRIES, self.problem.rivals)
+            self.fell_at_passes[ids], self.fell_with_direction[ids] = passes[rows], found.direction[rows]
+            self.fell_to_odi_steps[ids] = (odi_steps > 0) & (found.found_at[rows] <= odi_steps)
             self.fell_to_black_box[ids] = any(kernel.black_box for kernel in kernels) & had_fair_tries
-            self.fell_with_direction[ids] = outcome.direction[rows]
 
         # Copies if a better witness may follow, so that this one's memory can be freed. Else views.
-        problem, ids = self.problem, outcome.ids[won]
         may_improve = problem.draws > 1 or problem.minimises or problem.radii_done + 1 < problem.radii
-        keep = np.array if may_improve else np.asarray
-        places = np.flatnonzero(won[outcome.has_witness])
-        self.witnesses |= zip(ids.tolist(), (keep(outcome.witnesses[place]) for place in places), strict=True)
-        self.correct[ids], self.predictions[ids] = outcome.correct[won], outcome.predictions[won]
+        ids = found.ids[won]
+        for image, row in zip(ids.tolist(), won, strict=True):
+            self.witnesses[image] = witnesses[row].copy() if may_improve else witnesses[row]
+        self.correct[ids], self.predictions[ids] = found.correct[won], found.predictions[won]
+        self.distances[ids] = distances[won]
 
-    def _enter_margins(self, round_: Round, outcome: Outcome, rows: np.ndarray) -> None:
-        ids = outcome.ids[rows]
-        if round_.saves_ranking:
-            self.logits[round_.saves_ranking][ids] = outcome.logits[rows]
+    def _enter_margins(self, round_: Round, tried: Outcome) -> None:
+        targets, repeats = round_.targets[tried.numbers], round_.repeats[tried.numbers]
+        gaps = tried.best_gaps[np.arange(len(targets)), targets]
+        self.try_margins[tried.numbers] = np.where(targets < 0, tried.margin, gaps)
+        self.health += tried.health.sum(axis=0)
+        self.rejected_points += int(tried.rejected.sum())
         # A margin above 0 is kept only where the verdict agrees with it.
-        ceiling = np.where(self.correct[ids] > 0.5, np.float32(0), np.inf)
-        self.best_margin[ids] = np.maximum(self.best_margin[ids], np.minimum(outcome.margin[rows], ceiling))
-        self.best_gaps[ids] = np.maximum(self.best_gaps[ids], outcome.best_gaps[rows])
-
-    def _winners(self, outcomes: Sequence[Outcome], tries: int) -> np.ndarray:
-        """For each try, whether its witness is the one to keep, however the tries were batched."""
-        winners = np.zeros(tries, bool)
-        if outcomes:
-            numbers, ids, correct, clear = (
-                np.concatenate([getattr(outcome, name)[outcome.has_witness] for outcome in outcomes])
-                for name in ("numbers", "ids", "correct", "clear")
-            )
-            best_first = np.lexsort((numbers, ~clear, correct))
-            winners[numbers[best_first[np.unique(ids[best_first], return_index=True)[1]]]] = True
-        return winners
+        ceilings = np.where(self.correct[tried.ids] > 0.5, 0, np.inf)
+        np.maximum.at(self.best_margin, tried.ids, np.minimum(tried.margin, ceilings))
+        # One repeat at a time, so that no image is written twice at once, and always in the same order.
+        for repeat in np.unique(repeats):
+            ids, rows = tried.ids[repeats == repeat], repeats == repeat
+            self.best_gaps[ids] = np.maximum(self.best_gaps[ids], tried.best_gaps[rows])
+            if round_.saves_ranking:
+                self.logits[round_.saves_ranking][ids] = tried.logits[rows]

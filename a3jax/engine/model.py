@@ -4,7 +4,8 @@ import dataclasses
 import enum
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,14 @@ from a3jax.core.outputs import OutputLayout
 from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
-from a3jax.engine.executable import Executable
+from a3jax.engine.executable import Executable, Types
 from a3jax.engine.verdict import StandIn, Verdict
 from a3jax.transforms import heads, jaxprs, jumps, precision, routes, surrogates, tracing
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.precision import Precision
 from a3jax.transforms.tracing import KEY_TYPE, Program
+
+T = TypeVar("T")
 
 VERDICT_DRAWS = 100  # the keys behind each verdict on a randomised model
 FIXED_KEY = keys.stream(0, "model")
@@ -80,19 +83,17 @@ class TracedModel:
         self._variants: dict[int, tuple[Program, list[jax.Array]]] = {}
         self._stand_in: StandIn | None = None
 
-        jaxpr, weights = tracing.trace(classifier, (self.verdict_size, *image_shape))
-        self.program = tracing.make_program(jaxpr)
+        self.program, weights = self._trace(self.verdict_size)
         self.whole_output, self.gradient_error = whole_output, self.program.gradient_error
         self.classes = 2 if whole_output else self.program.classes
         offers_tf32 = Precision.TF32 in self.devices.platform.precisions
-        self.wants_stand_in = offers_tf32 and not (
-            exact or whole_output or classifier.stochastic or self.can_jump
-        )
+        needs_authority = exact or whole_output or classifier.stochastic
+        self.wants_stand_in = offers_tf32 and not (needs_authority or self.can_jump)
         # The authority's batch for a few points, and its program and weights at each size.
         self.authority_size = _CLOSE_CALL_BATCH if self.wants_stand_in else self.verdict_size
         self._exact = {self.verdict_size: (self.program, weights)}
         if self.wants_stand_in and not original:
-            self._exact[self.authority_size] = self._trace_again(self.authority_size)
+            self._exact[self.authority_size] = self._trace(self.authority_size)
         if len(self.devices) > 1 and not original:
             self._keep_to_one_device_if_needed()
         if self.wants_stand_in:
@@ -104,17 +105,14 @@ class TracedModel:
     @property
     def notes(self) -> list[str]:
         """For the report."""
-        stand_in, authority = self._stand_in, "the PyTorch module" if self.original else "a float32 pass"
         notes = [*self._notes, *(self.original.late_notes if self.original else [])]
-        if stand_in is None:
-            return notes
-        if stand_in.objection:
-            return [*notes, f"{stand_in.objection} So {authority} gave every verdict."]
-        return [
-            *notes,
-            f"A TF32 pass gave the verdicts that its measured error left in no doubt, and {authority} gave "
-            "the rest.",
-        ]
+        authority = "the PyTorch module" if self.original else "a float32 pass"
+        if self._stand_in and self._stand_in.objection:
+            notes.append(f"{self._stand_in.objection} So {authority} gave every verdict.")
+        elif self._stand_in:
+            trusted = "A TF32 pass gave the verdicts that its measured error left in no doubt"
+            notes.append(f"{trusted}, and {authority} gave the rest.")
+        return notes
 
     def distrust_translation(self, evidence: str, has_same_margins: bool, has_guide: bool) -> None:
         """Turns to the module for the search too, since its translation was seen to differ from it."""
@@ -148,11 +146,10 @@ class TracedModel:
             return
 
         def rough(points: np.ndarray, meter: Meter) -> np.ndarray:
-            run = self._executable(self.program, Precision.TF32)
-            return self._in_batches(lambda batch, key: run((self.weights, key), batch), points, meter)[0]
+            return self._outputs(points, meter, self.verdict_size, Precision.TF32)[0]
 
         def authority(points: np.ndarray, meter: Meter) -> np.ndarray:
-            return self._authority(points, meter, _CLOSE_CALL_BATCH)[0]
+            return self._outputs(points, meter, _CLOSE_CALL_BATCH)[0]
 
         size = self.verdict_size * len(self.devices)
         self.meter.charge(Passes(math.ceil(len(sample) / size) * size), needed=Passes())
@@ -174,7 +171,6 @@ class TracedModel:
         images: np.ndarray,
         goal: Goal | np.ndarray,
         meter: Meter | None = None,
-        *,
         from_search: bool = False,
     ) -> Verdict:
         """Labels stand for the goal of any wrong class.
@@ -183,12 +179,9 @@ class TracedModel:
         which would not hold under TF32.
         """
         goal, meter = goal if isinstance(goal, Goal) else Goal(goal), meter or self.meter
-        if (
-            self._stand_in
-            and (verdict := self._stand_in.verdict(images, goal, meter, from_search)) is not None
-        ):
-            return verdict
-        verdict = Verdict.of(self._authority(images, meter, self.verdict_size), goal)
+        if self._stand_in and (rough := self._stand_in.verdict(images, goal, meter, from_search)):
+            return rough
+        verdict = Verdict.of(self._outputs(images, meter, self.verdict_size), goal)
         if self._stand_in:
             return verdict._replace(doubt=self._stand_in.doubt(verdict.outputs))
         if self.original and (spacing := self.original.coarse_rounding):
@@ -200,7 +193,7 @@ class TracedModel:
     ) -> np.ndarray:
         """The authority's outputs, shaped (draws, images, classes)."""
         size = self.authority_size if len(images) <= 2 * self.verdict_size else self.verdict_size
-        return self._authority(images, meter or self.meter, size, retrace, same_key)
+        return self._outputs(images, meter or self.meter, size, retrace=retrace, same_key=same_key)
 
     def key(self, meter: Meter) -> np.ndarray:
         """The key for the pass that the meter has just been charged."""
@@ -238,12 +231,7 @@ class TracedModel:
         """The operations that can get a surrogate gradient."""
         if self.module_use is ModuleUse.EVERYTHING:
             return frozenset()
-        program = self.program if self.cut is None else self.at_size(self.verdict_size)[0]
-        try:
-            return _replaced(program)
-        except Exception as error:  # the model can hold any operation
-            self.add_note(f"The model has no surrogate gradient ({tracing.first_line(error)}).")
-            return frozenset()
+        return self._examine(surrogates.replaced, "The model has no surrogate gradient", frozenset())
 
     @functools.cached_property
     def choices(self) -> routes.Survey:
@@ -251,46 +239,54 @@ class TracedModel:
         if self.module_use is ModuleUse.EVERYTHING:
             chooses = self.original is not None and self.original.makes_hard_choices()
             return routes.Survey(blind=frozenset(["an index or a branch in PyTorch"] if chooses else []))
-        program = self.program if self.cut is None else self.at_size(self.verdict_size)[0]
-        try:
-            return _survey(program)
-        except Exception as error:  # the model can hold any operation
-            self.add_note(f"The model could not be searched for hard choices ({tracing.first_line(error)}).")
-            return routes.Survey()
+        return self._examine(
+            routes.survey, "The model could not be searched for hard choices", routes.Survey()
+        )
 
     @property
     def draws_numbers(self) -> bool:
         return any(e.primitive.name.startswith("random_bits") for e in jaxprs.equations(self.program.jaxpr))
 
-    def _authority(
-        self, points: np.ndarray, meter: Meter, size: int, retrace: bool = False, same_key: bool = False
+    def _examine(self, examine: Callable[[Any], T], failure: str, default: T) -> T:
+        """What `examine` finds in the jaxpr that the search runs."""
+        program = self.program if self.cut is None else self.at_size(self.verdict_size)[0]
+        try:
+            return _examined(program, examine)
+        except Exception as error:  # the model can hold any operation
+            self.add_note(f"{failure} ({tracing.first_line(error)}).")
+            return default
+
+    def _outputs(
+        self,
+        points: np.ndarray,
+        meter: Meter,
+        size: int,
+        products: Precision = Precision.FLOAT32,
+        retrace: bool = False,
+        same_key: bool = False,
     ) -> np.ndarray:
-        """It always runs whole batches, so that a point's outputs don't depend on what else is asked."""
-        if original := self.original:
-
-            def call(batch: np.ndarray, key: np.ndarray) -> Any:
-                return original.outputs(batch, seed_of(key), self.verdict_draws).swapaxes(0, 1)
-
-            return self._in_batches(call, points, meter, size, same_key)
-        program, weights = self._trace_again(size) if retrace else self._exact[size]
-        run, weights = self._executable(program), self._put(weights)
-        size *= len(self.devices)
-        return self._in_batches(lambda batch, key: run((weights, key), batch), points, meter, size, same_key)
-
-    def _in_batches(
-        self, run: Any, points: np.ndarray, meter: Meter, size: int | None = None, same_key: bool = False
-    ) -> np.ndarray:
-        """`run(batch, key)` gives outputs shaped (images, draws, classes), and this gives draws first."""
-        size, results = size or self.verdict_size * len(self.devices), []
+        """In float32 they are the authority's. Batches are whole, so that no point depends on the others."""
+        module, results = self.original if products is Precision.FLOAT32 else None, []
+        if module is None:
+            program, weights = self._trace(size) if retrace else self._exact[size]
+            run, weights, size = (
+                self._executable(program, products),
+                self._put(weights),
+                size * len(self.devices),
+            )
         for batch in batches.split(points, [size] * math.ceil(len(points) / size)):
             meter.charge(Passes(size * self.verdict_draws))
-            results.append(run(batch, FIXED_KEY if same_key else self.key(meter)))
+            key = FIXED_KEY if same_key else self.key(meter)
+            if module is None:
+                results.append(run((weights, key), batch))
+            else:
+                results.append(module.outputs(batch, seed_of(key), self.verdict_draws).swapaxes(0, 1))
         return batches.join(results)[: len(points)].swapaxes(0, 1)
 
     def _executable(self, program: Program, products: Precision = Precision.FLOAT32) -> Executable:
         return _compile_verdict(program, self.devices, self.verdict_draws, products)
 
-    def _trace_again(self, size: int) -> tuple[Program, list[Any]]:
+    def _trace(self, size: int) -> tuple[Program, list[Any]]:
         jaxpr, weights = tracing.trace(self.classifier, (size, *self.image_shape))
         if size == self.verdict_size:
             return tracing.make_program(jaxpr), weights
@@ -318,22 +314,13 @@ class TracedModel:
 
 @tracing.cached_by_program
 @outside_mesh()
-def _replaced(program: Program) -> frozenset[str]:
-    return surrogates.replaced(program.jaxpr)
+def _examined(program: Program, examine: Callable[[Any], T]) -> T:
+    return examine(program.jaxpr)
 
 
-@tracing.cached_by_program
-@outside_mesh()
-def _survey(program: Program) -> routes.Survey:
-    return routes.survey(program.jaxpr)
-
-
-def over_draws(function: Any, devices: Devices, key: jax.Array, draws: int) -> Any:
-    """`function(key)` for so many keys of this device's own, stacked on a first axis."""
-    key = devices.own_key(key)
-    return jax.lax.map(
-        lambda draw: function(jax.random.key_data(keys.fold(key, step=draw))), jnp.arange(draws)
-    )
+def over_draws(function: Any, key: jax.Array, draws: int) -> Any:
+    """`function(key)` for so many keys, stacked on a first axis."""
+    return jax.lax.map(lambda n: function(jax.random.key_data(keys.fold(key, step=n))), jnp.arange(draws))
 
 
 def seed_of(key: Any, draw: int = 0) -> int:
@@ -348,6 +335,10 @@ def _compile_verdict(program: Program, devices: Devices, draws: int, products: P
         model = precision.lowered(program, products, images.shape, emulate=devices.are_cpus)
         if draws == 1:
             return model(weights, images, key)[:, None]
-        return over_draws(functools.partial(model, weights, images), devices, key, draws).swapaxes(0, 1)
+        return over_draws(functools.partial(model, weights, images), devices.own_key(key), draws).swapaxes(
+            0, 1
+        )
 
-    return Executable(devices, verdict, (list(program.weights), KEY_TYPE), program.images)
+    count, *image_shape = program.images.shape
+    images = jax.ShapeDtypeStruct((count * len(devices), *image_shape), np.float32)
+    return Executable(verdict, devices, None, (Types.of(list(program.weights)).tree, KEY_TYPE), images)

@@ -1,4 +1,4 @@
-"""One pass of the search through the model, rewritten for the hardware and compiled."""
+"""The programs behind the search's passes: the model rewritten for the hardware, or a PyTorch module read."""
 
 import dataclasses
 import functools
@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from a3jax.core import losses
 from a3jax.core.goal import ANY_WRONG_CLASS, Goal, Rule
 from a3jax.engine.devices import Devices
-from a3jax.engine.executable import Executable, types_of
+from a3jax.engine.executable import Executable, Types
 from a3jax.engine.model import over_draws
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query, mean_over_draws, observe, with_gradient_of
@@ -77,10 +78,7 @@ class SearchPass:
             drawn = functools.partial(model, key)
             return observe(drawn, query, goal, self.gradient, self.own_losses, self.is_rerouted)
 
-        if self.draws == 1:
-            return one_draw(key)
-        # The key is already this device's own.
-        return mean_over_draws(over_draws(one_draw, self.devices.only(None), key, self.draws))
+        return one_draw(key) if self.draws == 1 else mean_over_draws(over_draws(one_draw, key, self.draws))
 
 
 def rewritten(
@@ -131,27 +129,55 @@ def _prepared(search_pass: SearchPass, notes: set[str]) -> SearchPass:
     )
 
 
+class CompiledPass(Executable):
+    """From `(the recipes' arrays, key), query, goal` to an observation."""
+
+    def __init__(self, search_pass: SearchPass) -> None:
+        program, devices, rule, notes = search_pass.program, search_pass.devices, search_pass.rule, set[str]()
+        count, *image_shape = program.images.shape
+
+        def rows(count: int) -> Any:
+            points = jax.ShapeDtypeStruct((count, *image_shape), np.float32)
+            return Types.of((margin_query(points, rule.classes(program.classes)), rule.example(count))).tree
+
+        fastest, self.recipes = rewritten(search_pass, *rows(count), KEY_TYPE, notes=notes)
+
+        def search(shared: Any, query: Query, goal: Goal) -> Observation:
+            arrays, key = shared
+            return fastest(arrays, query, goal, devices.own_key(key) if search_pass.draws > 1 else key)
+
+        arrays = Types.of([recipe.aval for recipe in self.recipes]).tree
+        super().__init__(search, devices, "model", (arrays, KEY_TYPE), *rows(count * len(devices)))
+        self.notes |= notes
+
+
 @cached_by_program
 @outside_mesh()
-def compile_pass(search_pass: SearchPass) -> tuple[Executable, tuple[frozen.Recipe, ...]]:
-    """((the recipes' arrays, key), (query, goal)) to an observation."""
-    program, devices, notes = search_pass.program, search_pass.devices, set[str]()
-    rule, count = search_pass.rule, program.images.shape[0]
-    rows = types_of((margin_query(program.images, rule.classes(program.classes)), rule.example(count)))
-    function, recipes = rewritten(search_pass, *rows, KEY_TYPE, notes=notes)
-
-    def search(shared: Any, rows: Any) -> Any:
-        prepared, key = shared
-        return function(prepared, *rows, devices.own_key(key) if search_pass.draws > 1 else key)
-
-    executable = Executable(devices, search, ([recipe.aval for recipe in recipes], KEY_TYPE), rows, "model")
-    executable.notes |= notes
-    return executable, tuple(recipes)
+def compile_pass(search_pass: SearchPass) -> CompiledPass:
+    return CompiledPass(search_pass)
 
 
-@functools.lru_cache(maxsize=128)
-def compile_recipes(devices: Devices, recipes: tuple[frozen.Recipe, ...], weights: Any) -> Executable:
-    def prepare(weights: Any, _: Any) -> list[Any]:
-        return [frozen.compute(recipe, weights) for recipe in recipes]
+def prepared_weights(recipes: tuple[frozen.Recipe, ...], weights: Any) -> list[Any]:
+    return [frozen.compute(recipe, weights) for recipe in recipes]
 
-    return Executable(devices, prepare, list(weights), (), "weights")
+
+def slopes_of_loss(takes_log: bool, own_losses: Any, _: Any, query: Query, goal: Goal) -> Any:
+    """For a module to pull back. The query's point is the module's outputs."""
+    return observe(
+        lambda outputs: losses.logits_of(outputs, takes_log), query, goal, True, own_losses
+    ).gradient
+
+
+def observation_of(
+    takes_log: bool, own_losses: Any, _: Any, query: Query, goal: Goal, outputs: Any, gradient: Any
+) -> Observation:
+    """What `observe` makes of a model that has these outputs and, unless it is None, this gradient."""
+    logits = losses.logits_of(outputs, takes_log)
+    known: Any = jax.custom_vjp(lambda _: logits)
+    known.defvjp(lambda _: (logits, None), lambda *_: (gradient,))
+    return observe(known, query, goal, gradient is not None, own_losses)
+
+
+@jax.jit
+def mean_of(draws: list[Observation]) -> Observation:
+    return mean_over_draws(jax.tree.map(lambda *each: jax.numpy.stack(each), *draws))

@@ -28,8 +28,8 @@ class Platform:
     small_batch_cost: float
     # So many forward passes in a round repay compiling one for the large batch.
     passes_per_program: int
-    # The pixels of the tries that one thread runs in one go. Their witnesses are saved together.
-    cohort_pixels: int
+    # The pixels of the tries of one search. Their witnesses are saved together.
+    search_pixels: int
     # Whether the device is the host's own cores and memory. Each thread then computes on cores of its own.
     on_host: bool
     precisions: tuple[Precision, ...]  # from the fastest
@@ -50,7 +50,7 @@ CPU = Platform(
     layer_bytes=768 << 10,
     small_batch_cost=1.15,
     passes_per_program=1000,
-    cohort_pixels=4 << 20,
+    search_pixels=4 << 20,
     on_host=True,
     precisions=(Precision.FLOAT32,),
 )
@@ -61,7 +61,7 @@ ACCELERATOR = Platform(
     layer_bytes=math.inf,
     small_batch_cost=1.25,
     passes_per_program=50_000,
-    cohort_pixels=256 << 20,
+    search_pixels=256 << 20,
     on_host=False,
     precisions=tuple(Precision),
 )
@@ -70,11 +70,9 @@ _acted: contextvars.ContextVar[Platform | None] = contextvars.ContextVar("a3jax_
 
 
 def platform_of(device: Any) -> Platform:
-    if acted := _acted.get():
-        return acted
-    return (
-        CPU if device.platform == "cpu" else dataclasses.replace(ACCELERATOR, precisions=offered_by(device))
-    )
+    if device.platform == "cpu":
+        return _acted.get() or CPU
+    return _acted.get() or dataclasses.replace(ACCELERATOR, precisions=offered_by(device))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
-"""What an attack asks of the engine: rounds of tries."""
+"""What an attack asks of the engine, which is rounds of tries, and what comes of them."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,9 +71,10 @@ class Round:
     @functools.cached_property
     def targets(self) -> np.ndarray:
         """For each try, its target or -1."""
-        return np.concatenate(
-            [np.full(len(g.ids), -1) if g.targets is None else g.targets for g in self.tries]
-        )
+        each = [
+            np.full(len(group.ids), -1) if group.targets is None else group.targets for group in self.tries
+        ]
+        return np.concatenate([np.zeros(0, np.int64), *each])
 
     @functools.cached_property
     def repeats(self) -> np.ndarray:
@@ -85,6 +87,27 @@ class Round:
     @property
     def kernels(self) -> list[Kernel]:
         return [kernel for group in self.tries if len(group.ids) for kernel in group.kernels]
+
+
+class Outcome(NamedTuple):
+    """What some tries came to. It is all that hosts exchange, and all that a run has to save."""
+
+    # For each try:
+    numbers: np.ndarray  # its place in the round
+    ids: np.ndarray
+    margin: np.ndarray
+    best_gaps: np.ndarray
+    logits: np.ndarray  # with no columns unless the round saves a ranking
+    health: np.ndarray
+    rejected: np.ndarray  # points that the search took for witnesses, and the verdict did not
+    has_witness: np.ndarray
+    # For each try that has a witness, the verdict on it:
+    correct: np.ndarray
+    predictions: np.ndarray
+    clear: np.ndarray  # whether its margin is beyond rounding
+    found_at: np.ndarray
+    direction: np.ndarray  # ODI's weights on the true and the reached class
+    witnesses: Any = None  # only the rows of `has_witness`
 
 
 def cost_of(kernels: Sequence[Kernel], classes: int) -> Passes:

@@ -14,37 +14,25 @@ import numpy as np
 
 from a3jax.core.goal import ANY_WRONG_CLASS, HUGE, Goal, Rule
 from a3jax.core.solvers import TINY
-from a3jax.engine import batches, module_pass
+from a3jax.engine import batches, passes
 from a3jax.engine.batches import BatchSizes
 from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
-from a3jax.engine.executable import Executable, types_of
-from a3jax.engine.model import ModuleUse, TracedModel
-from a3jax.engine.passes import SearchPass, compile_pass, compile_recipes
+from a3jax.engine.executable import Executable, Types, small_program
+from a3jax.engine.model import ModuleUse, TracedModel, seed_of
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query
 from a3jax.transforms import frozen
 from a3jax.transforms.precision import Precision
 from a3jax.transforms.tracing import Program, TracedLoss
 
-# The rest of the memory is for the cohorts, and for what XLA's libraries take besides.
+# The rest of the memory is for the pools, and for what XLA's libraries take besides.
 _MEMORY_SHARE = 0.6
-
-
-@dataclasses.dataclass
-class _Cache:
-    """What the variants of one evaluation's search model share."""
-
-    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
-    bound: dict[Any, tuple[Executable, list[jax.Array]]] = dataclasses.field(default_factory=dict)
-    prepared: dict[Any, jax.Array] = dataclasses.field(default_factory=dict)
-    executables: set[Executable] = dataclasses.field(default_factory=set)
-    notes: set[str] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SearchModel:
-    """The settings are fixed. For others, use `dataclasses.replace`, which keeps what has been compiled.
+    """The settings are fixed. For others, use `replace`, which keeps what has been compiled.
 
     Attributes:
         probabilities: Whether the model returns them. The search then uses the logits behind them.
@@ -68,7 +56,13 @@ class SearchModel:
     own_losses: tuple[TracedLoss, ...] = ()
     guide: TracedModel | None = None
     guide_probabilities: bool = False
-    cache: _Cache = dataclasses.field(default_factory=_Cache, repr=False)
+    # These are shared by the variants of one evaluation's model.
+    _lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    _used: set[Executable] = dataclasses.field(default_factory=set)
+    _bound: dict[Any, tuple[Executable, list[jax.Array]]] = dataclasses.field(default_factory=dict)
+    _prepared: dict[Any, jax.Array] = dataclasses.field(default_factory=dict)
+
+    replace = dataclasses.replace
 
     def __post_init__(self) -> None:
         # The user's code runs now, on the caller's thread and with the caller's settings.
@@ -86,8 +80,12 @@ class SearchModel:
         return self.traced.module_use is ModuleUse.EVERYTHING and not self.guide
 
     @property
+    def has_callbacks(self) -> bool:
+        return bool(self.traced.program.callbacks or self.leader.program.callbacks)
+
+    @property
     def notes(self) -> list[str]:
-        return sorted(self.cache.notes.union(*(executable.notes for executable in self.cache.executables)))
+        return sorted({note for executable in self._used for note in executable.notes})
 
     @property
     def has_verdicts_margins(self) -> bool:
@@ -99,50 +97,10 @@ class SearchModel:
         """Beyond this the verdict's margins don't tell, as when a probability has underflowed."""
         return -0.9 * math.log(TINY) if self.probabilities else HUGE / 2
 
-    def observe(
-        self,
-        query: Query,
-        goal: Goal,
-        key: Any,
-        gradient: bool,
-        smooth: bool = False,
-        on: Devices | None = None,
-    ) -> Observation:
-        """Launches one pass over a batch of either size, and doesn't wait for it."""
-        corrects = self.traced.module_use is ModuleUse.LOGITS
-        if self.runs_in_module or (corrects and not gradient):
-            return module_pass.observation(self, query, goal, key, gradient, on)
-        name = len(goal), gradient, smooth, self.precision, self.own_losses, on
-        if name not in self.cache.bound:
-            self.cache.bound[name] = self._bind(len(goal), gradient, smooth, on)
-        executable, weights = self.cache.bound[name]
-        # On a CPU, a callback that is launched before its inputs are ready can deadlock.
-        if self.traced.program.callbacks or self.leader.program.callbacks:
-            jax.block_until_ready(query)
-        seen = executable((weights, key), (query, goal), on)
-        return module_pass.with_own_logits(self, seen, query, goal, key, on) if corrects else seen
-
-    def observe_margins(self, points: np.ndarray, goal: Goal, gradient: bool, meter: Meter) -> Any:
-        """The observation of any number of points, on the host."""
-        rows, sizes = (margin_query(points, self.traced.classes), goal), self.sizes.cover(len(goal))
-        each, left, seen = Passes(1, int(gradient)).times(self.draws), len(goal), []
-        for size, batch in zip(sizes, batches.split(rows, sizes), strict=True):
-            meter.charge(each.times(size), needed=each.times(min(size, left)))
-            seen.append(self.observe(*batch, self.traced.key(meter), gradient))
-            left -= size
-        return batches.take(batches.join(seen), np.arange(len(goal)))
-
-    def executable(self, size: int, gradient: bool, smooth: bool = False) -> Executable:
-        if self.runs_in_module:
-            return module_pass.executable(self, size, gradient)
-        return self._compile(size, gradient, smooth)[0]
-
-    def cached(self, compile_: Callable[..., Any], *key: Any) -> Any:
-        """`compile_(*key)`, a cached function that gives an executable, called by one thread at a time."""
-        with self.cache.lock:
-            executable = compile_(*key)
-            self.cache.executables.add(executable)
-        return executable
+    def for_round(self, own_losses: tuple[TracedLoss, ...], precise: bool) -> "SearchModel":
+        if precise and self.precision is Precision.BFLOAT16:  # TF32 has three more bits
+            return self.replace(own_losses=own_losses, precision=Precision.TF32, gap_error=self.gap_error / 8)
+        return self.replace(own_losses=own_losses)
 
     def within_free_memory(self) -> "SearchModel":
         """With a large batch that fits, going by what the compiled small one takes."""
@@ -150,23 +108,48 @@ class SearchModel:
         if sizes.large == sizes.small:
             return self
         if self.runs_in_module and (original := self.traced.original):
-            fitting = _MEMORY_SHARE * original.rows_that_fit(devices.free_bytes() * len(devices))
-            return dataclasses.replace(self, sizes=sizes.at_most(fitting))
-        small_bytes = self.executable(sizes.small, self.leader.gradient_error is None).working_bytes()
-        fitting = _MEMORY_SHARE * devices.free_bytes() / devices.threads / max(small_bytes, 1)
-        return dataclasses.replace(self, sizes=sizes.at_most(fitting * sizes.small))
+            fitting = original.rows_that_fit(devices.free_bytes() * len(devices))
+        else:
+            small_bytes = self.executable(sizes.small, self.leader.gradient_error is None).working_bytes()
+            fitting = sizes.small * devices.free_bytes() / devices.threads / max(small_bytes, 1)
+        return self.replace(sizes=sizes.at_most(_MEMORY_SHARE * fitting))
 
-    def _programs(self, size: int, gradient: bool) -> tuple[list[Program], list[jax.Array]]:
-        """The model and, where it is needed, the guide. The weights of both follow."""
-        models = [self.traced, self.guide] if self.guide and gradient else [self.traced]
-        sized = [model.at_size(size // len(self.traced.devices)) for model in models]
-        return [program for program, _ in sized], [weight for _, weights in sized for weight in weights]
+    def observe(
+        self, query: Query, goal: Goal, key: Any, gradient: bool, smooth: bool = False, on: Any = None
+    ) -> Observation:
+        """Launches one pass over a batch of either size, and doesn't wait for it."""
+        takes_modules_logits = self.traced.module_use is ModuleUse.LOGITS
+        if self.runs_in_module or (takes_modules_logits and not gradient):
+            return self._observe_module(query, goal, key, gradient, on)
+        name = len(goal), gradient, smooth, self.precision, self.own_losses, on
+        if name not in self._bound:
+            self._bound[name] = self._bind(len(goal), gradient, smooth, on)
+        executable, weights = self._bound[name]
+        if self.has_callbacks:  # on a CPU, one that is launched before its inputs are ready can deadlock
+            jax.block_until_ready(query)
+        seen = executable((weights, key), query, goal, on=on)
+        if takes_modules_logits:
+            own = self._observe_module(query, goal, key, False, on)
+            return own._replace(gradient=seen.gradient, health=seen.health)
+        return seen
 
-    def _compile(
-        self, size: int, gradient: bool, smooth: bool
-    ) -> tuple[Executable, tuple[frozen.Recipe, ...]]:
+    def observe_margins(self, points: np.ndarray, goal: Goal, gradient: bool, meter: Meter) -> Any:
+        """The observation of any number of points, on the host."""
+        rows, sizes = (margin_query(points, self.traced.classes), goal), self.sizes.cover(len(goal))
+        each, seen = Passes(1, int(gradient)).times(self.draws), []
+        for size, batch in zip(sizes, batches.split(rows, sizes), strict=True):
+            meter.charge(each.times(size), needed=Passes())
+            seen.append(self.observe(*batch, self.traced.key(meter), gradient))
+        meter.credit(each.times(len(goal)))
+        return batches.take(batches.join(seen), np.arange(len(goal)))
+
+    def start_compiling(self, size: int, gradient: bool, smooth: bool = False) -> None:
+        if not self.runs_in_module:
+            self.executable(size, gradient, smooth).start_compiling()
+
+    def executable(self, size: int, gradient: bool, smooth: bool = False) -> passes.CompiledPass:
         program, *guides = self._programs(size, gradient)[0]
-        search_pass = SearchPass(
+        search_pass = passes.SearchPass(
             program=program,
             devices=self.traced.devices,
             gradient=gradient,
@@ -180,23 +163,53 @@ class SearchModel:
             guide=next(iter(guides), None),
             guide_takes_log=self.guide_probabilities and self.leader.cut is None,
         )
-        with self.cache.lock:
-            executable, recipes = compile_pass(search_pass)
-            self.cache.executables.add(executable)
-        return executable, recipes
+        return self.using(passes.compile_pass, search_pass)
+
+    def using(self, compile_: Callable[..., Any], *key: Any) -> Any:
+        """The executable that the cached function `compile_` gives, to one thread at a time."""
+        with self._lock:
+            executable = compile_(*key)
+            self._used.add(executable)
+        return executable
+
+    def _programs(self, size: int, gradient: bool) -> tuple[list[Program], list[jax.Array]]:
+        """The model and, where it is needed, the guide. The weights of both follow."""
+        models = [self.traced, self.guide] if self.guide and gradient else [self.traced]
+        sized = [model.at_size(size // len(self.traced.devices)) for model in models]
+        return [program for program, _ in sized], [weight for _, weights in sized for weight in weights]
 
     def _bind(self, size: int, gradient: bool, smooth: bool, on: Devices | None) -> tuple[Executable, Any]:
-        """A pass, and the arrays that it takes in place of the weights."""
-        (executable, recipes), weights = (
-            self._compile(size, gradient, smooth),
-            self._programs(size, gradient)[1],
-        )
-        names, prepared = [frozen.identity(recipe, weights) for recipe in recipes], self.cache.prepared
-        with self.cache.lock:
+        """A pass, and the arrays that it takes in place of the weights. The passes share those."""
+        executable, weights = self.executable(size, gradient, smooth), self._programs(size, gradient)[1]
+        names, prepared = [frozen.identity(recipe, weights) for recipe in executable.recipes], self._prepared
+        with self._lock:
             prepared |= {id(weight): weight for weight in weights}
-            if missing := {n: recipe for n, recipe in zip(names, recipes, strict=True) if n not in prepared}:
-                types = tuple(types_of(weights))
-                prepare = self.cached(compile_recipes, self.traced.devices, tuple(missing.values()), types)
-                prepared |= zip(missing, prepare(weights, ()), strict=True)
+            if missing := {n: r for n, r in zip(names, executable.recipes, strict=True) if n not in prepared}:
+                arrays = self._run(passes.prepared_weights, (tuple(missing.values()),), "weights", weights)
+                prepared |= zip(missing, arrays, strict=True)
         arrays = [prepared[name] for name in names]
         return executable, arrays if on in (None, self.traced.devices) else on.replicate(arrays)
+
+    def _observe_module(self, query: Query, goal: Goal, key: Any, gradient: bool, on: Any) -> Observation:
+        """With the PyTorch module's own logits and gradient. The host's loop calls it, so JAX never does."""
+        original = self.traced.original
+        assert original is not None
+        precision = self.precision if gradient else self.precision.for_forward_passes
+        name = precision.value if precision in original.precisions else "float32"
+        settings = self.probabilities and not original.searches_logits, self.own_losses
+
+        def slopes_of(outputs: Any) -> Any:
+            at_outputs = query._replace(point=outputs)
+            return self._run(passes.slopes_of_loss, settings, "kernel", (), at_outputs, goal, on=on)
+
+        def one_draw(draw: int) -> Observation:
+            passed = original.search_pass(
+                query.point, seed_of(key, draw), name, slopes_of if gradient else None
+            )
+            return self._run(passes.observation_of, settings, "kernel", (), query, goal, *passed, on=on)
+
+        return one_draw(0) if self.draws == 1 else passes.mean_of([one_draw(d) for d in range(self.draws)])
+
+    def _run(self, function: Any, settings: Any, role: str, *arguments: Any, on: Any = None) -> Any:
+        key = function, settings, self.traced.devices, role, Types.of(arguments)
+        return self.using(small_program, *key)(*arguments, on=on)
