@@ -153,5 +153,6 @@ def test_labels_from_1(tmp_path):
         load_files(tmp_path / "x.npy", **options)
     assert load_files(tmp_path / "x.npy", **options, first_label=1)[1].tolist() == [1, 0]
     (tmp_path / "y.csv").write_text("1\n0")
-    with pytest.raises(a3jax.InputError, match="don't count from 1"):
-        load_files(tmp_path / "x.npy", **options, first_label=1)
+    for n in (None, 1):  # the 0 is not among the first n
+        with pytest.raises(a3jax.InputError, match="don't count from 1"):
+            load_files(tmp_path / "x.npy", n, **options, first_label=1)

@@ -18,6 +18,7 @@ from a3jax.core.classifier import Model, is_torch_module
 from a3jax.core.errors import InputError
 from a3jax.core.goal import GoalChoice
 from a3jax.core.outputs import WholeOutput
+from a3jax.data.loading import refuse_unused
 from a3jax.transforms.tracing import first_line
 from a3jax.zoo import catalogue
 
@@ -184,10 +185,8 @@ def load_data(source: Source) -> data.Labelled:
 
 
 def _only(source: Source, names: tuple[str, ...], subject: str) -> Source:
-    """Any other data flag is refused, since passing over it would evaluate other images than were meant."""
     given = pick(source, _FILE_OPTIONS + _DATASET_OPTIONS + _CORRUPTED_OPTIONS)
-    if unused := [name for name in given if name not in (*names, "data_dir")]:
-        raise InputError(f"--{unused[0]} does not apply to {subject}. Leave it out.")
+    refuse_unused(subject, **{name: given[name] for name in given if name not in (*names, "data_dir")})
     return pick(source, names)
 
 

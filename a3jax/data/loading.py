@@ -51,11 +51,11 @@ def load_dataset(
     folder = data_folder(data_dir)
     Preprocessing.named(preprocessing)  # refuses before any download
     if name == "imagenet":
-        _refuse_unused(name, split=None if split in ("val", "validation") else split)
+        refuse_unused(name, split=None if split in ("val", "validation") else split)
         preprocessing = preprocessing or IMAGENET_DEFAULT
         return imagenet.list_validation(folder, image_list, n).decode(preprocessing, channels)
 
-    _refuse_unused(name, image_list=image_list)
+    refuse_unused(name, image_list=image_list)
     if _TFDS_NAME.fullmatch(name) and prepared.is_prepared(name, folder):
         return prepared.list_split(name, folder, split, n).decode(preprocessing, channels)
     if name not in archives.SOURCES:
@@ -152,30 +152,34 @@ def load_files(
     names = classes if isinstance(classes, Mapping | None) else lists.read_classes(classes)
     if labels is not None:
         arrays.refuse_other_format(local_path(labels))
-    if path.is_dir():
-        if labels is None:
-            paths, numbers = folders.by_class(path, names)
-        else:
-            files, numbers = lists.read_labelled_files(labels, names or imagenet.classes(), first_label)
-            paths = folders.locate(path, files)
-            require_files(paths, f"The paths in {labels} start from {path}.")
-        chosen, numbers = choose(numbers, n, labels or path)
-        # The defaults follow from the whole folder, so that `n` changes no pixel.
-        preprocessing = folders.usual_preprocessing(paths) if preprocessing is None else preprocessing
-        channels = folders.usual_channels(paths) if channels is None else channels
-        listing = Listing([paths[index] for index in chosen], numbers, channels, folders.is_turned_upright)
-        images, _ = listing.decode(preprocessing)
-    else:
+    if not path.is_dir():
         arrays.refuse_other_format(path)
         if path.suffix.lower() in (".csv", ".tsv", ".txt"):
             raise InputError(f"{path} holds no images. Give their folder as --data, and this as --labels.")
-        _refuse_unused(f"the arrays of {path}", preprocessing=preprocessing, channels=channels)
-        images, numbers = take(*_read_arrays(path, labels, names, first_label), n, path)
-    if first_label:
-        if numbers.dtype.kind not in "iuf" or numbers.min() < 1:
-            raise InputError(f"The labels of {labels or path} don't count from 1. Leave --first_label out.")
-        numbers[:] = numbers - 1  # in place, which keeps the note on how they were chosen
-    return images, numbers
+        refuse_unused(f"the arrays of {path}", preprocessing=preprocessing, channels=channels)
+        images, numbers = _read_arrays(path, labels, names, first_label)
+        return take(images, _from_zero(numbers, first_label, labels or path), n, path)
+
+    if labels is None:
+        paths, numbers = folders.by_class(path, names)
+    else:
+        listed, numbers = lists.read_labelled_files(labels, names or imagenet.classes(), first_label)
+        paths = folders.locate(path, listed)
+        require_files(paths, f"The paths in {labels} start from {path}.")
+    chosen, numbers = choose(_from_zero(numbers, first_label, labels or path), n, labels or path)
+    # The defaults follow from the whole folder, so that `n` changes no pixel.
+    preprocessing = folders.usual_preprocessing(paths) if preprocessing is None else preprocessing
+    channels = folders.usual_channels(paths) if channels is None else channels
+    files = [paths[index] for index in chosen]
+    return Listing(files, numbers, channels, folders.is_turned_upright).decode(preprocessing)
+
+
+def _from_zero(labels: np.ndarray, first_label: int | None, origin: StrPath) -> np.ndarray:
+    if not first_label:
+        return labels
+    if labels.dtype.kind not in "iuf" or (labels < 1).any():
+        raise InputError(f"The labels of {origin} don't count from 1. Leave --first_label out.")
+    return labels - 1
 
 
 def _read_arrays(
@@ -187,7 +191,7 @@ def _read_arrays(
     elif is_torch and labels is not None:
         images = arrays.channels_last(arrays.read_torch_array(path), path)
     else:
-        _refuse_unused(f"{path}, which holds its labels", labels=labels, classes=names)
+        refuse_unused(f"{path}, which holds its labels", labels=labels, classes=names)
         return arrays.read_torch_pair(path) if is_torch else arrays.read_npz(path)
 
     if labels is None:
@@ -200,7 +204,8 @@ def _read_arrays(
     return images, lists.read_label_column(labels, names or imagenet.classes(), first_label)
 
 
-def _refuse_unused(subject: str, **options: object) -> None:
+def refuse_unused(subject: str, **options: object) -> None:
+    """Passing over an option would evaluate other images than were meant."""
     for option, value in options.items():
         if value is not None:
             raise InputError(f"--{option} does not apply to {subject}. Leave it out.")
