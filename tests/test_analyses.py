@@ -12,7 +12,7 @@ from scipy import special
 
 import a3jax
 from a3jax import InputError, analyses
-from a3jax.analyses import confidence
+from a3jax.analyses import confidence, pictures
 from a3jax.analyses.accuracy import SetAccuracy
 from tests.linear import QUICK, Linear, apply
 
@@ -139,6 +139,15 @@ def test_privacy_against_a_search_over_thresholds():
         assert leak[1:5] == pytest.approx(expected)
     assert leaks[0].p_value < 0.01
     assert leaks[1].member_accuracy < leaks[0].member_accuracy == 1
+
+
+def test_the_panels_of_privacy_share_a_scale_that_shows_every_bar():
+    leaks = {
+        name: [confidence.Leakage("clean", 1, 1, share, 0.5, 1)] for name, share in (("a", 0.55), ("b", 0.9))
+    }
+    first, second = (axes.get_ylim() for axes in pictures.draw_privacy(leaks).axes)
+    assert first == second
+    assert first[1] >= 90
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])

@@ -71,8 +71,9 @@ def draw_fairness(results: Mapping[str, Fairness]) -> Any:
 
 def draw_privacy(results: Mapping[str, Sequence[Leakage]]) -> Any:
     figure, drawn = panels(results)
-    for axes, leaks in drawn:
+    for axes in figure.axes[1:]:
         axes.sharey(figure.axes[0])
+    for axes, leaks in drawn:
         for shift, field in ((-0.2, "from_correctness"), (0.2, "from_confidence")):
             heights = [100 * getattr(leak, field) - 50 for leak in leaks]
             label = field.replace("_", " ").capitalize()

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,19 +15,20 @@ from a3jax.evaluation.reports.report import Report
 from a3jax.kernels import Kernel
 
 
+def _of_inner(attribute: str) -> Any:
+    return property(lambda wrapper: getattr(wrapper.attack, attribute))
+
+
 @dataclasses.dataclass(frozen=True)
 class Wrapper(Attack):
     """It has the inner attack's name, and so its random draws."""
 
     attack: Attack
 
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.attack.name
-
-    @property
-    def revision(self) -> int:  # type: ignore[override]
-        return self.attack.revision
+    name = _of_inner("name")
+    revision = _of_inner("revision")
+    allows_bfloat16 = _of_inner("allows_bfloat16")
+    draws = _of_inner("draws")
 
     def parts(self, problem: Problem) -> tuple[Attack, ...]:
         return tuple(dataclasses.replace(self, attack=part) for part in self.attack.parts(problem))
@@ -37,14 +38,6 @@ class Wrapper(Attack):
 
     def cost(self, problem: Problem, survivors: int) -> Passes | None:
         return self.attack.cost(problem, survivors)
-
-    @property
-    def allows_bfloat16(self) -> bool:
-        return self.attack.allows_bfloat16
-
-    @property
-    def draws(self) -> int:
-        return self.attack.draws
 
 
 @dataclasses.dataclass(frozen=True)

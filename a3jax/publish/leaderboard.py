@@ -161,17 +161,21 @@ def _own(named: Iterable[tuple[RunOrFolder, str | None]], usual_dataset: str | N
                 ) from error
             continue
         run = runs.open_run(given, name).without_images()
-        report, data = run.report, data_sets.identify(run.report)
-        dataset, radii = None if data.altered else data.dataset or dataset, report.radii
-        if isinstance(report, Distances):
-            # It is shown at the protocol's radius, or else at one that is typical of its distances.
-            typical = [point.eps for point in report.typical_points] or [0.0]
-            radii = [entries.RADII.get((dataset or "", report.norm), typical[len(typical) // 2])]
-        peers = report if _irregularities(report) else runs.setting(report)
-        for eps in radii:
+        data = data_sets.identify(run.report)
+        dataset = None if data.altered else data.dataset or dataset
+        peers = run.report if _irregularities(run.report) else runs.setting(run.report)
+        for eps in _radii(run.report, dataset):
             alike.setdefault((dataset, eps, peers), []).append(run)
     for (dataset, eps, _), found in alike.items():
         yield from (_of_model(model, dataset, eps) for model in runs.by_model(found))
+
+
+def _radii(report: Report, dataset: str | None) -> list[float]:
+    """Minimal distances are shown at the protocol's radius, or else at one that is typical of them."""
+    if not isinstance(report, Distances):
+        return report.radii
+    typical = [point.eps for point in report.typical_points] or [0.0]
+    return [entries.RADII.get((dataset or "", report.norm), typical[len(typical) // 2])]
 
 
 def _irregularities(report: Report) -> tuple[str, ...]:
@@ -188,8 +192,8 @@ def _irregularities(report: Report) -> tuple[str, ...]:
 
 def _of_model(model: list[runs.Run], dataset: str | None, eps: float) -> Standing:
     """One row for all the runs of a model at a radius: an image is robust if it withstood every one."""
-    reports = first, *_ = [run.report for run in model]
-    thorough = list(filter(is_thorough, reports))
+    reports = [run.report for run in model]
+    first, thorough = reports[0], list(filter(is_thorough, reports))
     departures = {
         _OTHER_IMAGES: data_sets.is_refuted(dataset, first.n, first.data_fingerprint),
         _NOT_THOROUGH: not thorough,
