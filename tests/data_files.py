@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import http.server
-import importlib
 import io
 import re
+import sys
 import tarfile
 import threading
 from pathlib import Path
@@ -64,11 +64,17 @@ def serving(folder):
 
 def library(name):
     """A module that needs torchvision, or else a skip."""
+    torch = pytest.importorskip("torch")
     try:
-        importlib.import_module("torchvision")
-        return importlib.import_module(name)
-    except (ImportError, RuntimeError):  # the second from a torchvision that was built for another PyTorch
-        pytest.skip("needs the hub extra")
+        pytest.importorskip("torchvision")
+    except RuntimeError:
+        # Beside a CPU build of PyTorch, PyPI's torchvision lacks two detection operators that it expects.
+        schema = "(Tensor boxes, Tensor scores, float iou) -> Tensor"
+        for operator in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{operator}", schema)
+        for loaded in [each for each in sys.modules if each.startswith("torchvision")]:
+            del sys.modules[loaded]
+    return pytest.importorskip(name)
 
 
 def manuals_examples():
