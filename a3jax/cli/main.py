@@ -8,6 +8,7 @@ from a3jax.cli.command import Command
 from a3jax.core.errors import InputError
 from a3jax.version import __version__
 
+# Each function that `@command` decorates, in the order in which --help lists them.
 COMMANDS = {
     member.name: member
     for module in (commands, robustbench, sweep, publish)

@@ -12,7 +12,7 @@ from flax import nnx
 
 from a3jax.core.errors import InputError
 from a3jax.models import convnets, layouts, resnets, vit
-from a3jax.models.layers import Layer, identity
+from a3jax.models.layers import ConvHead, CosineHead, Layer, identity
 from a3jax.models.normalisation import NORMALISATIONS, Normalisation, parse_normalisation
 from a3jax.models.resnets import Style, basic_block, bottleneck
 
@@ -75,7 +75,7 @@ _SILU, _DEEPMIND = Style(jax.nn.silu), Style(jax.nn.silu, pad_end=True)
 _DEEPMIND_PREACT = dataclasses.replace(_DEEPMIND, raw_shortcut=True, shortcut_size=3)
 _ROBUST_ARCH = dataclasses.replace(_DEEPMIND, squeeze=True)
 _RESNEXT = {"block": partial(bottleneck, narrowing=2, groups=4), "widths": _BROAD[:3], "depths": (3, 3, 3)}
-_RA_RESNET = {"block": partial(bottleneck, groups=2, ra=True), "widths": (512, 1024, 2016, 4032)}
+_RA_RESNET = {"block": partial(bottleneck, groups=2, robust=True), "widths": (512, 1024, 2016, 4032)}
 # For each size: the width, then the third stage's depth and the convolutional stem, or the heads.
 _CONVNEXTS = {"t": (96, 9, (48, 96)), "s": (96, 27, (48, 96)), "b": (128, 27, (64, 96, 128))}
 _CONVNEXTS["l"] = (192, 27, (96, 144, 192))
@@ -98,7 +98,7 @@ FAMILIES: dict[str, Architecture] = {
     "preact-resnet18-raw-nobn": _preact(layouts.PREACT, style=Style(raw_shortcut=True), last_norm=False),
     "dm-preact-resnet18": _preact(layouts.DM_PREACT, "cifar10", style=_DEEPMIND_PREACT),
     "card-binary": _preact(
-        layouts.CARD_BINARY, widths=(64, 192, 384, 768), style=Style(binary=True), head=resnets.ConvHead
+        layouts.CARD_BINARY, widths=(64, 192, 384, 768), style=Style(binary=True), head=ConvHead
     ),
     "card-lrr": _resnet(layouts.CARD_LRR, 32, "none", 18, stem=128, widths=(128, 256, 512, 1024)),
     **{f"cifar-resnet{depth}": _cifar_resnet(depth) for depth in _DEPTHS},
@@ -131,7 +131,7 @@ for _size, (_width, _heads) in _XCITS.items():
 # These take any depth D and width W.
 _WIDE_FAMILIES: dict[str, dict[str, Any]] = {
     "wrn-D-W": {"layout": layouts.TRADES},
-    "wrn-D-W-cosine": {"layout": layouts.TRADES, "head": resnets.CosineHead},
+    "wrn-D-W-cosine": {"layout": layouts.TRADES, "head": CosineHead},
     "wrn-D-W-pssilu": {"layout": layouts.TRADES, "style": Style(activation=None)},
     "dm-wrn-D-W": {"layout": layouts.DM_WRN, "style": _DEEPMIND, "usual": "cifar10"},
 }

@@ -81,3 +81,23 @@ def average(x: jax.Array) -> jax.Array:
 
 def identity(x: jax.Array) -> jax.Array:
     return x
+
+
+class CosineHead(nnx.Linear):
+    """Pang et al. (2020) score each class by the cosine between its weights and the features."""
+
+    def __init__(self, features: int, classes: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(features, classes, use_bias=False, rngs=rngs)
+
+    def __call__(self, inputs: jax.Array, out_sharding: None = None) -> jax.Array:
+        return unit_length(inputs, 1) @ unit_length(self.kernel[...], 0)
+
+
+class ConvHead(nnx.Module):
+    """A linear layer without a bias, stored as a 1x1 convolution."""
+
+    def __init__(self, features: int, classes: int, *, rngs: nnx.Rngs) -> None:
+        self.weight = nnx.Param(jax.random.normal(rngs.params(), (classes, features, 1, 1)) / features**0.5)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x @ self.weight[:, :, 0, 0].T

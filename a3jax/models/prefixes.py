@@ -51,14 +51,12 @@ def select(
     if asked is None and (layers := [name for name in ignored if _may_change_logits(name, rest[name])]):
         raise InputError(
             f"its network is under {prefix!r}, beside tensors that may be part of the model: "
-            f"{listed(layers, 10)}. If they are, pass the PyTorch module. If they are not, choose "
+            f"{listed(layers)}. If they are, pass the PyTorch module. If they are not, choose "
             f"{_key(place, prefix)!r} with key= (--checkpoint_key on the command line)."
         )
     notes = []
     if ignored:
-        notes.append(
-            f"The checkpoint's network is under {prefix!r}. These were ignored: {listed(ignored, 10)}."
-        )
+        notes.append(f"The checkpoint's network is under {prefix!r}. These were ignored: {listed(ignored)}.")
     if re.search(r"(^|\.)[1-9]\.", prefix) and not constants:
         notes.append(
             f"The checkpoint's network is under {prefix!r}, so another layer came before it. The file "

@@ -10,17 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.nn import relu
 
-from a3jax.models.layers import (
-    Chain,
-    Layer,
-    average,
-    batch_norm,
-    conv,
-    flatten,
-    identity,
-    plain_conv,
-    unit_length,
-)
+from a3jax.models.layers import Chain, Layer, average, batch_norm, conv, flatten, identity, plain_conv
 
 Block = Callable[[int, int, int, nnx.Rngs], nnx.Module]  # from the inputs, the outputs and the stride
 
@@ -79,16 +69,16 @@ def _shortcut(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> Layer:
     return nnx.Sequential(plain_conv(inputs, outputs, 1, stride, rngs=rngs), batch_norm(outputs, rngs=rngs))
 
 
-def _two_convs(names: str, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> dict[str, Layer]:
-    """The layers of a basic block, under the five names that its checkpoints have for them."""
+def _two_convs(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> tuple[Layer, Layer, Layer, Layer]:
+    """The convolutions of a basic block, each followed by its batch norm."""
     first = plain_conv(inputs, outputs, 3, stride, rngs=rngs), batch_norm(outputs, rngs=rngs)
-    second = plain_conv(outputs, outputs, 3, rngs=rngs), batch_norm(outputs, rngs=rngs)
-    return dict(zip(names.split(), (*first, relu, *second), strict=True))
+    return *first, plain_conv(outputs, outputs, 3, rngs=rngs), batch_norm(outputs, rngs=rngs)
 
 
 def basic_block(inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> nnx.Module:
-    layers = _two_convs("conv1 bn1 relu conv2 bn2", inputs, outputs, stride, rngs)
-    return _Residual(_shortcut(inputs, outputs, stride, rngs), **layers)
+    conv1, bn1, conv2, bn2 = _two_convs(inputs, outputs, stride, rngs)
+    shortcut = _shortcut(inputs, outputs, stride, rngs)
+    return _Residual(shortcut, conv1=conv1, bn1=bn1, relu=relu, conv2=conv2, bn2=bn2)
 
 
 def bottleneck(
@@ -98,20 +88,20 @@ def bottleneck(
     rngs: nnx.Rngs,
     narrowing: int = 4,
     groups: int = 1,
-    ra: bool = False,
+    robust: bool = False,
 ) -> nnx.Module:
-    """With `ra`, RobustArch's (Peng et al. 2023): SiLU, squeeze and excitation, and no first batch norm."""
-    inner, activation = outputs // narrowing, jax.nn.silu if ra else relu
+    """With `robust`, that of Peng et al. (2023): SiLU, squeeze and excitation, and no first batch norm."""
+    inner, activation = outputs // narrowing, jax.nn.silu if robust else relu
     return _Residual(
         _shortcut(inputs, outputs, stride, rngs),
         activation,
         conv1=plain_conv(inputs, inner, 1, rngs=rngs),
-        bn1=identity if ra else batch_norm(inner, rngs=rngs),
+        bn1=identity if robust else batch_norm(inner, rngs=rngs),
         activation1=activation,
         conv2=plain_conv(inner, inner, 3, stride, feature_group_count=groups, rngs=rngs),
         bn2=batch_norm(inner, rngs=rngs),
         activation2=activation,
-        se=_SqueezeExcitation(inner, inputs // 4, rngs) if ra else identity,
+        se=_SqueezeExcitation(inner, inputs // 4, rngs) if robust else identity,
         conv3=plain_conv(inner, outputs, 1, rngs=rngs),
         bn3=batch_norm(outputs, rngs=rngs),
     )
@@ -147,18 +137,17 @@ def resnet20(rngs: nnx.Rngs, classes: int = 10) -> Chain:
     stem = {"conv_1_3x3": plain_conv(3, 16, 3, rngs=rngs), "bn_1": batch_norm(16, rngs=rngs)}
     stages = _stages(_PaddingBlock, 16, (16, 32, 64), (3, 3, 3), 1, rngs).layers
     numbered = {f"stage_{number}": stage for number, stage in enumerate(stages, 1)}
-    return Chain(
-        **stem, relu=relu, **numbered, average=average, classifier=nnx.Linear(64, classes, rngs=rngs)
-    )
+    head = nnx.Linear(64, classes, rngs=rngs)
+    return Chain(**stem, relu=relu, **numbered, average=average, classifier=head)
 
 
-class _PaddingBlock(Chain):
+class _PaddingBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
-        super().__init__(**_two_convs("conv_a bn_a relu conv_b bn_b", inputs, outputs, stride, rngs))
+        self.conv_a, self.bn_a, self.conv_b, self.bn_b = _two_convs(inputs, outputs, stride, rngs)
         self.new_channels = outputs - inputs
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        residual = super().__call__(x)
+        residual = self.bn_b(self.conv_b(relu(self.bn_a(self.conv_a(x)))))
         if self.new_channels:
             x = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, 2, 2, 1))
             x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, self.new_channels)))
@@ -177,7 +166,8 @@ class _ProjectionBlock(nnx.Module):
     def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
         projection = plain_conv(inputs, outputs, 1, 2, rngs=rngs), batch_norm(outputs, rngs=rngs)
         self.path_a = nnx.Sequential(identity, *projection)  # The checkpoint numbers these layers from 1.
-        self.path_b = Chain(**_two_convs("0 1 2 3 4", inputs, outputs, 2, rngs))
+        conv1, bn1, conv2, bn2 = _two_convs(inputs, outputs, 2, rngs)
+        self.path_b = nnx.Sequential(conv1, bn1, relu, conv2, bn2)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.path_a(x) + self.path_b(x)
@@ -259,23 +249,3 @@ class _ShiftedSiLU(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         alpha, beta = jnp.abs(self.alpha[...]), jnp.abs(self.beta[...])
         return x * (jax.nn.sigmoid(alpha * x) - beta) / (1 - beta)
-
-
-class CosineHead(nnx.Linear):
-    """Pang et al. (2020) score each class by the cosine between its weights and the features."""
-
-    def __init__(self, features: int, classes: int, *, rngs: nnx.Rngs) -> None:
-        super().__init__(features, classes, use_bias=False, rngs=rngs)
-
-    def __call__(self, inputs: jax.Array, out_sharding: None = None) -> jax.Array:
-        return unit_length(inputs, 1) @ unit_length(self.kernel[...], 0)
-
-
-class ConvHead(nnx.Module):
-    """A linear layer without a bias, stored as a 1x1 convolution."""
-
-    def __init__(self, features: int, classes: int, *, rngs: nnx.Rngs) -> None:
-        self.weight = nnx.Param(jax.random.normal(rngs.params(), (classes, features, 1, 1)) / features**0.5)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x @ self.weight[:, :, 0, 0].T
