@@ -1,9 +1,11 @@
 """The linear classifier, and assertions on reports."""
 
 import re
+from unittest import mock
 
 import numpy as np
 
+from a3jax.attacks import a3
 from experiments import linear
 from experiments.linear import QUICK, apply
 
@@ -32,6 +34,12 @@ def assert_witnesses(report, images, logits_of):
     np.testing.assert_array_equal(
         np.isnan(logits).any(1) | (logits.argmax(1) != report.labels), ~report.robust
     )
+
+
+def shortened_a3():
+    """Every stage of A3's schedule, with at most two restarts in each."""
+    stages = tuple(stage._replace(restarts=min(stage.restarts, 2)) for stage in a3.USUAL)
+    return mock.patch.object(a3, "USUAL", stages)
 
 
 def suggestions(refusal):

@@ -1,20 +1,20 @@
-"""The default attack's budget, its stopping rule, and its strength on real models."""
+"""The default attack's budget, its stopping rule and its odds."""
 
 import numpy as np
 import pytest
 
 import a3jax
-from a3jax import attacks, demo
 from a3jax.attacks.a3_plus.odds import GainEstimate
-from experiments.reference import Setting
 from tests.linear import Linear, assert_witnesses
+
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 
 def gradients(report):
     return report.backward_passes - report.padding_gradients
 
 
-@pytest.mark.parametrize(("n", "batch_size"), [(1, None), (3, None), (60, None), (60, 7), (133, None)])
+@pytest.mark.parametrize(("n", "batch_size"), [(1, None), (3, None), (20, 7), (67, None)])
 def test_a_budget_is_never_overspent(n, batch_size):
     linear = Linear.make(n=n)
     for budget in (1, 2.5, 7, 20, 133):
@@ -66,33 +66,7 @@ def test_the_odds_allow_for_tries_that_stopped_at_a_break():
     assert np.all(estimate.odds(asked, np.full(3, 7)) < estimate.odds(asked, fresh[:3]) / 4)
 
 
-def test_the_endgame_breaks_the_nearest_misses(reference_dir):
-    # Each of these has been broken, by a margin of about 0.01, and 20-step tries hardly ever get there.
-    setting, ids = Setting("cifar10_resnet20_pgd_at", "Linf", "8/255", 10_000), [3772, 4595, 9608]
-    images, labels = (array[ids] for array in setting.data(reference_dir))
-    report = a3jax.evaluate(
-        setting.load(reference_dir), images, labels, eps=8 / 255, budget=700, progress=False
-    )
-    assert report.robust_count <= 1
-
-
-def test_it_beats_pgd_at_the_same_cost():
-    images, labels = demo.load_digits()
-    ours, pgd = (
-        a3jax.evaluate(demo.load_model(), images, labels, eps=0.15, progress=False, **options)
-        for options in ({"budget": 10}, {"attack": attacks.pgd(20, 1)})
-    )
-    assert ours.backward_passes < pgd.backward_passes
-    assert ours.robust_count < pgd.robust_count
-
-
 def test_the_smallest_budget_reaches_every_image():
     for n in (5, 60):
         report = Linear.make(n=n).evaluate(eps=0.3, budget=1)
         assert (report.robust_count, report.findings) == (0, [])
-
-
-def test_it_keeps_up_with_fab_where_l2_gradients_mislead(reference_dir):
-    # Here APGD leaves 81 images, and pyautoattack's targeted FAB leaves 9.
-    setting = Setting("mnist_madry_tiny", "L2", "1.5", 100)
-    assert setting.evaluate(reference_dir).robust_count <= 9

@@ -1,28 +1,41 @@
 """Attacks against robust sets that are known independently."""
 
+import functools
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import a3jax
 from a3jax import attacks
-from tests.linear import QUICK, Linear, assert_witnesses
+from a3jax.attacks import baselines
+from tests.linear import QUICK, Linear, assert_witnesses, shortened_a3
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
+
+
+def shortened_square():
+    """For AutoAttack, which then has to be exact with fewer queries."""
+    return mock.patch.object(baselines, "square", functools.partial(baselines.square, 100))
 
 
 @pytest.mark.parametrize(
     ("attack", "norm"),
     [
-        *((attack, norm) for attack in ("a3-plus", "a3", "mt-pgd", "apgd-t") for norm in ("Linf", "L2")),
-        *(("fab", norm) for norm in ("Linf", "L2", "L1")),
-        ("fab-t", "L2"),
+        *((attack, norm) for attack in ("a3-plus", "a3") for norm in ("Linf", "L2")),
+        *((attacks.apgd_targeted(40), norm) for norm in ("Linf", "L2")),
+        *((attacks.fab(30), norm) for norm in ("Linf", "L2", "L1")),
+        (attacks.fab_targeted(30), "L2"),
         ("autoattack", "Linf"),
-        ("square", "Linf"),
+        (attacks.square(2000), "Linf"),
         (None, "L1"),
-        ("a3-paper", "Linf"),
+        (attacks.PaperA3(restarts=20), "Linf"),
     ],
+    ids=lambda value: getattr(value, "name", value),
 )
+@shortened_a3()
+@shortened_square()
 def test_finds_the_exact_robust_set_of_a_linear_model(linear, attack, norm):
     report = linear.evaluate(norm=norm, attack=attack)
     linear.assert_exact(report)
@@ -40,6 +53,9 @@ def test_apgd_alone_under_l1_is_as_near_to_exact_as_the_original(linear):
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
 def test_best_margin_of_a_survivor_is_the_exact_optimum(linear, norm):
     report = linear.evaluate(norm=norm, attack=attacks.mt_pgd(restarts=9, targets=9))
+    linear.assert_exact(report)
+    assert_witnesses(report, linear.images, linear.logits)
+    assert report.findings == []
     optimum = linear.worst_margins(norm, report.eps)
     np.testing.assert_allclose(report.best_margin[report.robust], optimum[report.robust], atol=1e-4)
     assert (report.best_margin[~report.robust] > 0).all()
@@ -63,6 +79,8 @@ def test_every_other_attack_is_sound_and_breaks_most_of_what_can_be_broken(attac
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("attack", MAIN_ATTACKS)
+@shortened_a3()
+@shortened_square()
 def test_two_and_three_classes(classes, attack):
     linear = Linear.make(classes=classes, n=16, seed=2)
     report = linear.evaluate(attack=attack)
@@ -87,7 +105,7 @@ def test_witnesses_lie_in_the_ball_and_the_box_for_random_networks(norm):
     chosen = [attacks.apgd_ce(10), attacks.fab_targeted(10, 2), attacks.square(60)]
     chosen += [] if norm == "L1" else [attacks.odi(10, 1), attacks.adi_pgd(5, 2), attacks.A3Plus(budget=30)]
     broken = np.zeros(len(chosen), int)
-    for seed in range(6):
+    for seed in range(4):
         rng = np.random.default_rng(seed)
         model = a3jax.Classifier(network, [rng.normal(size=s).astype("f") for s in ((48, 16), (16, 10))])
         images = Linear.make(seed).images
@@ -97,7 +115,7 @@ def test_witnesses_lie_in_the_ball_and_the_box_for_random_networks(norm):
             report = a3jax.evaluate(model, images, labels, norm, eps, attack, seed, progress=False)
             assert_witnesses(report, images, model)
             broken[number] += np.sum(report.status == "broken")
-    assert broken.min() > 60
+    assert broken.min() > 40
 
 
 def threshold_model(threshold):

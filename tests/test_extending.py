@@ -26,6 +26,11 @@ def page():
     return names
 
 
+def perturb(linear, **options):
+    arguments = linear.model, linear.images, linear.labels, jax.random.key(0)
+    return jax.jit(lambda: a3jax.perturb(*arguments, **options))()
+
+
 def test_the_examples_use_public_names_and_each_adaptation_pays(page):
     assert set(re.findall(r"(?:from|import) (a3jax\S*)", PAGE)) == {"a3jax"}
     for module, name in re.findall(r"\b(a3jax|attacks|kernels)\.(\w+)", "".join(EXAMPLES)):
@@ -54,8 +59,7 @@ def test_a_users_kernel_loss_and_threat_reach_the_closed_form_with_a_mask(page, 
     np.testing.assert_array_equal(report.robust, exact)
     assert a3jax.verify(tmp_path, linear.model)
     assert not report.is_standard
-    pure = a3jax.perturb(linear.model, linear.images, linear.labels, jax.random.key(0), **options)
-    np.testing.assert_array_equal(pure.broken, ~exact)
+    np.testing.assert_array_equal(perturb(linear, **options).broken, ~exact)
 
     assert "0x" not in report.attack_settings
     assert linear.evaluate(**options, out_dir=tmp_path).seconds == report.seconds
@@ -132,7 +136,7 @@ def test_a_mistake_in_a_kernel_is_named(linear, changes, cause):
     with pytest.raises(InputError, match=cause):
         linear.evaluate(attack=attack)
     with pytest.raises(InputError, match=cause):
-        a3jax.perturb(linear.model, linear.images, linear.labels, jax.random.key(0), eps=0.1, attack=attack)
+        perturb(linear, eps=0.1, attack=attack)
 
 
 def test_mistakes_in_a_threat_a_loss_or_a_schedule_are_named(linear):

@@ -67,7 +67,7 @@ def test_classes_with_the_same_fields_are_never_confused_by_jit():
 def test_pgd_step_follows_the_released_cosine(steps, floor):
     index = np.arange(steps)
     expected = floor + (1 - floor) * (1 + np.cos(np.pi * index / (steps + 1))) / 2
-    np.testing.assert_allclose(jax.vmap(kernels.Pgd(steps).cosine)(index), expected, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(kernels.Pgd(steps).cosine)(index), expected, atol=1e-6)
 
 
 def directions(bias):
@@ -97,10 +97,10 @@ def test_a_random_rival_is_never_the_label():
 def walk(kernel, threat, task, loss_at):
     """Drives a kernel by hand, and returns each query and state."""
     step = jax.jit(kernel.step)
-    history = [kernel.init(threat, task, task.clean, key())]
+    history = [jax.jit(kernel.init)(threat, task, task.clean, key())]
     for index in range(len(kernel.passes(task.classes))):
-        reply = Reply(jnp.float32(loss_at(index)), jnp.bool_(False), jnp.ones_like(task.clean))
-        history.append(step(threat, task, *history[-1], reply, jnp.int32(index)))
+        reply = Reply(np.float32(loss_at(index)), np.False_, np.ones(task.clean.shape, np.float32))
+        history.append(step(threat, task, *history[-1], reply, np.int32(index)))
     return history
 
 

@@ -4,7 +4,6 @@ import functools
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +13,12 @@ import pytest
 
 import a3jax
 from a3jax import InputError, attacks, kernels
-from a3jax.attacks import a3
-from tests.linear import ORDERS, QUICK, Linear, apply
+from tests.linear import ORDERS, QUICK, Linear, apply, shortened_a3
 from tests.test_conditions import CASES, MASK, assert_admissible, clear_eps
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
 
 KEY = jax.random.key(0)
-
-
-def shortened_a3():
-    """Every stage of A3's schedule, with at most two restarts in each."""
-    stages = tuple(stage._replace(restarts=min(stage.restarts, 2)) for stage in a3.USUAL)
-    return mock.patch.object(a3, "USUAL", stages)
 
 
 def cross_entropy(logits, label):
@@ -102,7 +94,7 @@ def test_fgsm_and_pgd_k_equal_the_textbook_loop(linear):
         )
     points = a3jax.pgd(model, clean, labels, KEY, eps=8 / 255, step_size=2 / 255, random_start=False)
     assert np.mean(np.abs(points - steps[-1]) < 1e-6) > 0.995
-    fgsm = a3jax.perturb(model, clean, labels, KEY, eps=2 / 255, attack="fgsm").points
+    fgsm = jax.jit(lambda: a3jax.perturb(model, clean, labels, KEY, eps=2 / 255, attack="fgsm").points)()
     assert np.mean(np.abs(fgsm - steps[1]) < 1e-6) > 0.995
     assert attacks.pgd_k(10).base == attacks.registry.resolve("PGD-10")[0].base
     assert attacks.pgd_k(10).base.relative_step * 8 / 255 == 2 / 255
@@ -246,39 +238,41 @@ def test_refusals(linear, arguments, cause):
 def on_four_devices():
     linear, explicit = Linear.make(), jax.make_mesh((2, 2), ("rows", "columns"))
     automatic = jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
-    eps = linear.half_eps("L2")
+    options = {"eps": linear.half_eps("L2"), "norm": "L2"}
 
-    def attack(params, images, labels, attack=QUICK):
-        arguments = functools.partial(apply, params), images, labels, KEY
-        result = a3jax.perturb(*arguments, eps=eps, norm="L2", attack=attack)
-        return result.broken, a3jax.pgd(*arguments, eps=eps, norm="L2", random_start=False)
+    def pgd(params, images, labels):
+        model = functools.partial(apply, params)
+        return a3jax.pgd(model, images, labels, KEY, random_start=False, **options)
 
-    def check(function, mesh):
+    def perturb(attack, params, images, labels):
+        model = functools.partial(apply, params)
+        return a3jax.perturb(model, images, labels, KEY, attack=attack, **options).broken
+
+    def check(function, mesh, expected):
         rows = jax.device_put((linear.images, linear.labels), jax.NamedSharding(mesh, jax.P("rows")))
-        broken, points = function(jax.device_put(linear.params, jax.NamedSharding(mesh, jax.P())), *rows)
-        np.testing.assert_array_equal(broken, ~linear.exact("L2", eps))
-        np.testing.assert_allclose(points, expected, atol=1e-4)
-        assert points.sharding.spec[0] == "rows"
+        result = function(jax.device_put(linear.params, jax.NamedSharding(mesh, jax.P())), *rows)
+        np.testing.assert_allclose(result, expected, atol=1e-4)
+        assert result.sharding.spec[0] == "rows"
 
-    expected = a3jax.pgd(
-        linear.model, linear.images, linear.labels, KEY, eps=eps, norm="L2", random_start=False
-    )
-    specs = jax.P(), jax.P("rows"), jax.P("rows")
-    check(attack, explicit)
-    check(jax.jit(attack), automatic)
+    def by_shards(function):
+        specs = jax.P(), jax.P("rows"), jax.P("rows")
+        return jax.jit(jax.shard_map(function, in_specs=specs, out_specs=jax.P("rows")))
+
+    points, broken = jax.jit(pgd)(linear.params, linear.images, linear.labels), ~linear.exact(**options)
+    check(pgd, explicit, points)
+    check(jax.jit(pgd), automatic, points)
+    check(jax.jit(functools.partial(perturb, QUICK)), automatic, broken)
+    cascade = [
+        QUICK,
+        attacks.adi_pgd(2, 2, 2).with_osd(),
+        attacks.apgd_ce(3),
+        attacks.fab(2),
+        attacks.square(3),
+    ]
     with jax.set_mesh(explicit), shortened_a3():
-        check(jax.jit(functools.partial(attack, attack="a3")), explicit)
-        cascade = functools.partial(
-            attack,
-            attack=[
-                QUICK,
-                attacks.adi_pgd(2, 2, 2).with_osd(),
-                attacks.apgd_ce(3),
-                attacks.fab(2),
-                attacks.square(3),
-            ],
-        )
-        check(jax.jit(jax.shard_map(cascade, in_specs=specs, out_specs=jax.P("rows"))), explicit)
+        check(jax.jit(functools.partial(perturb, "a3")), explicit, broken)
+        check(by_shards(pgd), explicit, points)
+        check(by_shards(functools.partial(perturb, cascade)), explicit, broken)
 
 
 def test_it_works_on_a_global_mesh_and_in_shard_map():

@@ -16,6 +16,7 @@ from tests.linear import Linear
 pytestmark = pytest.mark.usefixtures("wide_batches")
 
 SHAPE, THREATS = (6, 5, 3), [("L0", 1), ("L0-entries", 2), ("patch", 2)]
+KEY = jax.random.key(0)
 MASK = np.arange(5)[:, None] != 2
 BOUNDS = np.float32([0, -0.5, 0]), np.float32([1, 1, 1.5])
 
@@ -77,10 +78,10 @@ def test_the_black_box_search_reaches_it_with_channels_first(norm, eps):
         return linear.logits(jnp.moveaxis(images, 1, 3))
 
     images, attack = np.moveaxis(linear.images, 3, 1), attacks.sparse_search(400, restarts=8)
-    found = a3jax.perturb(
-        channels_first, images, linear.labels, jax.random.key(0), norm=norm, eps=eps, attack=attack
-    )
+    options = {"norm": norm, "eps": eps, "attack": attack}
+    found = jax.jit(lambda: a3jax.perturb(channels_first, images, linear.labels, KEY, **options))()
     exact = worst_margins(linear, norm, eps)
+    found = jax.device_get(found)
     assert sizes(norm, np.moveaxis(found.points, 1, 3) != linear.images).max() == eps
     assert np.all(found.margin < exact + 1e-4)
     assert np.mean(np.isclose(found.margin, exact, atol=1e-4)[exact < 0]) > 0.6
@@ -88,12 +89,12 @@ def test_the_black_box_search_reaches_it_with_channels_first(norm, eps):
 
 def test_pgd_and_perturb_take_the_sparse_step():
     linear, options = make(classes=2), {"norm": "L0", "eps": 2}
-    arguments, exact = (
-        (linear.model, linear.images, linear.labels, jax.random.key(0)),
-        worst_margins(linear, "L0", 2),
-    )
-    np.testing.assert_allclose(a3jax.perturb(*arguments, **options).margin, exact, atol=1e-4)
-    logits = linear.logits(np.asarray(a3jax.pgd(*arguments, **options, loss="margin")))
+    arguments, exact = (linear.model, linear.images, linear.labels, KEY), worst_margins(linear, "L0", 2)
+    found, points = jax.jit(
+        lambda: (a3jax.perturb(*arguments, **options), a3jax.pgd(*arguments, **options, loss="margin"))
+    )()
+    np.testing.assert_allclose(found.margin, exact, atol=1e-4)
+    logits = linear.logits(np.asarray(points))
     np.testing.assert_allclose(np.diff(logits)[:, 0] * (1 - 2 * linear.labels), exact, atol=1e-4)
 
 

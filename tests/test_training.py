@@ -37,7 +37,7 @@ def test_no_gradient_flows_through_the_attack(linear):
         model = functools.partial(apply, params)
         return a3jax.pgd(model, linear.images, linear.labels, jax.random.key(0), eps=0.5, norm="L2").sum()
 
-    assert not jax.grad(attacked)(linear.params)["w"].any()
+    assert not jax.jit(jax.grad(attacked))(linear.params)["w"].any()
 
 
 @pytest.mark.parametrize("change", [{"eps": 8}, {"norm": "L3"}, {"loss": "hinge"}, {"labels": np.eye(60)}])
@@ -84,13 +84,8 @@ def test_pgd_takes_nnx_modules_and_labels_as_evaluate_does(linear):
 
 def test_pgd_attacks_a_model_with_one_logit():
     linear = Linear.make(classes=2)
-    points = a3jax.pgd(
-        lambda x: linear.logits(x) @ np.float32([-1, 1]),
-        linear.images,
-        linear.labels,
-        jax.random.key(0),
-        eps=0.05,
-    )
+    arguments = lambda x: linear.logits(x) @ np.float32([-1, 1]), linear.images, linear.labels
+    points = jax.jit(lambda key: a3jax.pgd(*arguments, key, eps=0.05))(jax.random.key(0))
     margins = (linear.logits(points) @ np.float32([-1, 1])) * (1 - 2 * linear.labels)
     np.testing.assert_allclose(margins, linear.worst_margins("Linf", 0.05), atol=1e-3)
 
