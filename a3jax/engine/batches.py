@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import heapq
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -114,19 +114,20 @@ def preferred_size(program: Program, platform: Platform) -> int:
 
 def deal(rows: np.ndarray, costs: np.ndarray, hands: int, unit: int) -> list[np.ndarray]:
     """Shares of about equal cost, in blocks of `unit` rows. Give the dearest rows first."""
-    starts = np.arange(0, len(rows), unit)
-    loads, owners = [(0, hand) for hand in range(hands)], np.zeros(len(starts), int)
-    for block, cost in enumerate(costs[starts].tolist()):
-        load, owners[block] = loads[0]
-        heapq.heapreplace(loads, (load + cost, loads[0][1]))
+    loads, owners = [0] * hands, []
+    for cost in costs[::unit].tolist():
+        owners.append(hand := loads.index(min(loads)))
+        loads[hand] += cost
     owner = np.repeat(owners, unit)[: len(rows)]
     return [rows[owner == hand] for hand in range(hands)]
 
 
-def split(rows: T, sizes: list[int]) -> list[T]:
-    """Cuts host arrays into batches. Padding repeats the last row."""
-    ends = np.cumsum(sizes)
-    return [take(rows, np.arange(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
+def in_batches(function: Callable[..., T], sizes: int | list[int], *rows: Any) -> T:
+    """`function(*rows)` on the host, from batches of one size or of these. Padding repeats the last row."""
+    count = len(rows[0])
+    sizes = [sizes] * math.ceil(count / sizes) if isinstance(sizes, int) else sizes
+    places = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    return take(join([function(*take(rows, each)) for each in places]), np.arange(count))
 
 
 def join(batches: list[T]) -> T:

@@ -109,9 +109,8 @@ class _Sample:
             self._margins = self._margins_of(self._verdict)
 
     def observe(self, precision: Precision) -> Any:
-        return self._model.replace(precision=precision).observe_margins(
-            self._points, self._goal, True, self._meter
-        )
+        model = self._model.replace(precision=precision)
+        return model.observe_margins(self._points, self._goal, True, self._meter)
 
     def discard(self) -> None:
         """Counts the last observation as padding. Attacks count only what they would take on any hardware."""
@@ -155,10 +154,8 @@ class _Sample:
         step, threat = np.float32(size * self._span) * np.sign(gradient), self._threat
         along, against = np.clip([self._points + step, self._points - step], threat.low, threat.high)
         promised = (gradient * (along - against)).reshape(len(gradient), -1).sum(axis=1)
-        return self._margins_at(along) - self._margins_at(against), promised
-
-    def _margins_at(self, points: np.ndarray) -> np.ndarray:
-        return self._margins_of(self._model.traced.verdict(points, self._goal, self._meter))
+        uphill, downhill = (self._model.traced.verdict(p, self._goal, self._meter) for p in (along, against))
+        return self._margins_of(uphill) - self._margins_of(downhill), promised
 
     def _margins_of(self, verdict: Verdict) -> np.ndarray:
         """NaN where the outputs don't tell."""

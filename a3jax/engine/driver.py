@@ -1,6 +1,7 @@
 """Takes a run's steps. Each is replayed or worked out, gathered from the hosts, saved, and then entered."""
 
 import dataclasses
+import functools
 import gc
 import math
 import time
@@ -86,10 +87,8 @@ class Driver:
 
     def run(self, step: Step, round_: Round, ledger: Ledger, on_tick: OnTick) -> None:
         """A round that the journal holds is entered from there, so a resumed run plans as it did before."""
-        is_empty = not len(round_.ids)
-        parts, totals = (
-            ([], []) if is_empty else self._step(step, lambda: self._search(round_, ledger, on_tick))
-        )
+        search = functools.partial(self._search, round_, ledger, on_tick)
+        parts, totals = self._step(step, search) if len(round_.ids) else ([], [])
         ledger.enter(round_, [Outcome(**part) for part in parts], totals, self._images)
 
     def keep_earlier_witnesses(self, step: Step, attack: str, ledger: Ledger) -> int:
@@ -103,16 +102,14 @@ class Driver:
             How many images gained a witness.
         """
 
-        def judged() -> Arrays:
-            return archive.nest(
-                judge.review_earlier(self.model, self._images, ledger, ids, witnesses)
-                | {"attack": name or attack}
-                for name, ids, witnesses in self.journal.earlier_witnesses()
-            )
+        def judge_all() -> Arrays:
+            review = functools.partial(judge.review_earlier, self.model, self._images, ledger)
+            found = self.journal.earlier_witnesses()
+            return archive.nest(review(*saved) | {"attack": name or attack} for name, *saved in found)
 
         if not self.journal.may_hold_earlier_witnesses(step):
             return 0
-        parts = archive.unnest(self.hosts.from_leader(judged))
+        parts = archive.unnest(self.hosts.from_leader(judge_all))
         return len({image for part in parts for image in ledger.adopt(part)})
 
     def _step(self, step: Step, work: Callable[[], list[Arrays]]) -> tuple[list[Arrays], list[Passes]]:
@@ -150,9 +147,8 @@ class Driver:
         hosts, journal, met_at = self.hosts, self.journal, time.monotonic()
         timetable = Timetable(round_, ledger.problem, self.model.traced.seed)
         model = self.model.for_round(timetable.own_losses, round_.precise)
-        searches = [
-            Search(model, self._resident, ledger, timetable, n) for n in self._deal(timetable, ledger)
-        ]
+        shares = self._deal(timetable, ledger)
+        searches = [Search(model, self._resident, ledger, timetable, numbers) for numbers in shares]
         for search in searches:
             if saved := journal.read_search(search.numbers, model.sizes):
                 search.restore(saved)
@@ -185,8 +181,7 @@ class Driver:
         order = sorted(range(hosts.count), key=lambda host: sum(done[host * devices :][:devices]))
         own = batches.deal(numbers, lengths[numbers], hosts.count, self._unit)[order.index(hosts.index)]
 
-        most = max(
-            traced.devices.platform.search_pixels // math.prod(traced.image_shape), BATCHES * sizes.large
-        )
-        count = self._threads.count * math.ceil(len(own) / most / self._threads.count)
+        fitting = traced.devices.platform.search_pixels // math.prod(traced.image_shape)
+        threads = self._threads.count
+        count = threads * math.ceil(len(own) / max(fitting, BATCHES * sizes.large) / threads)
         return [share for share in batches.deal(own, lengths[own], count, sizes.small) if len(share)]

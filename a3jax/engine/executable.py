@@ -45,7 +45,8 @@ class Executable:
         self._lock = threading.RLock()
 
     def __call__(self, *arguments: Any, on: Devices | None = None) -> Any:
-        return self.on(on or self.devices)(*arguments)
+        devices = self.devices if on is None else on
+        return (self._compiled.get(devices) or self.on(devices))(*arguments)
 
     def start_compiling(self) -> None:
         """In the background. If that fails, the first call tries again and raises the error."""
@@ -57,11 +58,10 @@ class Executable:
 
     def on(self, devices: Devices) -> Any:
         """The compiled program, for its own devices or for a private CPU client's."""
-        if devices not in self._compiled:
-            with self._lock, outside_mesh(), jax.enable_x64(self._x64):
-                if devices not in self._compiled:
-                    self._compiled[devices] = self._copy_to(devices) or self._compile(devices)
-                    self._lowered = None
+        with self._lock, outside_mesh(), jax.enable_x64(self._x64):
+            if devices not in self._compiled:
+                self._compiled[devices] = self._copy_to(devices) or self._compile(devices)
+                self._lowered = None
         return self._compiled[devices]
 
     def working_bytes(self) -> int:
@@ -118,9 +118,13 @@ class Types(NamedTuple):
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
-    @property
-    def tree(self) -> Any:
-        return jax.tree.unflatten(self.structure, [jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves])
+    def tree(self, rows_times: int = 1) -> Any:
+        """As `ShapeDtypeStruct`s, with the first axis multiplied."""
+        leaves = [
+            jax.ShapeDtypeStruct((rows_times * shape[0], *shape[1:]) if shape else (), dtype)
+            for shape, dtype in self.leaves
+        ]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 @functools.lru_cache(maxsize=256)
@@ -128,4 +132,4 @@ def small_program(
     function: Callable[..., Any], settings: tuple[Any, ...], devices: Devices, role: str, types: Types
 ) -> Executable:
     """`function(*settings, shared, *rows)`, which evaluations share because it holds no model."""
-    return Executable(functools.partial(function, *settings), devices, role, *types.tree)
+    return Executable(functools.partial(function, *settings), devices, role, *types.tree())

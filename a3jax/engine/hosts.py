@@ -57,9 +57,9 @@ class Hosts:
         """Every host's arrays, on every host."""
         if self.count == 1:
             return [{name: np.asarray(value) for name, value in arrays.items()}]
-        data = archive.pack(arrays)
-        while (parts := self._exchange(_Status.READY, data)) is None:
-            pass
+        data, parts = archive.pack(arrays), None
+        while parts is None:
+            parts = self._exchange(_Status.READY, data)
         return [archive.unpack(part) for part in parts]
 
     def gather_json(self, value: Any) -> list[Any]:

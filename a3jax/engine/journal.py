@@ -53,12 +53,11 @@ class Step(NamedTuple):
     @classmethod
     def of(cls, round_: Round, eps: float) -> "Step":
         plan = digest_of(as_data([(len(group.ids), group.kernels) for group in round_.tries])).encode()
-        digest = hashlib.sha256(plan + round_.targets.astype("<i8").tobytes()).hexdigest()
-        return cls(f"{round_.attack} {round_.restart} at {eps!r}", round_.ids, digest)
+        return cls(f"{round_.attack} {round_.restart} at {eps!r}", round_.ids, _digest(plan, round_.targets))
 
-    def matches(self, entry: Arrays) -> bool:
-        same_images = np.array_equal(entry["chosen"], self.chosen)
-        return bool(entry["title"] == self.title and same_images and entry["plan"] == self.plan)
+    @property
+    def identity(self) -> list[str]:
+        return [str(self.title), str(self.plan), _digest(b"", self.chosen)]
 
 
 class SavedRun(NamedTuple):
@@ -136,15 +135,14 @@ class Journal:
 
     def _search_path(self, numbers: np.ndarray, sizes: BatchSizes) -> Folder:
         layout = archive.from_json([self._settings, self._asked, sizes.large, sizes.small])
-        digest = hashlib.sha256(layout.tobytes() + numbers.astype("<i8").tobytes())
-        return self._path("cohort", f"-{digest.hexdigest()[:16]}")
+        return self._path("cohort", f"-{_digest(layout.tobytes(), numbers)[:16]}")
 
     def _look_up(self, step: Step) -> None:
         """Reads the next saved step. If that is another one, the replay ends and the rest is set aside."""
-        self._asked = [step.title, step.plan, hashlib.sha256(step.chosen.astype("<i8").tobytes()).hexdigest()]
+        self._asked = step.identity
         if self.replaying and not self._saved:
             self._saved = self._hosts.from_leader(self._read_step)
-        if self._saved and not step.matches(self._saved):
+        if self._saved and Step._make(self._saved[name] for name in Step._fields).identity != self._asked:
             self._saved, self._may_hold_earlier = {}, True
             if self._hosts.leads:
                 set_aside(self._out_dir, self._position)
@@ -219,6 +217,10 @@ def _rename_as_earlier(paths: list[Folder], position: int) -> None:
         rest = path.stem.split("-", 2)[2] if is_renamed else f"{path.stem}-{time.time_ns():x}"
         if (name := f"earlier-{position:06d}-{rest}.npz") != path.name:
             path.replace(path.with_name(name))
+
+
+def _digest(text: bytes, integers: np.ndarray) -> str:
+    return hashlib.sha256(text + integers.astype("<i8").tobytes()).hexdigest()
 
 
 def _position_of(path: Folder) -> int:

@@ -43,7 +43,9 @@ def admit(
     return points, threat.admits(points, clean, masks), verdict
 
 
-def review_earlier(model: SearchModel, images: Images, ledger: Ledger, ids: np.ndarray, saved: Any) -> Arrays:
+def review_earlier(
+    model: SearchModel, images: Images, ledger: Ledger, ids: np.ndarray, saved: np.ndarray
+) -> Arrays:
     """Judges the witnesses that a stopped run saved under another plan of attack, for `Ledger.adopt`."""
     clean, goal, masks = images[ids], ledger.goal[ids], ledger.conditions.masks(ids, images.shape[1:])
     points, meter = laid_out(saved, images.shape[1:]), Meter(("earlier witnesses", int(ids[0])))
@@ -62,7 +64,13 @@ class Judge:
     """Keeps the outcome of one search's tries. `places` are always those of tries in that search."""
 
     def __init__(
-        self, model: SearchModel, images: Images, ledger: Ledger, round_: Round, numbers: Any, meter: Meter
+        self,
+        model: SearchModel,
+        images: Images,
+        ledger: Ledger,
+        round_: Round,
+        numbers: np.ndarray,
+        meter: Meter,
     ) -> None:
         self._model, self._images, self._ledger, self.meter = model, images, ledger, meter
         self._witnesses: dict[int, np.ndarray] = {}

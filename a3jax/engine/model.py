@@ -74,9 +74,9 @@ class TracedModel:
         self.classifier, self.image_shape, self.seed = classifier, image_shape, seed
         self.verdict_draws = VERDICT_DRAWS if classifier.stochastic else 1
         self.meter, self._notes = Meter(), list(classifier.notes)
-        self.module_use = (
-            ModuleUse.EVERYTHING if original and not original.is_translated else ModuleUse.NOTHING
-        )
+        self.module_use = ModuleUse.NOTHING
+        if original and not original.is_translated:
+            self.module_use = ModuleUse.EVERYTHING
         self.devices = Devices.local()
         self.verdict_size = self.devices.platform.verdict_batch
         self._on_device: dict[int, tuple[Any, jax.Array]] = {}
@@ -239,9 +239,8 @@ class TracedModel:
         if self.module_use is ModuleUse.EVERYTHING:
             chooses = self.original is not None and self.original.makes_hard_choices()
             return routes.Survey(blind=frozenset(["an index or a branch in PyTorch"] if chooses else []))
-        return self._examine(
-            routes.survey, "The model could not be searched for hard choices", routes.Survey()
-        )
+        failure = "The model could not be searched for hard choices"
+        return self._examine(routes.survey, failure, routes.Survey())
 
     @property
     def draws_numbers(self) -> bool:
@@ -266,22 +265,19 @@ class TracedModel:
         same_key: bool = False,
     ) -> np.ndarray:
         """In float32 they are the authority's. Batches are whole, so that no point depends on the others."""
-        module, results = self.original if products is Precision.FLOAT32 else None, []
+        module = self.original if products is Precision.FLOAT32 else None
         if module is None:
             program, weights = self._trace(size) if retrace else self._exact[size]
-            run, weights, size = (
-                self._executable(program, products),
-                self._put(weights),
-                size * len(self.devices),
-            )
-        for batch in batches.split(points, [size] * math.ceil(len(points) / size)):
-            meter.charge(Passes(size * self.verdict_draws))
+            executable, weights = self._executable(program, products), self._put(weights)
+
+        def run(batch: np.ndarray) -> Any:
+            meter.charge(Passes(len(batch) * self.verdict_draws))
             key = FIXED_KEY if same_key else self.key(meter)
             if module is None:
-                results.append(run((weights, key), batch))
-            else:
-                results.append(module.outputs(batch, seed_of(key), self.verdict_draws).swapaxes(0, 1))
-        return batches.join(results)[: len(points)].swapaxes(0, 1)
+                return executable((weights, key), batch)
+            return module.outputs(batch, seed_of(key), self.verdict_draws).swapaxes(0, 1)
+
+        return batches.in_batches(run, size if module else size * len(self.devices), points).swapaxes(0, 1)
 
     def _executable(self, program: Program, products: Precision = Precision.FLOAT32) -> Executable:
         return _compile_verdict(program, self.devices, self.verdict_draws, products)
@@ -335,10 +331,8 @@ def _compile_verdict(program: Program, devices: Devices, draws: int, products: P
         model = precision.lowered(program, products, images.shape, emulate=devices.are_cpus)
         if draws == 1:
             return model(weights, images, key)[:, None]
-        return over_draws(functools.partial(model, weights, images), devices.own_key(key), draws).swapaxes(
-            0, 1
-        )
+        outputs = over_draws(functools.partial(model, weights, images), devices.own_key(key), draws)
+        return outputs.swapaxes(0, 1)
 
-    count, *image_shape = program.images.shape
-    images = jax.ShapeDtypeStruct((count * len(devices), *image_shape), np.float32)
-    return Executable(verdict, devices, None, (Types.of(list(program.weights)).tree, KEY_TYPE), images)
+    weights, images = Types.of(list(program.weights)).tree(), Types.of(program.images).tree(len(devices))
+    return Executable(verdict, devices, None, (weights, KEY_TYPE), images)

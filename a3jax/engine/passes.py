@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from a3jax.core import losses
 from a3jax.core.goal import ANY_WRONG_CLASS, Goal, Rule
@@ -94,7 +93,7 @@ def rewritten(
     weights = search_pass.weights
     unprepared = [frozen.Recipe(place, aval=weight) for place, weight in enumerate(weights)]
     try:
-        function: Any = search_pass if in_mesh else _prepared(search_pass, notes)
+        function: Any = search_pass if in_mesh else _leaner_pass(search_pass, notes)
         shape = search_pass.program.images.shape
         function = precision.lowered(function, search_pass.precision, shape, emulate=search_pass.for_cpu)
         rule = cpu_rewrites.rule_for(weights) if search_pass.for_cpu else accelerator_rewrites.faster_form
@@ -108,7 +107,7 @@ def rewritten(
         return search_pass, unprepared
 
 
-def _prepared(search_pass: SearchPass, notes: set[str]) -> SearchPass:
+def _leaner_pass(search_pass: SearchPass, notes: set[str]) -> SearchPass:
     """With the rewrites that come before differentiation."""
     device, program, guide = search_pass.devices.members[0], search_pass.program, search_pass.guide
     fuses = search_pass.may_fuse_attention and attention.is_fused_on(device)
@@ -134,20 +133,16 @@ class CompiledPass(Executable):
 
     def __init__(self, search_pass: SearchPass) -> None:
         program, devices, rule, notes = search_pass.program, search_pass.devices, search_pass.rule, set[str]()
-        count, *image_shape = program.images.shape
-
-        def rows(count: int) -> Any:
-            points = jax.ShapeDtypeStruct((count, *image_shape), np.float32)
-            return Types.of((margin_query(points, rule.classes(program.classes)), rule.example(count))).tree
-
-        fastest, self.recipes = rewritten(search_pass, *rows(count), KEY_TYPE, notes=notes)
+        query = margin_query(program.images, rule.classes(program.classes))
+        rows = Types.of((query, rule.example(len(program.images))))
+        fastest, self.recipes = rewritten(search_pass, *rows.tree(), KEY_TYPE, notes=notes)
 
         def search(shared: Any, query: Query, goal: Goal) -> Observation:
             arrays, key = shared
             return fastest(arrays, query, goal, devices.own_key(key) if search_pass.draws > 1 else key)
 
-        arrays = Types.of([recipe.aval for recipe in self.recipes]).tree
-        super().__init__(search, devices, "model", (arrays, KEY_TYPE), *rows(count * len(devices)))
+        arrays = Types.of([recipe.aval for recipe in self.recipes]).tree()
+        super().__init__(search, devices, "model", (arrays, KEY_TYPE), *rows.tree(len(devices)))
         self.notes |= notes
 
 
@@ -157,15 +152,14 @@ def compile_pass(search_pass: SearchPass) -> CompiledPass:
     return CompiledPass(search_pass)
 
 
-def prepared_weights(recipes: tuple[frozen.Recipe, ...], weights: Any) -> list[Any]:
+def prepared(recipes: tuple[frozen.Recipe, ...], weights: Any) -> list[Any]:
     return [frozen.compute(recipe, weights) for recipe in recipes]
 
 
 def slopes_of_loss(takes_log: bool, own_losses: Any, _: Any, query: Query, goal: Goal) -> Any:
     """For a module to pull back. The query's point is the module's outputs."""
-    return observe(
-        lambda outputs: losses.logits_of(outputs, takes_log), query, goal, True, own_losses
-    ).gradient
+    as_logits = functools.partial(losses.logits_of, probabilities=takes_log)
+    return observe(as_logits, query, goal, True, own_losses).gradient
 
 
 def observation_of(

@@ -5,7 +5,6 @@ So a batch is refilled without any image passing through the host.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core import losses
-from a3jax.core.goal import Rule
 from a3jax.core.threat import Threat
 from a3jax.engine.devices import Devices, narrowed
 from a3jax.engine.executable import Executable, Types
@@ -52,16 +50,6 @@ class Standing(NamedTuple):
     margin: Any
 
 
-class _Layout(NamedTuple):
-    """What decides the types of a try's arrays, whichever kernel it is at."""
-
-    image_shape: tuple[int, ...]
-    classes: int
-    masked: bool
-    rule: Rule
-    x64: bool
-
-
 class Pool:
     """No method waits for the devices. `slots` always has an entry for each row, with -1 for padding.
 
@@ -69,17 +57,20 @@ class Pool:
         kinds: The `Types` of each kind of kernel. Kernels of one kind share their compiled code.
 
     Attributes:
-        state: Every slot's `Rows`, and its `Running` for each kind. Until `open`, the types of one slot's.
+        state: Every slot's `Rows`, and its `Running` for each kind. Until `open`, their types.
     """
 
     def __init__(self, model: SearchModel, problem: Problem, kinds: list[Types]) -> None:
-        x64, threat = jax.config.values["jax_enable_x64"], narrowed(problem.threat)
-        self._model, self._shared = model, (threat, np.float32(model.gap_error))
-        self._layout = _Layout(model.traced.image_shape, problem.classes, problem.masked, problem.rule, x64)
-        self._kinds = [(kind, Types.of(threat)) for kind in kinds]
+        image = np.zeros((1, *model.traced.image_shape), np.float32)
+        rivals, mask = np.zeros((1, problem.classes - 1), np.int32), image > 0 if problem.masked else None
+        row = batch.first_rows(Task.of(image, problem.rule.example(1), rivals, mask))
+        self._model, self._shared = model, (narrowed(problem.threat), np.float32(model.gap_error))
+        self._row, self._x64 = Types.of(row), jax.config.values["jax_enable_x64"]
+        self._kinds = [(kind, Types.of(self._shared[0])) for kind in kinds]
         self._programs: dict[Any, Executable] = {}
         self.capacity = BATCHES * model.sizes.large
-        self.state = _row_types(self._layout), [_running_types(self._layout, *kind) for kind in self._kinds]
+        running = [_running_types(self._x64, self._row, *kind).tree(self.capacity) for kind in self._kinds]
+        self.state = self._row.tree(self.capacity), running
 
     def open(self, on: Devices) -> None:
         """Puts the state on these devices, as zeros unless a saved one has been given."""
@@ -87,9 +78,9 @@ class Pool:
         def placed(leaf: Any) -> jax.Array:
             if isinstance(leaf, np.ndarray):
                 return on.scatter(leaf)
-            if on.platform.on_host or leaf.size < math.prod(self._layout.image_shape):
-                return on.scatter(np.zeros((self.capacity, *leaf.shape), leaf.dtype))
-            return on.zeros((self.capacity, *leaf.shape), leaf.dtype)
+            if on.platform.on_host or leaf.size < self.state[0].task.clean.size:
+                return on.scatter(np.zeros(leaf.shape, leaf.dtype))
+            return on.zeros(leaf.shape, leaf.dtype)
 
         self._on, self._shared, self.state = on, on.replicate(self._shared), jax.tree.map(placed, self.state)
 
@@ -116,7 +107,8 @@ class Pool:
         stored = record, query, running[kind]
         record, query, running[kind], standing = self._launch(_advance, orders, (rows, seen), stored, kind)
         self.state = Rows(task, record, query), running
-        standing.copy_to_host_async()
+        if not self._on.platform.on_host:
+            standing.copy_to_host_async()
         return standing
 
     def withdraw_claims(self, slots: np.ndarray, margins: np.ndarray) -> None:
@@ -128,7 +120,7 @@ class Pool:
     def program(self, function: Any, size: int, kind: int | None = None) -> Executable:
         if (name := (function, size, kind)) not in self._programs:
             model, types = self._model, () if kind is None else self._kinds[kind]
-            arguments = function, model.traced.devices, size, self.capacity, self._layout, *types
+            arguments = function, model.traced.devices, size, self.capacity, self._x64, self._row, *types
             self._programs[name] = model.using(_compile, *arguments)
         return self._programs[name]
 
@@ -137,11 +129,11 @@ class Pool:
         return self.program(function, len(orders), kind)(shared, orders, inputs, stored, on=self._on)
 
     def _orders(self, slots: np.ndarray, *columns: Any) -> np.ndarray:
-        by_device = slots.reshape(len(self._on), -1)
-        # Padding repeats a real row, so that the model only ever sees real inputs.
-        filled = np.where(by_device >= 0, by_device, by_device.max(axis=1, keepdims=True)).ravel()
+        by_device, live = slots.reshape(len(self._on), -1), slots >= 0
+        if not live.all():  # padding repeats a real row, so that the model only ever sees real inputs
+            slots = np.where(by_device >= 0, by_device, by_device.max(axis=1, keepdims=True)).ravel()
         orders = np.zeros((len(slots), len(Order._fields)), np.int32)
-        for place, column in enumerate((filled % (self.capacity // len(self._on)), slots >= 0, *columns)):
+        for place, column in enumerate((slots % (self.capacity // len(by_device)), live, *columns)):
             orders[:, place] = column
         return orders
 
@@ -222,43 +214,31 @@ def _written(pool: Any, orders: jax.Array, rows: Any, claims: Any = False) -> An
 
 @functools.lru_cache(maxsize=2048)
 def _compile(
-    function: Any, devices: Devices, size: int, capacity: int, layout: _Layout, *kind: Types
+    function: Any, devices: Devices, size: int, capacity: int, x64: bool, row: Types, *kind: Types
 ) -> Executable:
     """`kind` has the types of the kernel and of the threat, for the programs that run one."""
-    task, record, query = row = _row_types(layout)
-    number, flag = record.margin, record.clearly_misclassified
+    rows, pool = row.tree(size), row.tree(capacity)
+    (task, record, query), numbers = rows, rows.record.margin
+    types: Any = {_admit: ((task, query.point), pool), _take: ((), pool), _withdraw: (numbers, pool.record)}
     shared: Any = ()
-    types: Any = {_admit: ((task, query.point), row), _take: ((), row), _withdraw: (number, record)}
     if kind:
-        shared, running = (kind[1].tree, number), _running_types(layout, *kind)
-        seen = Observation(
-            record.logits, number, number, number, flag, record.health, query.point, query.route
-        )
-        types[_begin] = (running.kernel, KEY_TYPE), (row, running)
-        types[_advance] = (row, seen), (record, query, running)
-
-    def stacked(one: Any, count: int) -> Any:
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), one)
-
-    inputs, stored = types[function]
+        shared = kind[1].tree(), jax.ShapeDtypeStruct((), np.float32)
+        running = _running_types(x64, row, *kind)
+        scores = numbers, numbers, numbers, record.clearly_misclassified
+        seen = Observation(record.logits, *scores, record.health, query.point, query.route)
+        keys = jax.ShapeDtypeStruct((size, *KEY_TYPE.shape), KEY_TYPE.dtype)
+        types[_begin] = (running.tree(size).kernel, keys), (pool, running.tree(capacity))
+        types[_advance] = (rows, seen), (pool.record, pool.query, running.tree(capacity))
     orders = jax.ShapeDtypeStruct((size, len(Order._fields)), np.int32)
-    rows = orders, stacked(inputs, size), stacked(stored, capacity)
-    return Executable(function, devices, "kernel", shared, *rows, donates=function is not _take)
-
-
-@functools.lru_cache(maxsize=256)
-def _row_types(layout: _Layout) -> Rows:
-    image, rivals = (
-        np.zeros((1, *layout.image_shape), np.float32),
-        np.zeros((1, layout.classes - 1), np.int32),
-    )
-    task = Task.of(image, layout.rule.example(1), rivals, image.astype(bool) if layout.masked else None)
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), batch.first_rows(task))
+    arguments = shared, orders, *types[function]
+    return Executable(function, devices, "kernel", *arguments, donates=function is not _take)
 
 
 @functools.lru_cache(maxsize=1024)
 @outside_mesh()
-def _running_types(layout: _Layout, kernel: Types, threat: Types) -> Running:
-    task = _row_types(layout).task
-    _, state = jax.eval_shape(batch.start_row, kernel.tree, threat.tree, task, task.clean, KEY_TYPE)
-    return Running(kernel.tree, state)
+def _running_types(x64: bool, row: Types, kernel: Types, threat: Types) -> Types:
+    """Those of a kernel's settings and state, in a batch of one."""
+    task = jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), row.tree().task)
+    _, state = jax.eval_shape(batch.start_row, kernel.tree(), threat.tree(), task, task.clean, KEY_TYPE)
+    running = Running(kernel.tree(), state)
+    return Types.of(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype), running))

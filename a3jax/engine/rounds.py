@@ -71,9 +71,7 @@ class Round:
     @functools.cached_property
     def targets(self) -> np.ndarray:
         """For each try, its target or -1."""
-        each = [
-            np.full(len(group.ids), -1) if group.targets is None else group.targets for group in self.tries
-        ]
+        each = [np.full(len(g.ids), -1) if g.targets is None else g.targets for g in self.tries]
         return np.concatenate([np.zeros(0, np.int64), *each])
 
     @functools.cached_property

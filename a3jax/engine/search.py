@@ -275,11 +275,9 @@ class Search:
     def restore(self, saved: Arrays) -> None:
         self.judge.restore(saved)
         self.finished = "counts" not in saved
-        for meter, bill in zip(
-            (self._meter, self.judge.meter), saved.get("bills", [saved["bill"]]), strict=False
-        ):
-            meter.add(bill)
+        self._meter.add(saved["bill"] if self.finished else saved["bills"][0])
         if not self.finished:
+            self.judge.meter.add(saved["bills"][1])
             self._admitted, self._launches, unread, unresolved = saved["counts"].tolist()
             news, reviews = [News(0, 0, 0, 0, 0)] * unread, [Review(0, 0, (0, 0))] * unresolved
             structure: Any = jax.tree.structure((self._pool.state, self._slots, news, reviews))

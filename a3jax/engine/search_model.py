@@ -115,7 +115,13 @@ class SearchModel:
         return self.replace(sizes=sizes.at_most(_MEMORY_SHARE * fitting))
 
     def observe(
-        self, query: Query, goal: Goal, key: Any, gradient: bool, smooth: bool = False, on: Any = None
+        self,
+        query: Query,
+        goal: Goal,
+        key: Any,
+        gradient: bool,
+        smooth: bool = False,
+        on: Devices | None = None,
     ) -> Observation:
         """Launches one pass over a batch of either size, and doesn't wait for it."""
         takes_modules_logits = self.traced.module_use is ModuleUse.LOGITS
@@ -135,13 +141,16 @@ class SearchModel:
 
     def observe_margins(self, points: np.ndarray, goal: Goal, gradient: bool, meter: Meter) -> Any:
         """The observation of any number of points, on the host."""
-        rows, sizes = (margin_query(points, self.traced.classes), goal), self.sizes.cover(len(goal))
-        each, seen = Passes(1, int(gradient)).times(self.draws), []
-        for size, batch in zip(sizes, batches.split(rows, sizes), strict=True):
-            meter.charge(each.times(size), needed=Passes())
-            seen.append(self.observe(*batch, self.traced.key(meter), gradient))
-        meter.credit(each.times(len(goal)))
-        return batches.take(batches.join(seen), np.arange(len(goal)))
+        each = Passes(1, int(gradient)).times(self.draws)
+
+        def observe(points: np.ndarray, goal: Goal) -> Observation:
+            meter.charge(each.times(len(points)), needed=Passes())
+            query = margin_query(points, self.traced.classes)
+            return self.observe(query, goal, self.traced.key(meter), gradient)
+
+        seen = batches.in_batches(observe, self.sizes.cover(len(points)), points, goal)
+        meter.credit(each.times(len(points)))
+        return seen
 
     def start_compiling(self, size: int, gradient: bool, smooth: bool = False) -> None:
         if not self.runs_in_module:
@@ -185,12 +194,14 @@ class SearchModel:
         with self._lock:
             prepared |= {id(weight): weight for weight in weights}
             if missing := {n: r for n, r in zip(names, executable.recipes, strict=True) if n not in prepared}:
-                arrays = self._run(passes.prepared_weights, (tuple(missing.values()),), "weights", weights)
-                prepared |= zip(missing, arrays, strict=True)
+                prepare = self._small_program(passes.prepared, (tuple(missing.values()),), "weights", weights)
+                prepared |= zip(missing, prepare(weights), strict=True)
         arrays = [prepared[name] for name in names]
         return executable, arrays if on in (None, self.traced.devices) else on.replicate(arrays)
 
-    def _observe_module(self, query: Query, goal: Goal, key: Any, gradient: bool, on: Any) -> Observation:
+    def _observe_module(
+        self, query: Query, goal: Goal, key: Any, gradient: bool, on: Devices | None
+    ) -> Observation:
         """With the PyTorch module's own logits and gradient. The host's loop calls it, so JAX never does."""
         original = self.traced.original
         assert original is not None
@@ -198,18 +209,18 @@ class SearchModel:
         name = precision.value if precision in original.precisions else "float32"
         settings = self.probabilities and not original.searches_logits, self.own_losses
 
+        def run(function: Any, *rows: Any) -> Any:
+            return self._small_program(function, settings, "kernel", (), *rows)((), *rows, on=on)
+
         def slopes_of(outputs: Any) -> Any:
-            at_outputs = query._replace(point=outputs)
-            return self._run(passes.slopes_of_loss, settings, "kernel", (), at_outputs, goal, on=on)
+            return run(passes.slopes_of_loss, query._replace(point=outputs), goal)
 
-        def one_draw(draw: int) -> Observation:
-            passed = original.search_pass(
-                query.point, seed_of(key, draw), name, slopes_of if gradient else None
-            )
-            return self._run(passes.observation_of, settings, "kernel", (), query, goal, *passed, on=on)
+        draws = []
+        for draw in range(self.draws):
+            seed = seed_of(key, draw)
+            passed = original.search_pass(query.point, seed, name, slopes_of if gradient else None)
+            draws.append(run(passes.observation_of, query, goal, *passed))
+        return draws[0] if self.draws == 1 else passes.mean_of(draws)
 
-        return one_draw(0) if self.draws == 1 else passes.mean_of([one_draw(d) for d in range(self.draws)])
-
-    def _run(self, function: Any, settings: Any, role: str, *arguments: Any, on: Any = None) -> Any:
-        key = function, settings, self.traced.devices, role, Types.of(arguments)
-        return self.using(small_program, *key)(*arguments, on=on)
+    def _small_program(self, function: Any, settings: Any, role: str, *arguments: Any) -> Executable:
+        return self.using(small_program, function, settings, self.traced.devices, role, Types.of(arguments))

@@ -29,10 +29,9 @@ class Threads:
         heavy = convolves or sum(weight.size for weight in program.weights) >= _HEAVY_WEIGHTS
         # A program can be copied to another client only from a device that has the same number there.
         alone = jax.process_count() == 1 and [device.id for device in self._devices.members] == [0]
+        wanted = heavy and alone and self._devices.platform.on_host
         try:
-            self._clients = CoreClients(
-                self.count if heavy and alone and self._devices.platform.on_host else 0
-            )
+            self._clients = CoreClients(self.count if wanted else 0)
         except Exception as error:  # JAX may have changed that interface in any way
             model.add_note(f"The cores shared one CPU client, which is slower, after {first_line(error)}")
             self._clients = CoreClients(0)

@@ -4,7 +4,6 @@ The authority is the user's PyTorch module, or else the unmodified program in fl
 """
 
 import functools
-import math
 import threading
 import zlib
 from collections.abc import Callable
@@ -70,15 +69,14 @@ class Verdict(NamedTuple):
 
     def sizes(self, goal: Goal, probabilities: bool) -> np.ndarray:
         """For each image, the size that the rounding error of its margin is a share of."""
-        sizes = logit_sizes(goal.tempered(self.logits(probabilities)))
+        sizes = _logit_sizes(goal.tempered(self.logits(probabilities)))
         return sizes if goal.rule.function is None else sizes + self.doubt / CLEAR_MARGIN
 
 
 @outside_mesh()
 def measure_goal(outputs: np.ndarray, goal: Goal) -> tuple[np.ndarray, ...]:
     """For each image: the goal function's value, the size behind its rounding, and whether it has a slope."""
-    parts = batches.split((outputs, goal), [_GOAL_BATCH] * math.ceil(len(outputs) / _GOAL_BATCH))
-    return batches.take(batches.join([_measure_goal(*part) for part in parts]), np.arange(len(outputs)))
+    return batches.in_batches(_measure_goal, _GOAL_BATCH, outputs, goal)
 
 
 @jax.jit
@@ -123,7 +121,9 @@ class StandIn:
             return None
         outputs = self._rough(points, meter)
         doubt = self.doubt(outputs)
-        if (asked := self._is_close(outputs, goal, doubt, from_search) | _is_spot_checked(outputs)).any():
+        # By a hash, so that the choice doesn't depend on the order of the questions.
+        is_spot_checked = [zlib.crc32(row.tobytes()) % _SPOT_CHECK_EVERY == 0 for row in outputs]
+        if (asked := self._is_close(outputs, goal, doubt, from_search) | is_spot_checked).any():
             second_look = Meter()
             exact = self._authority(points[asked], second_look)
             meter.charge(second_look.passes, needed=Passes())
@@ -164,7 +164,8 @@ class StandIn:
 
     def _errors(self, rough: np.ndarray, exact: np.ndarray) -> np.ndarray:
         """The most that a gap between two of the leading classes is off by."""
-        leading = np.concatenate([_leading(each) for each in (rough, exact)], axis=1)
+        count = min(_LEADING_CLASSES, exact.shape[1])
+        leading = np.hstack([np.argpartition(each, -count, axis=1)[:, -count:] for each in (rough, exact)])
         found, expected = (
             np.take_along_axis(_as_logits(each, self._probabilities), leading, 1) for each in (rough, exact)
         )
@@ -174,7 +175,7 @@ class StandIn:
         return np.where(np.isnan(rough).any(axis=1) == np.isnan(exact).any(axis=1), errors, np.inf)
 
     def _sizes(self, outputs: np.ndarray) -> np.ndarray:
-        return logit_sizes(_as_logits(outputs, self._probabilities))
+        return _logit_sizes(_as_logits(outputs, self._probabilities))
 
 
 def are_probabilities(outputs: np.ndarray) -> bool:
@@ -182,20 +183,10 @@ def are_probabilities(outputs: np.ndarray) -> bool:
     return len(rows) > 0 and bool((rows >= 0).all()) and np.allclose(rows.sum(axis=1), 1, atol=0.01)
 
 
-def logit_sizes(logits: np.ndarray) -> np.ndarray:
+def _logit_sizes(logits: np.ndarray) -> np.ndarray:
     """For each image, the larger of its two leading logits in magnitude. Rounding errors scale with it."""
     return np.abs(np.partition(logits, -2, axis=1)[:, -2:]).max(axis=1)
 
 
 def _as_logits(outputs: np.ndarray, probabilities: bool) -> np.ndarray:
     return losses.logits_of(finite(outputs), probabilities)
-
-
-def _leading(outputs: np.ndarray) -> np.ndarray:
-    count = min(_LEADING_CLASSES, outputs.shape[1])
-    return np.argpartition(outputs, -count, axis=1)[:, -count:]
-
-
-def _is_spot_checked(outputs: np.ndarray) -> np.ndarray:
-    """By a hash, so that the choice doesn't depend on the order of the questions."""
-    return np.array([zlib.crc32(row.tobytes()) % _SPOT_CHECK_EVERY == 0 for row in outputs])

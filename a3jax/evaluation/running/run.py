@@ -1,8 +1,8 @@
 """One evaluation in progress: the clean pass, the checks and the attacks."""
 
 import collections
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -156,10 +156,8 @@ class Run:
         return calibration.sample_size(each * len(self.images) - request.model.meter.passes.backward)
 
     def _calibrate(self, model: SearchModel, meter: Meter) -> calibration.Trial:
-        request, threat = self.request, self.request.threats[0]
-        return calibration.calibrate(
-            model, request.precisions, self.images, request.goal, threat, self._trial_size, meter
-        )
+        sample = self.images, self.request.goal, self.request.threats[0], self._trial_size
+        return calibration.calibrate(model, self.request.precisions, *sample, meter)
 
     def _clean_logits(self) -> np.ndarray:
         model, goal = self.driver.model, self.request.goal
@@ -181,17 +179,12 @@ class Run:
 
         return Verdict(**self.driver.for_every_image(title, judge, owed))
 
-    def _new_ledger(self, radii_done: int) -> Ledger:
-        request = self.request
-        problem = dataclasses.replace(
-            request.problem,
-            threat=request.threats[-1 - radii_done],
-            gradients_trusted=findings.MASKING_CODES.isdisjoint(self.findings),
-            radii_done=radii_done,
-        )
-        return Ledger(
-            problem, request.labels, self._clean, self._logits, self.driver.meter, request.conditions
-        )
+    def _new_ledger(self, done: int) -> Ledger:
+        """For the radius that follows so many larger ones."""
+        request, trusted = self.request, findings.MASKING_CODES.isdisjoint(self.findings)
+        threat, meter = request.threats[-1 - done], self.driver.meter
+        problem = replace(request.problem, threat=threat, gradients_trusted=trusted, radii_done=done)
+        return Ledger(problem, request.labels, self._clean, self._logits, meter, request.conditions)
 
     def _attack_at_radius(self, ledger: Ledger, parts: Sequence[Attack]) -> None:
         """Runs each attack on the survivors of those before."""
@@ -220,15 +213,14 @@ class Run:
             if not self._progress.wants_updates:
                 return
             survivors, eps = max(len(ledger.survivors) - falling, 0), ledger.threat.eps
-            left = forecast.passes_left(
-                parts, round_, problem, survivors, done.minus(part_began), done.minus(began)
-            )
-            radius = f"eps {format_eps(eps, ledger.threat.name)}, " if problem.radii > 1 else ""
+            spent = done.minus(part_began), done.minus(began)
+            left = forecast.passes_left(parts, round_, problem, survivors, *spent)
+            stage = f"{attack} {round_.stage}"
+            if problem.radii > 1:
+                stage = f"eps {format_eps(eps, ledger.threat.name)}, {stage}"
             steady = not (driver.journal.replaying or executable.being_compiled)
             robust = max(ledger.correct.sum() - falling, 0) / len(ledger)
-            self._progress.update(
-                f"{radius}{attack} {round_.stage}", robust, done, left, steady, eps, is_over
-            )
+            self._progress.update(stage, robust, done, left, steady, eps, is_over)
 
         driver.run(step, round_, ledger, show)
         show(driver.meter.passes, 0, is_over=True)
