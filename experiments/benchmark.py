@@ -1,169 +1,122 @@
-"""Runs a3jax and its peers in turn, on the same weights and images. docs/speed.md has the results.
+"""Makes the CPU's tables of docs/speed.md. a3jax and PyTorch take turns, on the same weights and images.
 
 Each side uses a GPU if it has one. Keep the machine otherwise idle.
 """
 
-import importlib.util
-import math
+import dataclasses
 import os
+import socket
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
 
 from absl import flags
 
-from a3jax.core.errors import InputError
-from experiments import launch, reference
+import a3jax
+from experiments import launch
+from experiments.launch import Row
 from experiments.reference import Setting
-from experiments.speed import ours, pytorch
-from experiments.speed.workers import Worker
-
-Row = dict[str, Any]
+from experiments.timing import ours, pytorch
+from experiments.timing.untrained import Untrained
+from experiments.timing.workers import Worker, peak_megabytes
 
 FLAGS = flags.FLAGS
-_RESNET20 = "cifar10_resnet20_pgd_at:Linf:8/255:500"
-_RESNET3B2 = "cifar10_resnet3b2_bn:Linf:4/255:1000"
+# So small a radius that no image falls, and every step has them all.
+_HARMLESS = "1e-7"
 
 
-def _spread(values: Sequence[float], form: str = ".2f") -> str:
-    """The median, and the range if there is one."""
-    span = f" ({min(values):{form}} to {max(values):{form}})" * (len(values) > 1)
-    return f"{statistics.median(values):{form}}{span}"
-
-
-def _ratios(above: Sequence[float], below: Sequence[float]) -> str:
-    return _spread([a / b for a, b in zip(above, below, strict=True)])
-
-
-def steps(setting: Setting, folder: Path) -> Row:
-    """Attack steps per second, against PyTorch's bare input gradient."""
-    with Worker() as us, Worker() as torch, Worker() as other:
-        tuning = torch(pytorch.best_tuning, setting, folder, FLAGS.seconds / 4)
-        (_, cold), (rate, warm) = (us(ours.steps, setting, folder, "apgd", 1) for _ in range(2))
-        count = max(math.ceil(FLAGS.seconds * rate / setting.n), 2)
-        us(ours.steps, setting, folder, "smoothed", 1)
-        trials: dict[str, Callable[[], float]] = {
-            "torch": lambda: torch(pytorch.gradients_per_second, setting, folder, tuning, FLAGS.seconds),
-            "apgd": lambda: us(ours.steps, setting, folder, "apgd", count)[0],
-            "smoothed": lambda: us(ours.steps, setting, folder, "smoothed", count)[0],
-        }
-        if FLAGS.foolbox:
-            from experiments.speed.foolbox_pgd import steps_per_second
-
-            few = math.ceil(FLAGS.seconds * other(steps_per_second, setting, folder, 1) / setting.n)
-            trials["foolbox"] = lambda: other(steps_per_second, setting, folder, few)
-        turns = [{name: trial() for name, trial in trials.items()} for _ in range(FLAGS.repeats)]
-        rates = {name: [turn[name] for turn in turns] for name in trials}
-        return {
-            "PyTorch's best": str(tuning),
-            "Its gradients/s": f"{statistics.median(rates['torch']):,.1f}",
-            "APGD steps ×": _ratios(rates["apgd"], rates["torch"]),
-            "Smoothed steps ×": _ratios(rates["smoothed"], rates["torch"]),
-            "Foolbox's PGD ×": _ratios(rates["foolbox"], rates["torch"]) if FLAGS.foolbox else "",
-            "Compilation, s": f"{cold - warm:.0f}",
-            "Peak MB": us.peak_megabytes(),
-            "PyTorch's": torch.peak_megabytes(),
-        }
-
-
-def _answers(setting: Setting, folder: Path, *choices: dict[str, Any]) -> Iterator[Row]:
-    """Wall time with compilation. The peer takes so long that it has `--peer_repeats`."""
-    with Worker() as torch:
-        tuning = torch(pytorch.best_tuning, setting, folder, FLAGS.seconds / 4)
-        peer = [torch(pytorch.autoattack, setting, folder, tuning) for _ in range(FLAGS.peer_repeats)]
-    peer_seconds = statistics.median(seconds for _, seconds in peer)
-    for options in choices:
-        results = []
+def steps(setting: Setting) -> Row:
+    """Attack steps per second, as a multiple of PyTorch's bare input gradients."""
+    if not isinstance(setting, Untrained):
+        setting = dataclasses.replace(setting, eps=_HARMLESS)
+    torch_rates: list[float] = []
+    turns: dict[str, list[Row]] = {"APGD": [], "a3-plus": []}
+    with Worker() as us, Worker() as torch:
+        tuning = torch(pytorch.best_tuning, setting, FLAGS.seconds / 4)
         for _ in range(FLAGS.repeats):
-            with Worker() as us:
-                results.append(us(ours.run, setting, folder, **options))
-                peak = us.peak_megabytes()
-        yield {
-            "Ours": ", ".join(options.values()),
-            "Robust": results[0].robust,
-            "Seconds": _spread([result.seconds for result in results], ".0f"),
-            "pyautoattack's robust": peer[0][0],
-            "Its seconds": f"{_spread([seconds for _, seconds in peer], '.0f')}, at {tuning}",
-            "Faster ×": _spread([peer_seconds / result.seconds for result in results], ".1f"),
-            "Gradients": results[0].backward,
-            "Padding": f"{results[0].padding / results[0].forward:.1%}",
-            "Peak MB": peak,
-        }
+            torch_rates += torch(pytorch.gradients, setting, FLAGS.seconds, *tuning).values()
+            for kind, rows in turns.items():
+                rows.append(us(ours.steps, setting, kind, FLAGS.seconds))
+        memory = {"Our peak MB": us(peak_megabytes), "PyTorch's": torch(peak_megabytes)}
+    row: Row = {"PyTorch's batch": tuning[0], "Its gradients/s": round(statistics.median(torch_rates), 1)}
+    for kind, rows in turns.items():
+        ratios = [each["Gradients/s"] / rate for each, rate in zip(rows, torch_rates, strict=True)]
+        row[f"A step of {kind}"] = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return row | {"Seconds to compile": turns["APGD"][0]["Seconds to compile"]} | memory
 
 
-def compilation(setting: Setting, folder: Path) -> Row:
-    """What the default attack compiles, and what that costs beside compiling one bare gradient."""
-    runs = []
-    for _ in range(FLAGS.repeats):
-        with Worker() as us:
-            runs.append(us(ours.compilation, setting, folder))
-    extra, bare, first = ([run[name] for run in runs] for name in ("extra", "bare", "first"))
+def default(setting: Setting) -> Row:
+    """The default attack from a cold start and once more, against pyautoattack."""
+    with Worker() as us:
+        first, second = (us(ours.answer, setting, "a3-plus") for _ in range(2))
+    fewer = dataclasses.replace(setting, n=min(setting.n, FLAGS.peer_images))
+    with Worker() as torch:
+        tuning = torch(pytorch.best_tuning, fewer, FLAGS.seconds / 4)
+        peer = torch(pytorch.autoattack, fewer, None, *tuning)
+    ratio = peer["pyautoattack's seconds"] * setting.n / fewer.n / first["Seconds"]
+    return first | {"Second call": second["Seconds"], **peer, "Its n": fewer.n, "Faster ×": f"{ratio:.1f}"}
+
+
+def hosts(setting: Setting) -> Row:
+    """`a3` in two single-core processes against one, from launch to exit. Each compiles everything."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        raise a3jax.InputError("Measuring two processes needs two cores.")
+    (one, alone), (two, shared) = (_on_cores(setting, cores[:count]) for count in (1, 2))
     return {
-        "Compilations": runs[0]["all"],
-        "With the model": runs[0]["model"],
-        "First run, s": _spread(first, ".1f"),
-        "Beyond a second run, s": _spread(extra, ".1f"),
-        "In bare gradients": _ratios(extra, bare),
+        "Seconds": f"{one:.0f} and {two:.0f}",
+        "Faster ×": f"{one / two:.2f}",
+        "Robust": f"{alone.robust_count:,} and {shared.robust_count:,}",
     }
 
 
-def hosts(setting: Setting, folder: Path) -> Iterator[Row]:
-    """Two single-core processes against one, from launch to exit. Each compiles everything."""
-    cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2:
-        raise InputError("Measuring two processes needs two cores.")
-    for attack in ("a3", "a3-plus"):
-        (one, alone), (two, shared) = (
-            ours.on_single_cores(setting, folder, attack, cores[:count]) for count in (1, 2)
-        )
-        yield {
-            "Attack": attack,
-            "Seconds": f"{one:.0f} and {two:.0f}",
-            "Faster ×": f"{one / two:.2f}",
-            "Robust": f"{alone.robust_count:,} and {shared.robust_count:,}",
-            "Least share": f"{2 * min(shared.passes_by_device) / shared.forward_passes:.1%}",
-        }
+def _on_cores(setting: Setting, cores: Sequence[int]) -> tuple[float, a3jax.Report]:
+    """The seconds of `a3jax evaluate` as one process on each of these cores, joined over loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        pod = [f"--coordinator_address=127.0.0.1:{free.getsockname()[1]}", f"--num_processes={len(cores)}"]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "a3jax", "evaluate", "--noprogress", "--attack=a3", f"--out={out}"]
+        command += [f"--model={setting.model}", f"--checkpoint={setting.checkpoint}", f"--n={setting.n}"]
+        command += [f"--data={setting.data_file}", f"--norm={setting.norm}", f"--eps={setting.eps}"]
+        started, processes = time.perf_counter(), []
+        for place, core in enumerate(cores):
+            joining = [*pod, f"--process_id={place}"] if len(cores) > 1 else []
+            pinned = ["taskset", "-c", str(core), *command, *joining]
+            processes.append(subprocess.Popen(pinned, env=environment, stdout=subprocess.DEVNULL))
+        statuses = [process.wait() for process in processes]
+        if any(statuses):
+            raise RuntimeError("A process of the benchmark failed.")
+        return time.perf_counter() - started, a3jax.load_report(out)
 
 
-_PLUS = {"attack": "a3-plus"}
-MEASURES: dict[str, tuple[Callable[[Setting, Path], Any], list[str]]] = {
-    "steps": (
-        steps,
-        [
-            "cifar10_wrn_28_10:Linf:8/255:32",
-            "cifar10_resnet18:Linf:8/255:64",
-            "cifar10_resnet20_pgd_at:Linf:8/255:256",
-            "mnist_trades:Linf:0.3:512",
-        ],
-    ),
-    "autoattack": (lambda *given: _answers(*given, {"attack": "autoattack"}, _PLUS), [_RESNET3B2]),
-    "default": (lambda *given: _answers(*given, _PLUS, _PLUS | {"budget": "quick"}), [_RESNET20]),
-    "compilation": (compilation, [_RESNET20, _RESNET3B2]),
-    "hosts": (hosts, ["cifar10_resnet3b2_bn:Linf:4/255:10000"]),
+MEASURES = {
+    steps: [
+        Untrained("wrn-28-10", n=32, from_torch=True),
+        Untrained("cifar-resnet18", n=64, from_torch=True),
+        Setting("cifar10_resnet20_pgd_at", n=256),
+        Setting("mnist_trades", n=512),
+    ],
+    default: [Setting("cifar10_resnet20_pgd_at", "Linf", "8/255", 500)],
+    hosts: [Setting("cifar10_resnet3b2_bn", "Linf", "4/255", 10_000)],
 }
 
 
-def _rows(name: str) -> Iterator[Row]:
-    measure, settings = MEASURES[name]
-    for setting in filter(reference.wanted, map(Setting.parse, FLAGS.settings or settings)):
-        rows = measure(setting, Path(FLAGS.reference_dir))
-        for row in [rows] if isinstance(rows, dict) else rows:
-            yield {"Model": setting.model, "n": setting.n} | row
-
-
-def main(_: list[str]) -> None:
-    for name in FLAGS.measure:
-        print(f"\n{name}\n")
-        reference.tabulate(_rows(name), FLAGS.out and str(Path(FLAGS.out).with_suffix(f".{name}.csv")))
+def rows() -> Iterator[Row]:
+    for measure, usual in MEASURES.items():
+        if measure.__name__ in FLAGS.measure:
+            for setting in [Setting.parse(text) for text in FLAGS.settings] or usual:
+                yield {"Model": setting.model, "n": setting.n} | measure(setting)
 
 
 if __name__ == "__main__":
-    reference.define_flags()
-    flags.DEFINE_multi_enum("measure", list(MEASURES), list(MEASURES), "What to measure. It may be repeated.")
-    flags.DEFINE_list("settings", [], "model:norm:eps:n, in the place of each measure's own.")
-    flags.DEFINE_integer("repeats", 3, "Turns that each contender takes.", lower_bound=1)
-    flags.DEFINE_integer("peer_repeats", 1, "Whole runs of pyautoattack.", lower_bound=1)
+    names = [measure.__name__ for measure in MEASURES]
+    flags.DEFINE_multi_enum("measure", names, names, "What to measure. It may be repeated.")
+    flags.DEFINE_list("settings", [], "Each is model:norm:eps:n, in the place of a measure's own.")
+    flags.DEFINE_integer("repeats", 3, "The turns of steps that each side takes.", lower_bound=1)
     flags.DEFINE_float("seconds", 4.0, "About how long one turn of steps lasts.", lower_bound=0.01)
-    flags.DEFINE_boolean("foolbox", bool(importlib.util.find_spec("foolbox")), "Time Foolbox's PGD too.")
-    launch.run(main)
+    flags.DEFINE_integer("peer_images", 500, "pyautoattack's time is scaled up from so many.", lower_bound=1)
+    launch.tabulate(rows)

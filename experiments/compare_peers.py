@@ -1,62 +1,37 @@
-"""Sets our results beside those of the released A3 and the official AutoAttack, on the same images.
+"""Sets our A3 or AutoAttack beside the results of its authors' code, on the same images."""
 
-python -m experiments.compare_peers --peer=autoattack
-python -m experiments.compare_peers --peer=a3 --attack=a3-plus --seeds=0,1,2
-"""
-
-import dataclasses
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import csv
+from collections.abc import Iterator
 
 from absl import flags
 
 from experiments import launch, reference
 
-
-def compare(
-    folder: Path,
-    row: tuple[reference.Setting, dict[str, str]],
-    attack: str,
-    seeds: Sequence[int],
-    runs: str | None,
-) -> Iterator[dict[str, Any]]:
-    setting, peer = row
-    for seed in seeds:
-        name = f"{setting.title}-{attack}-{seed}"
-        report = setting.evaluate(folder, attack=attack, seed=seed, out_dir=runs and Path(runs, name))
-        ours = {
-            "robust": report.robust_count,
-            "forward": report.forward_passes,
-            "backward": report.backward_passes,
-        }
-        yield {
-            **dataclasses.asdict(setting),
-            "attack": attack,
-            "seed": seed,
-            "clean": report.clean_count,
-            **ours,
-            **{f"{peer['attack']} {measure}": int(peer[measure]) for measure in ours},
-            "findings": " ".join(finding.code for finding in report.findings),
-        }
+FLAGS = flags.FLAGS
 
 
-def main(_: list[str]) -> None:
-    options = flags.FLAGS
-    folder, seeds = Path(options.reference_dir), [int(seed) for seed in options.seeds]
-    rows = [
-        row
-        for row in reference.peer_results(folder)
-        if row[1]["attack"] == options.peer and reference.wanted(row[0])
-    ]
-    results = (compare(folder, row, options.attack or options.peer, seeds, options.runs) for row in rows)
-    reference.tabulate((line for lines in results for line in lines), options.out)
+def rows() -> Iterator[launch.Row]:
+    for peer in csv.DictReader(reference.find("peers.csv").read_text("utf-8-sig").splitlines()):
+        if peer["attack"] != FLAGS.peer or (FLAGS.models and peer["model"] not in FLAGS.models):
+            continue
+        setting = reference.Setting(peer["model"], peer["norm"], peer["eps"], int(peer["n"]))
+        for seed in FLAGS.seeds:
+            report = setting.evaluate(attack=FLAGS.attack or FLAGS.peer, seed=int(seed))
+            yield {
+                "Model": setting.model,
+                "Threat": f"{setting.norm} {setting.eps}",
+                "n": setting.n,
+                "Seed": seed,
+                "Robust": report.robust_count,
+                "The original's robust": int(peer["robust"]),
+                "Cost": reference.cost(report),
+                "The original's cost": (int(peer["forward"]) + int(peer["backward"])) // 2,
+            }
 
 
 if __name__ == "__main__":
-    reference.define_flags()
     flags.DEFINE_enum("peer", "a3", ["a3", "autoattack"], "Whose rows to run.")
+    flags.DEFINE_list("models", [], "Only these reference models.")
     flags.DEFINE_string("attack", None, "Our attack. By default, the peer's own.")
     flags.DEFINE_list("seeds", ["0"], "One run for each.")
-    flags.DEFINE_string("runs", None, "A folder to save each run in. Finished runs are not repeated.")
-    launch.run(main)
+    launch.tabulate(rows)

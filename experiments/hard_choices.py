@@ -5,7 +5,8 @@ for the ten. Each model comes with losses that a person who knew it would climb.
 written after the attack was fixed.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,10 @@ import numpy as np
 import optax
 from jax import lax
 
+import a3jax
 from a3jax import demo
+from a3jax.data import load_npz
+from experiments import launch, reference
 
 Network = Callable[[jax.Array], jax.Array]
 # From images and their labels to a value for each image.
@@ -22,21 +26,15 @@ Loss = Callable[[jax.Array, jax.Array], jax.Array]
 
 GROUPS = np.isin(np.arange(10), (4, 7, 9)).astype(int)
 MASKED = -1e4
+EPS, IMAGES = 0.1, 100
+# A model, and the losses that lead through its choices.
+Chooser = tuple[Network, list[Loss]]
 
 
 class Parts(NamedTuple):
     strong: Network
     coarse: Network
     weak: Network
-
-    @classmethod
-    def fit(cls, images: np.ndarray, labels: np.ndarray) -> "Parts":
-        return cls(demo.load_model(), _regression(images, GROUPS[labels]), _regression(images, labels))
-
-
-class Chooser(NamedTuple):
-    model: Network
-    losses: Sequence[Loss]
 
 
 def _regression(images: np.ndarray, labels: np.ndarray) -> Network:
@@ -58,9 +56,8 @@ def _regression(images: np.ndarray, labels: np.ndarray) -> Network:
 def _margin(logits: jax.Array, labels: Any, rank: int = 1) -> jax.Array:
     """The wrong logit of this rank, less the true one."""
     is_label = jax.nn.one_hot(labels, logits.shape[1], dtype=bool)
-    return lax.top_k(jnp.where(is_label, -np.inf, logits), rank)[0][:, -1] - jnp.sum(
-        is_label * logits, axis=1
-    )
+    wrong = lax.top_k(jnp.where(is_label, -np.inf, logits), rank)[0][:, -1]
+    return wrong - jnp.sum(is_label * logits, axis=1)
 
 
 def _on(network: Network, rank: int = 1) -> Loss:
@@ -84,14 +81,14 @@ def hierarchy(parts: Parts) -> Chooser:
     def model(x: jax.Array) -> jax.Array:
         return jnp.where(parts.coarse(x).argmax(1)[:, None] == GROUPS, parts.strong(x), MASKED)
 
-    return Chooser(model, [_on_groups(parts)])
+    return model, [_on_groups(parts)]
 
 
 def experts_by_index(parts: Parts) -> Chooser:
     def model(x: jax.Array) -> jax.Array:
         return jnp.take_along_axis(_experts(parts, x), parts.coarse(x).argmax(1)[:, None, None], 1)[:, 0]
 
-    return Chooser(model, [_on_groups(parts)])
+    return model, [_on_groups(parts)]
 
 
 def experts_by_where(parts: Parts) -> Chooser:
@@ -99,7 +96,7 @@ def experts_by_where(parts: Parts) -> Chooser:
         gate, experts = parts.coarse(x), _experts(parts, x)
         return jnp.where(gate[:, :1] > gate[:, 1:], experts[:, 0], experts[:, 1])
 
-    return Chooser(model, [_on_groups(parts)])
+    return model, [_on_groups(parts)]
 
 
 def shortlist(parts: Parts) -> Chooser:
@@ -109,7 +106,7 @@ def shortlist(parts: Parts) -> Chooser:
         listed = jax.nn.one_hot(lax.top_k(parts.weak(x), 3)[1], 10, dtype=bool).any(1)
         return jnp.where(listed, parts.strong(x), MASKED)
 
-    return Chooser(model, [_on(parts.weak, rank=3)])
+    return model, [_on(parts.weak, rank=3)]
 
 
 def early_exit(parts: Parts) -> Chooser:
@@ -124,7 +121,7 @@ def early_exit(parts: Parts) -> Chooser:
     def sure_of(wrong: int) -> Loss:
         return lambda x, _: jax.nn.log_softmax(parts.weak(x))[:, wrong]
 
-    return Chooser(lambda x: lax.map(one, x), [*map(sure_of, range(10)), _both(doubt, _on(parts.strong))])
+    return lambda x: lax.map(one, x), [*map(sure_of, range(10)), _both(doubt, _on(parts.strong))]
 
 
 def weak_expert(parts: Parts) -> Chooser:
@@ -136,7 +133,7 @@ def weak_expert(parts: Parts) -> Chooser:
     def one(image: jax.Array) -> jax.Array:
         return lax.switch(level(image[None])[0].astype(int), [parts.strong, parts.weak], image[None])[0]
 
-    return Chooser(lambda x: lax.map(one, x), [_both(lambda x, _: level(x) - 1, _on(parts.weak))])
+    return lambda x: lax.map(one, x), [_both(lambda x, _: level(x) - 1, _on(parts.weak))]
 
 
 def two_of_four(parts: Parts) -> Chooser:
@@ -152,7 +149,7 @@ def two_of_four(parts: Parts) -> Chooser:
     def through(expert: int) -> Loss:
         return _both(lambda x, _: gate(x)[:, expert] - gate(x)[:, :2].min(1), _on(parts.weak))
 
-    return Chooser(model, [through(2), through(3), _on(parts.weak)])
+    return model, [through(2), through(3), _on(parts.weak)]
 
 
 def three_exits(parts: Parts) -> Chooser:
@@ -173,7 +170,7 @@ def three_exits(parts: Parts) -> Chooser:
     def passes_strong(x: jax.Array, _: Any) -> jax.Array:
         return 2 - lead(parts.strong(x))
 
-    return Chooser(model, [_both(passes_strong, _on(parts.weak)), _on(parts.weak)])
+    return model, [_both(passes_strong, _on(parts.weak)), _on(parts.weak)]
 
 
 def prior_by_prototype(parts: Parts) -> Chooser:
@@ -189,7 +186,7 @@ def prior_by_prototype(parts: Parts) -> Chooser:
     def model(x: jax.Array) -> jax.Array:
         return parts.strong(x) + (6 * jnp.eye(10))[distances(x).argmin(1)]
 
-    return Chooser(model, [_on(parts.weak), _both(_on(parts.weak), biased)])
+    return model, [_on(parts.weak), _both(_on(parts.weak), biased)]
 
 
 def veto(parts: Parts) -> Chooser:
@@ -199,7 +196,7 @@ def veto(parts: Parts) -> Chooser:
         scores = parts.weak(x)
         return parts.strong(x) + jnp.where(scores >= jnp.sort(scores)[:, -4, None], 0, -np.inf)
 
-    return Chooser(model, [_on(parts.weak, rank=4)])
+    return model, [_on(parts.weak, rank=4)]
 
 
 def routed_patches(parts: Parts) -> Chooser:
@@ -216,35 +213,42 @@ def routed_patches(parts: Parts) -> Chooser:
     def softly(x: jax.Array) -> jax.Array:
         return through(x, jax.nn.softmax(4 * scores(x))[..., 1])
 
-    return Chooser(lambda x: through(x, scores(x).argmax(-1)), [_on(softly)])
+    return lambda x: through(x, scores(x).argmax(-1)), [_on(softly)]
 
 
 TUNED_ON = (hierarchy, experts_by_index, experts_by_where, shortlist, early_exit, weak_expert)
 HELD_OUT = (two_of_four, three_exits, prior_by_prototype, veto, routed_patches)
-CHOOSERS: dict[str, Callable[[Parts], Chooser]] = {build.__name__: build for build in (*TUNED_ON, *HELD_OUT)}
+CHOOSERS = {build.__name__: build for build in (*TUNED_ON, *HELD_OUT)}
 
 
-def bound(chooser: Chooser, parts: Parts, images: Any, labels: Any, norm: str, eps: float) -> int:
-    """The images that withstand plain PGD, on each loss and on `strong`'s margin."""
-    axes, steps, predict = (1, 2, 3), 100, jax.jit(lambda x: chooser.model(x).argmax(1))
+def bound(model: Network, losses: list[Loss], images: Any, labels: Any) -> int:
+    """The images that withstand 100 steps of plain PGD on each loss. Every tenth point is tried."""
 
-    def unit(move: jax.Array) -> jax.Array:
-        return move / jnp.maximum(jnp.sqrt(jnp.sum(move**2, axes, keepdims=True)), 1e-12)
+    def step(loss: Loss, points: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gradient = jax.grad(lambda x: loss(x, labels).sum())(points)
+        move = jnp.clip(points + size * jnp.sign(gradient) - images, -EPS, EPS)
+        return jnp.clip(images + move, 0, 1), points
 
-    def withstood(loss: Loss) -> Any:
-        def step(points: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array]:
-            gradient = jax.grad(lambda x: loss(x, labels).sum())(points)
-            if norm == "Linf":
-                move = jnp.clip(points + size * jnp.sign(gradient) - images, -eps, eps)
-            else:
-                move = points + size * unit(gradient) - images
-                move = jnp.where(jnp.sum(move**2, axes, keepdims=True) > eps**2, eps * unit(move), move)
-            return jnp.clip(images + move, 0, 1), points
+    predict, tried = jax.jit(lambda x: model(x).argmax(1)), [images]
+    for loss in losses:
+        _, visited = lax.scan(functools.partial(step, loss), images, EPS * jnp.linspace(0.5, 0.005, 100))
+        tried.extend(visited[9::10])
+    return int(np.all([predict(points) == labels for points in tried], axis=0).sum())
 
-        visited = lax.scan(step, images, eps * jnp.linspace(0.5, 0.005, steps))[1]
-        return np.all(
-            [predict(points) == labels for points in visited[steps // 10 - 1 :: steps // 10]], axis=0
-        )
 
-    losses = *chooser.losses, _on(parts.strong)
-    return int(np.all([predict(images) == labels, *map(withstood, losses)], axis=0).sum())
+def rows(names: list[str], seed: int) -> Iterator[launch.Row]:
+    digits, labels = load_npz(reference.find("data/mnist_test.npz"))
+    images, fitted = digits / np.float32(255), slice(1000, 4000)
+    coarse, weak = (_regression(images[fitted], classes[fitted]) for classes in (GROUPS[labels], labels))
+    parts, data = Parts(demo.load_model(), coarse, weak), (images[:IMAGES], labels[:IMAGES])
+    for name in names:
+        model, losses = CHOOSERS[name](parts)
+        evaluate = functools.partial(a3jax.evaluate, model, *data, eps=EPS, seed=seed, progress=False)
+        nearest = a3jax.minimal_distances(model, *data, norm="Linf", seed=seed, progress=False)
+        yield {
+            "The model": name,
+            "At most": bound(model, [*losses, _on(parts.strong)], *data),
+            "a3-plus": evaluate().robust_count,
+            "With a quick budget": evaluate(budget="quick").robust_count,
+            "minimal_distances": nearest.robust_at(EPS).sum(),
+        }

@@ -1,20 +1,48 @@
 """The folder of real checkpoints, test sets and peers' results that docs/development.md describes."""
 
-import csv
 import dataclasses
+import fractions
 import os
 import runpy
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from absl import flags
 
 import a3jax
-from a3jax import models
-from a3jax.cli.options import parse_eps
-from a3jax.data import load_npz
+from a3jax import convert, data, models
+
+VARIABLE = "A3JAX_REFERENCE_DIR"
+# The Linf radius that each was trained for.
+MODELS = {
+    "mnist_trades": "0.3",
+    "mnist_wk17a": "0.1",
+    "mnist_madry_tiny": "0.3",
+    "cifar10_cnn_a_adv": "2/255",
+    "cifar10_resnet3b2_bn": "4/255",
+    "cifar10_resnet20_pgd_at": "8/255",
+}
+
+
+def default_folder() -> str:
+    return os.environ.get(VARIABLE, "")
+
+
+def find(pattern: str) -> Path:
+    """The file of that name in the reference folder."""
+    folder = default_folder()
+    if not folder or not (found := sorted(Path(folder).expanduser().absolute().glob(pattern))):
+        raise a3jax.InputError(f"Give a --reference_dir, or set {VARIABLE} to one, that holds {pattern}.")
+    return found[0]
+
+
+def dataset_of(model: str) -> str:
+    return model.partition("_")[0]
+
+
+def cost(report: a3jax.Report) -> int:
+    """Forward and backward passes, divided by two."""
+    return (report.forward_passes + report.backward_passes) // 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,82 +50,60 @@ class Setting:
     """A reference model, a threat model and the first n images of its test set."""
 
     model: str
-    norm: str
-    eps: str
-    n: int
+    norm: str = "Linf"
+    eps: str = "0"
+    n: int = 10_000
 
     @classmethod
-    def parse(cls, text: str) -> "Setting":
+    def parse(cls, text: str) -> Self:
         """From model:norm:eps:n."""
-        model, norm, eps, n = text.split(":")
-        return cls(model, norm, eps, int(n))
-
-    @property
-    def title(self) -> str:
-        return f"{self.model}-{self.norm}-{self.n}"
+        try:
+            model, norm, eps, n = text.split(":")
+            return cls(model, norm, eps, int(n))
+        except ValueError as error:
+            raise a3jax.InputError(f"Write {text!r} as model:norm:eps:n.") from error
 
     @property
     def radius(self) -> float:
-        return parse_eps(self.eps)
+        return float(fractions.Fraction(self.eps))
 
-    def checkpoint(self, folder: Path) -> Path:
-        found = sorted((folder / "models").glob(f"{self.model}.*"))
-        if not found:
-            raise a3jax.InputError(f"{folder / 'models'} has no checkpoint named {self.model}.")
-        return found[0]
+    @property
+    def checkpoint(self) -> Path:
+        return find(f"models/{self.model}.*")
 
-    def data_file(self, folder: Path) -> Path:
-        return folder / "data" / f"{self.model.partition('_')[0]}_test.npz"
+    @property
+    def data_file(self) -> Path:
+        return find(f"data/{dataset_of(self.model)}_test.npz")
 
-    def data(self, folder: Path) -> tuple[np.ndarray, np.ndarray]:
-        return load_npz(self.data_file(folder), self.n)
+    def data(self, *_: Path) -> tuple[np.ndarray, np.ndarray]:
+        """The images as uint8 NHWC, and their labels."""
+        return data.load_npz(self.data_file, self.n)
 
-    def load(self, folder: Path) -> Any:
-        """The model. The harder ones are defined in the reference folder, and need PyTorch."""
+    def load(self, *_: Path) -> Any:
+        """The model for JAX."""
         if self.model in models.ARCHITECTURES:
-            return models.load_checkpoint(self.model, self.checkpoint(folder))
-        module = runpy.run_path(str(folder / "hard_models.py"))["load"](self.model)
-        return a3jax.from_torch(module, self.data(folder)[0].shape[1:])
+            return models.load_checkpoint(self.model, self.checkpoint)
+        return a3jax.from_torch(self.module(), self.data()[0].shape[1:])
 
-    def evaluate(self, folder: Path, **options: Any) -> a3jax.Report:
+    def evaluate(self, *_: Path, **options: Any) -> a3jax.Report:
         defaults: dict[str, Any] = {"norm": self.norm, "eps": self.radius, "progress": False}
-        return a3jax.evaluate(self.load(folder), *self.data(folder), **defaults | options)
+        return a3jax.evaluate(self.load(), *self.data(), **defaults | options)
+
+    def module(self) -> Any:
+        """The model for PyTorch. The harder ones exist only in that form, in the reference folder."""
+        import torch
+
+        from experiments import torch_networks
+
+        if self.model not in models.ARCHITECTURES:
+            return runpy.run_path(str(find("hard_models.py")))["load"](self.model)
+        module, weights = torch_networks.build(self.model), convert.read_checkpoint(self.checkpoint)
+        module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        return module
 
 
-def peer_results(folder: Path) -> list[tuple[Setting, dict[str, str]]]:
-    with (folder / "peers.csv").open(encoding="utf-8-sig", newline="") as file:
-        return [
-            (Setting(row["model"], row["norm"], row["eps"], int(row["n"])), row)
-            for row in csv.DictReader(file)
-        ]
+def as_tensors(images: np.ndarray, labels: np.ndarray) -> tuple[Any, Any]:
+    """uint8 NHWC images and their labels, as PyTorch takes them."""
+    import torch
 
-
-def define_flags(required: bool = True) -> None:
-    default = os.environ.get("A3JAX_REFERENCE_DIR")
-    flags.DEFINE_string(
-        "reference_dir", default, "The reference folder.", required=required and default is None
-    )
-    flags.DEFINE_list("models", [], "Only these reference models.")
-    flags.DEFINE_string("out", None, "A CSV file for the table.")
-
-
-def wanted(setting: Setting) -> bool:
-    return not flags.FLAGS.models or setting.model in flags.FLAGS.models
-
-
-def tabulate(rows: Iterable[Mapping[str, Any]], out: str | None) -> None:
-    """Prints rows as Markdown as they come, and keeps a CSV of them so far."""
-    seen: list[Mapping[str, Any]] = []
-    for row in rows:
-        if not seen:
-            print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
-        seen.append(row)
-        print(
-            "| " + " | ".join(f"{v:,}" if isinstance(v, int) else str(v) for v in row.values()) + " |",
-            flush=True,
-        )
-        if out:
-            with Path(out).open("w", encoding="utf-8", newline="") as file:
-                writer = csv.DictWriter(file, list(row))
-                writer.writeheader()
-                writer.writerows(seen)
+    return torch.tensor(images).permute(0, 3, 1, 2).contiguous() / 255, torch.tensor(labels).long()

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,12 +11,10 @@ from absl import flags
 import a3jax
 from a3jax import attacks, kernels
 from experiments import launch, reference
-from experiments.reference import Setting
 
-FLAGS = flags.FLAGS
 _L0_MODELS = {"mnist_trades": "L0", "mnist_madry_tiny": "L0", "cifar10_resnet3b2_bn": "L0-entries"}
 _RADII, _IMAGES, _BUDGET = (4, 5, 8, 12), 200, 300
-_PATCH = Setting("cifar10_resnet3b2_bn", "patch", "5", _IMAGES)
+_PATCH = reference.Setting("cifar10_resnet3b2_bn", "patch", "5", _IMAGES)
 
 
 @kernels.traced_fields
@@ -53,42 +50,29 @@ class EveryPosition(attacks.Attack):
     def rounds(self, ledger: attacks.Ledger) -> Iterator[attacks.Round]:
         places = range(0, self.size - int(ledger.threat.eps) + 1, 2)
         for number, corner in enumerate(itertools.product(places, places)):
-            yield attacks.Round(
-                self.name, number, "", (attacks.Tries(ledger.survivors, (MaskedPgd(*corner),)),)
-            )
+            tries = attacks.Tries(ledger.survivors, (MaskedPgd(*corner),))
+            yield attacks.Round(self.name, number, "", (tries,))
 
 
-def l0_rows(folder: Path) -> Iterator[dict[str, Any]]:
+def l0_rows() -> Iterator[launch.Row]:
     for model, norm in _L0_MODELS.items():
-        if not reference.wanted(setting := Setting(model, norm, "0", _IMAGES)):
-            continue
-        reports = [setting.evaluate(folder, eps=eps, budget=_BUDGET, seed=FLAGS.seed) for eps in _RADII]
-        nearest = a3jax.minimal_distances(
-            setting.load(folder), *setting.data(folder), norm, budget=_BUDGET, seed=FLAGS.seed, progress=False
-        )
+        setting = reference.Setting(model, norm, n=_IMAGES)
+        reports = [setting.evaluate(eps=eps, budget=_BUDGET) for eps in _RADII]
+        found = a3jax.minimal_distances(setting.load(), *setting.data(), norm, budget=_BUDGET, progress=False)
         yield {
             "Model": model,
             "Radii": ", ".join(map(str, _RADII)),
             "evaluate": ", ".join(str(report.robust_count) for report in reports),
-            "minimal_distances": ", ".join(str(nearest.robust_at(eps).sum()) for eps in _RADII),
-            "Median": nearest.median,
+            "minimal_distances": ", ".join(str(found.robust_at(eps).sum()) for eps in _RADII),
         }
 
 
-def patch_rows(folder: Path) -> Iterator[dict[str, Any]]:
-    for attack in ("a3-plus", EveryPosition()) if reference.wanted(_PATCH) else ():
-        report = _PATCH.evaluate(folder, attack=attack, seed=FLAGS.seed)
-        cost = (report.forward_passes + report.backward_passes) // 2
-        yield {"Attack": report.attack, "Robust": report.robust_count, "Cost": cost}
-
-
-def main(_: list[str]) -> None:
-    rows = {"L0": l0_rows, "patch": patch_rows}[FLAGS.threat]
-    reference.tabulate(rows(Path(FLAGS.reference_dir)), FLAGS.out)
+def patch_rows() -> Iterator[launch.Row]:
+    for attack in ("a3-plus", EveryPosition()):
+        report = _PATCH.evaluate(attack=attack)
+        yield {"Attack": report.attack, "Robust": report.robust_count, "Cost": reference.cost(report)}
 
 
 if __name__ == "__main__":
-    reference.define_flags()
-    flags.DEFINE_enum("threat", "L0", ["L0", "patch"], "Which table to make.")
-    flags.DEFINE_integer("seed", 0, "The seed.")
-    launch.run(main)
+    threat = flags.DEFINE_enum("threat", "L0", ["L0", "patch"], "Which table to make.")
+    launch.tabulate(lambda: l0_rows() if threat.value == "L0" else patch_rows())

@@ -7,21 +7,20 @@ import argparse
 import copy
 import io
 import random
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from absl import flags
 from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 
 import a3jax
-from experiments import launch, reference, torch_parity
+from experiments import launch, reference
+from experiments.timing.pytorch import plain_pgd
 
-FLAGS = flags.FLAGS
 args = argparse.Namespace(bits=4, levels=8, sparsity=0.3, log_offset=1e-20)
+_SETTING = reference.Setting("mnist_wk17a", "Linf", "0.16", 24)
 _DRAWS, _PGD_STEPS = 100, 50
 
 
@@ -159,61 +158,28 @@ DEFENCES: list[Any] = [
 ]
 
 
-def _after_pgd(module: nn.Module, x: torch.Tensor, y: torch.Tensor, eps: float) -> torch.Tensor:
-    point = x
-    for _ in range(_PGD_STEPS):
-        point = point.detach().requires_grad_()
-        loss = F.cross_entropy(module(point), y)
-        gradient = torch.autograd.grad(loss, point, allow_unused=True)[0] if loss.requires_grad else None
-        if gradient is None:
-            return x
-        point = (point + eps / 10 * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
-    return point.detach()
-
-
-def evaluated(defence: Any, network: nn.Sequential, x: torch.Tensor, y: torch.Tensor) -> dict[str, Any]:
-    module = defence(copy.deepcopy(network)).eval()
+def measure(module: nn.Module) -> launch.Row:
+    (x, y), eps = reference.as_tensors(*_SETTING.data()), _SETTING.radius
     model = a3jax.from_torch(module, x.shape[1:], channels_first=True)
-    assert model.original is not None
-    report = a3jax.evaluate(
-        model, x, y, eps=FLAGS.eps, budget=FLAGS.budget * (4 if model.stochastic else 1), progress=False
-    )
+    report = a3jax.evaluate(model, x, y, eps=eps, budget=400 if model.stochastic else 100, progress=False)
 
     def right(points: torch.Tensor) -> np.ndarray:
         torch.manual_seed(0)
         draws = range(_DRAWS if report.stochastic else 1)
         return np.mean([(module(points).argmax(1) == y).numpy() for _ in draws], axis=0)
 
+    after_pgd = np.minimum(right(x), right(plain_pgd(module, x, y, eps, _PGD_STEPS, eps / 10)))
     return {
-        "Defence": defence.__name__,
-        "Runs in": "JAX" if model.original.is_translated else "PyTorch",
+        "Defence": type(module).__name__,
+        "Runs in": "JAX" if model.original and model.original.is_translated else "PyTorch",
         "Clean": f"{report.clean_accuracy * len(x):.1f}",
         "In PyTorch": f"{right(x).sum():.1f}",
         "Robust": f"{report.robust_accuracy * len(x):.1f}",
         "In PyTorch, on our points": f"{right(torch.tensor(np.array(report.adversarial))).sum():.1f}",
-        "After PGD": f"{np.minimum(right(x), right(_after_pgd(module, x, y, FLAGS.eps))).sum():.1f}",
+        "After PGD": f"{after_pgd.sum():.1f}",
         "Verified": "yes" if a3jax.verify(report, module) else "NO",
-        "Findings": ", ".join(finding.code for finding in report.findings),
     }
 
 
-def main(_: list[str]) -> None:
-    setting, folder = (
-        reference.Setting("mnist_wk17a", "Linf", str(FLAGS.eps), FLAGS.n),
-        Path(FLAGS.reference_dir),
-    )
-    network = torch_parity.reference_model(setting.model, folder, 1)[0]
-    pixels, labels = setting.data(folder)
-    x, y = torch.tensor(pixels).permute(0, 3, 1, 2).contiguous() / 255, torch.tensor(labels).long()
-    chosen = [defence for defence in DEFENCES if not FLAGS.models or defence.__name__ in FLAGS.models]
-    reference.tabulate((evaluated(defence, network, x, y) for defence in chosen), FLAGS.out)
-
-
 if __name__ == "__main__":
-    reference.define_flags()
-    flags.DEFINE_integer("n", 24, "How many MNIST test images to take.")
-    flags.DEFINE_float("eps", 0.16, "The Linf radius.")
-    flags.DEFINE_integer(
-        "budget", 100, "The most gradients for each image, and 4 times that if it is random."
-    )
-    launch.run(main)
+    launch.tabulate(lambda: (measure(defence(_SETTING.module()).eval()) for defence in DEFENCES))

@@ -1,8 +1,9 @@
-"""PyTorch twins of `a3jax.models.ARCHITECTURES`, for tests and for attacks written in PyTorch.
+"""PyTorch twins of `a3jax.models.ARCHITECTURES`, and of the larger families that are timed.
 
-Each takes NCHW images in [0, 1], and its state dict has the names of the published checkpoint.
+Each takes NCHW images in [0, 1]. A reference model's state dict has the names of its published checkpoint.
 """
 
+import importlib
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -25,19 +26,12 @@ class _Normalised(nn.Sequential):
         return super().forward((x - self.mean) / self.std)
 
 
-class _ProjectionBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+class _Sum(nn.Module):
+    """A residual block: `path_b` has the layers, and `path_a` is the shortcut."""
+
+    def __init__(self, path_b: nn.Module, path_a: nn.Module) -> None:
         super().__init__()
-        self.path_b = nn.Sequential(
-            _conv3x3(inputs, outputs, 2),
-            nn.BatchNorm2d(outputs),
-            nn.ReLU(),
-            _conv3x3(outputs, outputs, 1),
-            nn.BatchNorm2d(outputs),
-        )
-        self.path_a = nn.Sequential(
-            nn.Identity(), nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs)
-        )
+        self.path_b, self.path_a = path_b, path_a
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.path_a(x) + self.path_b(x)
@@ -47,8 +41,8 @@ class _PaddingBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.stride = outputs // inputs
-        self.conv_a, self.bn_a = _conv3x3(inputs, outputs, self.stride), nn.BatchNorm2d(outputs)
-        self.conv_b, self.bn_b = _conv3x3(outputs, outputs, 1), nn.BatchNorm2d(outputs)
+        self.conv_a, self.bn_a = _conv(inputs, outputs, 3, self.stride), nn.BatchNorm2d(outputs)
+        self.conv_b, self.bn_b = _conv(outputs, outputs), nn.BatchNorm2d(outputs)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         residual = self.bn_b(self.conv_b(self.bn_a(self.conv_a(x)).relu()))
@@ -57,8 +51,58 @@ class _PaddingBlock(nn.Module):
         return (x + residual).relu()
 
 
-def _conv3x3(inputs: int, outputs: int, stride: int) -> nn.Module:
-    return nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+class _ViT(nn.Module):
+    def __init__(self, side: int, width: int, depth: int, classes: int) -> None:
+        super().__init__()
+        self.token = nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = nn.Parameter(torch.zeros(1, (side // 16) ** 2 + 1, width))
+        self.patches = nn.Conv2d(3, width, 16, 16)
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        blocks = (nn.TransformerEncoderLayer(width, width // 64, 4 * width, **options) for _ in range(depth))
+        self.blocks = nn.Sequential(*blocks)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        tokens = torch.cat([self.token.expand(len(x), -1, -1), self.patches(x).flatten(2).mT], dim=1)
+        return self.head(self.blocks(tokens + self.positions)[:, 0])
+
+
+def _conv(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+
+
+def _norm_and_relu(width: int) -> list[nn.Module]:
+    return [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+
+
+def _post_activated(layers: list[nn.Module], inputs: int, outputs: int, stride: int) -> nn.Module:
+    shortcut = [nn.Identity()]
+    if inputs != outputs:
+        shortcut += [_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)]
+    residual = nn.Sequential(*layers, nn.BatchNorm2d(outputs))
+    return nn.Sequential(_Sum(residual, nn.Sequential(*shortcut)), nn.ReLU(inplace=True))
+
+
+def _two_layers(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [_conv(inputs, outputs, 3, stride), *_norm_and_relu(outputs), _conv(outputs, outputs)]
+
+
+def _basic_block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return _post_activated(_two_layers(inputs, outputs, stride), inputs, outputs, stride)
+
+
+def _bottleneck(inputs: int, outputs: int, stride: int) -> nn.Module:
+    inner = outputs // 4
+    layers = [_conv(inputs, inner, 1), *_norm_and_relu(inner), _conv(inner, inner, 3, stride)]
+    layers += [*_norm_and_relu(inner), _conv(inner, outputs, 1)]
+    return _post_activated(layers, inputs, outputs, stride)
+
+
+def _wide_block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    before, layers = _norm_and_relu(inputs), _two_layers(inputs, outputs, stride)
+    if inputs == outputs:
+        return _Sum(nn.Sequential(*before, *layers), nn.Identity())
+    return nn.Sequential(*before, _Sum(nn.Sequential(*layers), _conv(inputs, outputs, 1, stride)))
 
 
 def _named(**layers: nn.Module) -> nn.Module:
@@ -70,11 +114,8 @@ def _dense_head(inputs: int, hidden: int) -> list[nn.Module]:
 
 
 def _two_convs(inputs: int, width: int, kernel: int, padding: int) -> list[nn.Module]:
-    first, second = (
-        nn.Conv2d(inputs, width, kernel, 2, padding),
-        nn.Conv2d(width, 2 * width, kernel, 2, padding),
-    )
-    return [first, nn.ReLU(), second, nn.ReLU()]
+    first = nn.Conv2d(inputs, width, kernel, 2, padding)
+    return [first, nn.ReLU(), nn.Conv2d(width, 2 * width, kernel, 2, padding), nn.ReLU()]
 
 
 def _trades_small_cnn() -> nn.Module:
@@ -101,19 +142,17 @@ def _trades_small_cnn() -> nn.Module:
 
 
 def _resnet3b2() -> nn.Module:
-    stem = [_conv3x3(3, 16, 2), nn.BatchNorm2d(16), nn.ReLU()]
-    blocks = [nn.Sequential(_ProjectionBlock(width, 2 * width), nn.ReLU()) for width in (16, 32, 64)]
+    stem = [_conv(3, 16, stride=2), *_norm_and_relu(16)]
+    blocks = [_basic_block(width, 2 * width, 2) for width in (16, 32, 64)]
     return _Normalised((0.4914, 0.4822, 0.4465), stem + blocks + _dense_head(512, 100))
 
 
 def _resnet20() -> nn.Module:
     def stage(inputs: int, width: int) -> nn.Module:
-        return nn.Sequential(
-            _PaddingBlock(inputs, width), _PaddingBlock(width, width), _PaddingBlock(width, width)
-        )
+        return nn.Sequential(*(_PaddingBlock(each, width) for each in (inputs, width, width)))
 
     return _named(
-        conv_1_3x3=_conv3x3(3, 16, 1),
+        conv_1_3x3=_conv(3, 16),
         bn_1=nn.BatchNorm2d(16),
         relu=nn.ReLU(),
         stage_1=stage(16, 16),
@@ -123,6 +162,35 @@ def _resnet20() -> nn.Module:
         flatten=nn.Flatten(),
         classifier=nn.Linear(64, 10),
     )
+
+
+def _stages(block: Callable[..., nn.Module], inputs: int, depths: dict[int, int]) -> list[nn.Module]:
+    """`depths` has the number of blocks of each width. Each stage after the first halves the side."""
+    blocks = []
+    for stage, (width, depth) in enumerate(depths.items()):
+        blocks.append(block(inputs, width, 2 if stage else 1))
+        blocks += [block(width, width, 1) for _ in range(depth - 1)]
+        inputs = width
+    return blocks
+
+
+def _pooled_head(width: int, classes: int = 10) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)]
+
+
+def _wide_resnet(depths: dict[int, int]) -> nn.Module:
+    stages = _stages(_wide_block, 16, depths)
+    return nn.Sequential(_conv(3, 16), *stages, *_norm_and_relu(max(depths)), *_pooled_head(max(depths)))
+
+
+def _cifar_resnet18() -> nn.Module:
+    stages = _stages(_basic_block, 64, {64: 2, 128: 2, 256: 2, 512: 2})
+    return nn.Sequential(_conv(3, 64), *_norm_and_relu(64), *stages, *_pooled_head(512))
+
+
+def _bottleneck_resnet(depths: dict[int, int], classes: int) -> nn.Module:
+    stem = [_conv(3, 64, 7, 2), *_norm_and_relu(64), nn.MaxPool2d(3, 2, 1)]
+    return nn.Sequential(*stem, *_stages(_bottleneck, 64, depths), *_pooled_head(max(depths), classes))
 
 
 _BUILDERS: dict[str, Callable[[], nn.Module]] = {
@@ -135,6 +203,15 @@ _BUILDERS: dict[str, Callable[[], nn.Module]] = {
     ),
     "cifar10_resnet3b2_bn": _resnet3b2,
     "cifar10_resnet20_pgd_at": _resnet20,
+    "wrn-28-10": lambda: _wide_resnet({160: 4, 320: 4, 640: 4}),
+    "wrn-28-10, cut down": lambda: _wide_resnet({8: 1}),
+    "cifar-resnet18": _cifar_resnet18,
+    "resnet50": lambda: _bottleneck_resnet({256: 3, 512: 4, 1024: 6, 2048: 3}, classes=1000),
+    "resnet50, cut down": lambda: _bottleneck_resnet({16: 1}, classes=10),
+    "vit-s": lambda: _ViT(side=224, width=384, depth=12, classes=1000),
+    "vit-s, cut down": lambda: _ViT(side=32, width=64, depth=1, classes=10),
+    "vit-b": lambda: importlib.import_module("timm").create_model("vit_base_patch16_224"),
+    "convnext-t": lambda: importlib.import_module("timm").create_model("convnext_tiny"),
 }
 
 

@@ -32,10 +32,8 @@ def split_digits(images: np.ndarray, labels: np.ndarray) -> tuple[Digits, Digits
     """The training digits and the held-out ones, which have equally many of each class."""
     order = np.random.default_rng(0).permutation(len(labels))
     held_out = np.isin(order, [order[labels[order] == digit][:HELD_OUT_PER_CLASS] for digit in range(10)])
-    return (images[order[~held_out]], labels[order[~held_out]]), (
-        images[order[held_out]],
-        labels[order[held_out]],
-    )
+    training, test = order[~held_out], order[held_out]
+    return (images[training], labels[training]), (images[test], labels[test])
 
 
 def mlxtend_digits() -> Digits:
@@ -65,10 +63,8 @@ def train(digits: Digits, shapes: dict[str, Any], *, eps: float, epochs: int, se
 
     @jax.jit
     def update(params: Params, state: Any, batch: jax.Array, truth: jax.Array, step: int) -> tuple[Any, Any]:
-        key = jax.random.fold_in(jax.random.key(seed), step)
-        attacked = a3jax.pgd(
-            functools.partial(demo.apply, params), batch, truth, key, eps=radius(step), steps=7
-        )
+        network, key = functools.partial(demo.apply, params), jax.random.fold_in(jax.random.key(seed), step)
+        attacked = a3jax.pgd(network, batch, truth, key, eps=radius(step), steps=7)
         updates, state = optimiser.update(jax.grad(loss)(params, attacked, truth), state, params)
         return optax.apply_updates(params, updates), state
 
@@ -81,11 +77,9 @@ def train(digits: Digits, shapes: dict[str, Any], *, eps: float, epochs: int, se
     return params
 
 
-def main(_: list[str]) -> None:
-    options = flags.FLAGS
+def main(folder: Path) -> None:
     training, (images, labels) = split_digits(*mlxtend_digits())
-    params = train(training, demo.KERNEL_SHAPES, eps=options.eps, epochs=options.epochs, seed=options.seed)
-    folder = Path(options.out)
+    params = train(training, demo.KERNEL_SHAPES, eps=0.12, epochs=30)
     folder.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(folder / demo.WEIGHTS.name, **jax.device_get(params))
     np.savez_compressed(folder / demo.DIGITS.name, images=images, labels=labels)
@@ -93,8 +87,5 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("out", None, "The folder for the weights and the held-out digits.", required=True)
-    flags.DEFINE_float("eps", 0.12, "The Linf radius to train at.")
-    flags.DEFINE_integer("epochs", 30, "Passes over the training digits.", lower_bound=1)
-    flags.DEFINE_integer("seed", 0, "Picks the initial weights, the batches and the attack's starts.")
-    launch.run(main)
+    out = flags.DEFINE_string("out", None, "The folder for the weights and the digits.", required=True)
+    launch.run(lambda: main(Path(out.value)))

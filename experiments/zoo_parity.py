@@ -1,12 +1,5 @@
-"""Checks the zoo's Flax networks against RobustBench's own classes, with made-up weights. Downloads nothing.
+"""Checks the zoo's Flax networks against RobustBench's own classes, on made-up weights."""
 
-python -m experiments.zoo_parity
-python -m experiments.zoo_parity --only='xcit|swin'
-python -m experiments.zoo_parity --record=tests/fixtures/zoo.json.gz
-"""
-
-import collections
-import functools
 import gc
 import gzip
 import json
@@ -14,7 +7,7 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,36 +16,28 @@ import numpy as np
 import pyautoattack
 import timm
 import torch
-from absl import app, flags
+from absl import flags
 from flax import nnx
 
 import a3jax
 from a3jax import models, zoo
 from a3jax.zoo.files import checkpoint_paths
-from a3jax.zoo.loading import ZooModel
-from experiments import zoo_weights
+from experiments import launch, zoo_weights
 
 sys.modules["autoattack"] = pyautoattack  # RobustBench imports its dependency under another name.
 with warnings.catch_warnings(action="ignore"):
     from robustbench.model_zoo import model_dicts
     from robustbench.model_zoo.enums import BenchmarkDataset, ThreatModel
 
-_ONLY = flags.DEFINE_string("only", "", "A regular expression: check only the networks whose names it finds.")
-_SKIP = flags.DEFINE_integer("skip", 0, "Pass over this many rows, to carry on a run that was stopped.")
-_RECORD = flags.DEFINE_string("record", None, "Write the tests' known answers to this file instead.")
-
+FLAGS = flags.FLAGS
 LOGITS_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-2
 _LARGE = 30_000_000  # Networks with more parameters run on one image, and the others on two.
 # One network of each kind, which the tests run with fewer blocks.
 _RECORDED = (
     *("wrn-28-4+per-image", "wrn-34-20-cosine+cifar10", "wrn-28-10-pssilu+none", "wrn-34-r+none"),
     *("wrn-a4+cifar10", "dm-wrn-82-8+cifar10", "ra-wrn-70-16+cifar10", "dm-preact-resnet18+cifar100"),
-    *(
-        "preact-resnet18+cifar10",
-        "preact-resnet18-raw-nobn+none",
-        "card-binary+cifar100",
-        "card-lrr+cifar100",
-    ),
+    *("preact-resnet18+cifar10", "preact-resnet18-raw-nobn+none"),
+    *("card-binary+cifar100", "card-lrr+cifar100"),
     *("cifar-resnet18+file", "cifar-preact-resnet50+imagenet", "resnext29+half", "resnet50+imagenet"),
     *("ra-resnet101+imagenet", "alexnet+imagenet", "convnext-t-convstem+none", "convnext-b+imagenet"),
     *("vit-s+imagenet", "vit-s-convstem+imagenet", "xcit-s12-cifar+cifar10", "mimir-swin-b+none"),
@@ -82,9 +67,8 @@ def _build(entry: zoo.Entry) -> Any:
             return timm.create_model(in_timm, num_classes=entry.classes, pretrained=False).eval()
         if entry.name == "Standard_R50":  # Its constructor downloads. This one is the same without that.
             entry = zoo.find_entry("Salman2020Do_R50")
-        return model_dicts[BenchmarkDataset(entry.dataset)][ThreatModel(entry.threat_model)][entry.name][
-            "model"
-        ]().eval()
+        by_name = model_dicts[BenchmarkDataset(entry.dataset)][ThreatModel(entry.threat_model)]
+        return by_name[entry.name]["model"]().eval()
 
 
 def _constants(module: Any) -> list[list[float]]:
@@ -95,15 +79,11 @@ def _constants(module: Any) -> list[list[float]]:
 
 def _description(module: Any) -> str:
     """Equal for two modules only if they have the same classes, settings and constants."""
-    layers = (
-        (
-            name,
-            type(layer),
-            [item for item in vars(layer).items() if isinstance(item[1], int | float | tuple)],
-        )
-        for name, layer in module.named_modules()
-    )
-    return repr([*layers, _constants(module)])
+    parts: list[Any] = [_constants(module)]
+    for name, layer in module.named_modules():
+        settings = [item for item in vars(layer).items() if isinstance(item[1], int | float | tuple)]
+        parts.append((name, type(layer), settings))
+    return repr(parts)
 
 
 def _members(module: Any) -> list[Any]:
@@ -128,10 +108,8 @@ def _randomise(module: Any, entry: zoo.Entry) -> Iterator[dict[str, Any]]:
 
 def _save(state: dict[str, Any], entry: zoo.Entry, path: Path, legacy: bool) -> None:
     """As a training run would: from DataParallel, under a key, and beside other weights."""
-    saved = {"epoch": 3, "best": {"weight": torch.ones(1)}}
-    saved[entry.keys[0].partition("/")[0] if entry.keys else "state_dict"] = {
-        f"module.{name}": tensor for name, tensor in state.items()
-    }
+    key = entry.keys[0].partition("/")[0] if entry.keys else "state_dict"
+    saved = {"epoch": 3, "best": {"weight": torch.ones(1)}, key: {f"module.{n}": state[n] for n in state}}
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(saved, path, _use_new_zipfile_serialization=not legacy)
 
@@ -145,31 +123,7 @@ def _epsilons(module: Any) -> list[float]:
     )
 
 
-def _relative(ours: Any, theirs: np.ndarray, size: Callable[[Any], Any]) -> float:
-    return float(size(np.asarray(ours, float) - theirs) / size(theirs.astype(float)))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _call(graph: Any, weights: Any, x: jax.Array) -> jax.Array:
-    layer, *others = nnx.merge(graph, weights)
-    return layer(x, *others)
-
-
-def _compiled(layer: Any) -> Callable[..., jax.Array]:
-    return lambda x, *others: _call(*nnx.split(nnx.List([layer, *others])), x)
-
-
-def _compile_blocks(network: Any) -> None:
-    """Equal blocks then share one compilation. Compiling each whole network would take most of the run."""
-    for name in {"stem", "features", "classifier"} & set(vars(network)):
-        setattr(network, name, nnx.data(_compiled(getattr(network, name))))
-    stages = network.stages.layers if hasattr(network, "stages") else []
-    sequences = [getattr(stage, "blocks", stage) for stage in stages]
-    for sequence in sequences + [getattr(network, name) for name in vars(network) if name.endswith("blocks")]:
-        sequence.layers = nnx.List(map(_compiled, sequence.layers))
-
-
-def _compare(entry: zoo.Entry, folder: str) -> tuple[float, float, bool]:
+def _compare(entry: zoo.Entry, folder: str) -> launch.Row:
     """The errors of the logits and of the input gradient, and whether the norms' epsilons agree."""
     module = _build(entry).requires_grad_(False)
     for state, path in zip(_randomise(module, entry), checkpoint_paths(entry, folder), strict=True):
@@ -185,47 +139,40 @@ def _compare(entry: zoo.Entry, folder: str) -> tuple[float, float, bool]:
     del module, state, outputs
     gc.collect()
 
-    model = a3jax.load_model(
-        entry.name, dataset=entry.dataset, threat_model=entry.threat_model, model_dir=folder
-    )
-    assert isinstance(model, ZooModel)
+    place = {"dataset": entry.dataset, "threat_model": entry.threat_model, "model_dir": folder}
+    model: Any = a3jax.load_model(entry.name, **place)
     norms = [layer for _, layer in nnx.iter_graph(model) if isinstance(layer, nnx.BatchNorm | nnx.LayerNorm)]
-    for member in model.members:
-        _compile_blocks(member.network)
+    # Without jit, equal layers share one compilation. Compiling each whole network would take far longer.
     with jax.default_matmul_precision("highest"):
         our_logits, pull_back = jax.vjp(model, images)
         (our_gradient,) = pull_back(direction)
-    return (
-        _relative(our_logits, logits, lambda values: np.abs(values).max()),
-        _relative(our_gradient, gradient.numpy(), np.linalg.norm),
-        sorted(layer.epsilon for layer in norms) == epsilons,
-    )
+    logit_error = np.abs(our_logits - logits).max() / np.abs(logits).max()
+    truth = gradient.double().numpy()  # whose squares would underflow in float32
+    gradient_error = np.linalg.norm(np.asarray(our_gradient) - truth) / np.linalg.norm(truth)
+    same_epsilons = sorted(layer.epsilon for layer in norms) == epsilons
+    agrees = logit_error <= LOGITS_TOLERANCE and gradient_error <= GRADIENT_TOLERANCE and same_epsilons
+    return {
+        "Logit error": f"{logit_error:.0e}",
+        "Gradient error": f"{gradient_error:.0e}",
+        "Agrees": "yes" if agrees else "NO",
+    }
 
 
-def _check(entries: Sequence[zoo.Entry]) -> bool:
+def _check(entries: Sequence[zoo.Entry]) -> Iterator[launch.Row]:
     """Entries that are the same on both sides are run once."""
     groups: dict[tuple[Any, ...], list[zoo.Entry]] = {}
     for entry in entries:
         groups.setdefault((entry.network, len(entry.sources), _description(_build(entry))), []).append(entry)
-    print(f"{len(entries)} entries have {len(groups)} distinct networks.")
-    print("network,dataset,first entry,entries,logits error,gradient error,result", flush=True)
-    failures = 0
-    seen: collections.Counter[str] = collections.Counter()
-
-    def repeats(group: list[zoo.Entry]) -> int:
-        seen[network := group[0].supported_network().partition("+")[0]] += 1
-        return seen[network]
-
-    # Every network comes before any network's variants.
-    for group in sorted(groups.values(), key=repeats)[_SKIP.value :]:
+    differing = []
+    for first, *others in groups.values():
         with tempfile.TemporaryDirectory() as folder:
-            logits, gradient, same_epsilons = _compare(first := group[0], folder)
+            row = _compare(first, folder)
         gc.collect()
-        passed = logits <= LOGITS_TOLERANCE and gradient <= GRADIENT_TOLERANCE and same_epsilons
-        failures += not passed
-        figures = f"{len(group)},{logits:.1e},{gradient:.1e},{'ok' if passed else 'FAILED'}"
-        print(first.network, first.dataset, first.name, figures, sep=",", flush=True)
-    return not failures
+        if row["Agrees"] != "yes":
+            differing.append(first.name)
+        yield {"Network": first.network, "First entry": first.name, "Entries": 1 + len(others)} | row
+    if differing:
+        sys.exit(f"These differ from RobustBench's: {', '.join(differing)}.")
 
 
 def _shorten(module: Any) -> list[int]:
@@ -267,15 +214,17 @@ def _record(entries: Sequence[zoo.Entry], path: Path) -> None:
     path.write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
-def main(_: Sequence[str]) -> int:
-    entries = [entry for entry in zoo.entries() if entry.network and re.search(_ONLY.value, entry.network)]
+def rows() -> Iterator[launch.Row]:
+    entries = [entry for entry in zoo.entries() if entry.network and re.search(FLAGS.only, entry.network)]
     if not entries:
-        raise app.UsageError(f"No network's name matches --only={_ONLY.value}.")
-    if _RECORD.value:
-        _record(entries, Path(_RECORD.value))
-        return 0
-    return 0 if _check(entries) else 1
+        raise a3jax.InputError(f"No network's name matches --only={FLAGS.only}.")
+    if FLAGS.record:
+        _record(entries, Path(FLAGS.record))
+    else:
+        yield from _check(entries)
 
 
 if __name__ == "__main__":
-    app.run(main)
+    flags.DEFINE_string("only", "", "A regular expression: check only the networks whose names it finds.")
+    flags.DEFINE_string("record", None, "Write the tests' known answers instead: tests/fixtures/zoo.json.gz.")
+    launch.tabulate(rows)

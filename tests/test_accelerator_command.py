@@ -1,23 +1,56 @@
 """`python -m experiments.accelerator`, with an accelerator acted out on the CPU."""
 
 import importlib.util
+import multiprocessing
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from flax import nnx
 
-from a3jax.core.errors import InputError
-from experiments.accelerator import absent_gpu
+import a3jax
+from a3jax.engine import platform
+from experiments.accelerator import absent_gpu, checks, estimates
+from experiments.accelerator.runner import Runner
+from experiments.linear import Linear
+from experiments.timing.untrained import Untrained
 
 
-def test_every_check_passes_and_both_sides_are_timed():
+def test_exact_answers(accelerator):
+    # The rest of AutoAttack finds nothing more here, in thousands of launches.
+    rows = checks.exact(["a3-plus", "a3", "apgd-t"])
+    assert [row["Precision"] for row in rows] == ["bfloat16", "bfloat16", "tf32"]
+
+
+def test_resume(accelerator, linear):
+    (row,) = checks.resume()
+    assert row["Robust"] == linear.exact("Linf", linear.half_eps("Linf")).sum()
+
+
+def test_precision(accelerator):
+    assert [row["Precision"] for row in checks.precision()] == ["bfloat16", "float32"]
+
+
+def test_a_wrong_answer_fails_a_check(accelerator, monkeypatch):
+    monkeypatch.setattr(Linear, "exact", lambda linear, norm, eps: linear.worst_margins(norm, eps / 2) < 0)
+    monkeypatch.setattr(Linear, "half_eps", lambda linear, norm: 0.05)
+    with pytest.raises(checks.CheckFailed, match="differs from the closed form"):
+        checks.exact()
+
+
+def test_the_command_checks_and_times_both_sides():
     # The allowances are far away, so that a busy machine can't fail this.
-    command = [sys.executable, "-m", "experiments.accelerator", "--minutes=120"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    arguments = ["--minutes=120", "--parts=memory,wrn,autoattack"]
     run = subprocess.run(
-        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "experiments.accelerator", *arguments],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -25,16 +58,43 @@ def test_every_check_passes_and_both_sides_are_timed():
         (line,) = (line for line in run.stdout.splitlines() if line.startswith(f"| {start}"))
         return [cell.strip() for cell in line.strip("|").split("|")]
 
-    assert "bfloat16" in cells("a3 equals the closed form")
-    assert "tf32" in cells("autoattack equals the closed form")
-    assert cells("Stopped and resumed")[1] == cells("Recovered from an injected lack of memory")[1]
-    assert run.stdout.count("on the demo model") == 2
-    for network in ("wrn", "resnet", "vit"):
-        row = dict(zip(cells("Network"), cells(network), strict=True))
-        assert row["Precision"] == "bfloat16"
-        assert min(int(row["Gradients/s"]), int(row["Compilations"])) > 0
-        assert ("Faster ×" in row) == bool(importlib.util.find_spec("torch"))
-    assert ("pyautoattack's" in cells("Seconds")) == bool(importlib.util.find_spec("pyautoattack"))
+    assert cells("Recovered from an injected lack of memory")
+    row = dict(zip(cells("Network"), cells("wrn"), strict=True))
+    assert row["Precision"] == "bfloat16"
+    assert min(float(row["Gradients/s"]), int(row["Compilations"])) > 0
+    assert ("Faster ×" in row) == bool(importlib.util.find_spec("torch"))
+    assert ("Faster ×" in cells("Seconds")) == bool(importlib.util.find_spec("pyautoattack"))
+
+
+def test_a_part_that_overruns_is_ended():
+    runner = Runner(seconds=0, shares={"JAX": 1})
+    assert runner.run("JAX", "timing.ours:hardware") == {}
+    assert "did not end within 0 s" in runner.failures["JAX"]
+    assert multiprocessing.active_children() == []
+
+
+@pytest.mark.parametrize("name", ["wrn-28-10", "resnet50", "vit-s"])
+def test_both_sides_time_networks_of_one_size(name):
+    torch = pytest.importorskip("torch")
+    for network in (Untrained(name), Untrained(f"{name}, cut down")):
+        with torch.device("meta"):
+            theirs = sum(weight.numel() for weight in network.module().parameters())
+        assert sum(weight.size for weight in jax.tree.leaves(nnx.state(network.load(), nnx.Param))) == theirs
+
+
+@pytest.mark.parametrize("name", ["resnet50", "vit-s"])
+def test_a_timed_network_is_far_from_any_mistake(name):
+    network = Untrained(f"{name}, cut down", n=2)
+    logits = nnx.jit(lambda model, x: model(x))(network.load(), network.data()[0] / np.float32(255))
+    assert (logits[:, 0] - logits[:, 1:].max(axis=1) > 20).all()
+
+
+def test_the_planned_search_is_that_of_an_evaluation():
+    network = Untrained("wrn-28-10, cut down", n=2048)
+    with platform.acting_as(platform.ACCELERATOR):
+        search = estimates.planned_search(network.load(), network, jax.devices()[0])
+    executable = search.executable(search.sizes.large, gradient=True)
+    assert "f32[256,32,32,3]" in executable.on(search.traced.devices).as_text()
 
 
 def test_an_estimate_is_the_longer_of_arithmetic_and_traffic_for_each_kernel():
@@ -57,5 +117,5 @@ backend_config={"lhs_contracting_dimensions":["1"]}
 
 def test_an_estimate_says_that_it_needs_the_cuda_plugin(monkeypatch):
     monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [])
-    with pytest.raises(InputError, match="CUDA plugin"):
+    with pytest.raises(a3jax.InputError, match="CUDA plugin"):
         absent_gpu.device("H100")

@@ -8,61 +8,42 @@ import collections
 import importlib.metadata
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 
-from a3jax.core.errors import InputError
+import a3jax
 
 _DESCRIPTION = """gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
-  shared_memory_per_core: {shared} shared_memory_per_block_optin: {optin} threads_per_core_limit: {threads}
-  core_count: {cores} fpus_per_core: {fpus}
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: {bandwidth} l2_cache_size: {cache} clock_rate_ghz: {clock} device_memory_size: {memory}
-  cuda_compute_capability {{ major: {major} minor: {minor} }}
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  {particulars}
 }}
 platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 19 }} runtime_version {{ major: 13 }}
 device_description_str: "{name}"
 """
-
-
-class _Card(NamedTuple):
-    name: str
-    major: int
-    minor: int
-    cores: int
-    fpus: int
-    threads: int
-    shared: int
-    optin: int
-    bandwidth: int
-    cache: int
-    clock: float
-    memory: int
-
-
+# Each card's full name, and its particulars as XLA writes them.
 CARDS = {
-    "H100": _Card(
+    "H100": (
         "NVIDIA H100 80GB HBM3",
-        9,
-        0,
-        132,
-        128,
-        2048,
-        233472,
-        232448,
-        3352320000000,
-        50 << 20,
-        1.98,
-        85049802752,
+        """cuda_compute_capability {major: 9 minor: 0} core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+        threads_per_core_limit: 2048 shared_memory_per_core: 233472 shared_memory_per_block_optin: 232448
+        memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 85049802752""",
     ),
-    "A100": _Card(
-        "NVIDIA A100-SXM4-80GB", 8, 0, 108, 64, 2048, 167936, 166912, 2039 * 10**9, 40 << 20, 1.41, 79 << 30
+    "A100": (
+        "NVIDIA A100-SXM4-80GB",
+        """cuda_compute_capability {major: 8 minor: 0} core_count: 108 fpus_per_core: 64 clock_rate_ghz: 1.41
+        threads_per_core_limit: 2048 shared_memory_per_core: 167936 shared_memory_per_block_optin: 166912
+        memory_bandwidth: 2039000000000 l2_cache_size: 41943040 device_memory_size: 84825604096""",
     ),
-    "T4": _Card("Tesla T4", 7, 5, 40, 64, 1024, 65536, 65536, 320 * 10**9, 4 << 20, 1.59, 15 << 30),
+    "T4": (
+        "Tesla T4",
+        """cuda_compute_capability {major: 7 minor: 5} core_count: 40 fpus_per_core: 64 clock_rate_ghz: 1.59
+        threads_per_core_limit: 1024 shared_memory_per_core: 65536 shared_memory_per_block_optin: 65536
+        memory_bandwidth: 320000000000 l2_cache_size: 4194304 device_memory_size: 16106127360""",
+    ),
 }
 
 _BYTES_PER_SECOND, _LAUNCH_SECONDS = 2.7e12, 2e-6
@@ -78,14 +59,14 @@ _Array = tuple[str, list[int]]  # the type of its elements, and its shape
 
 def device(card: str) -> Any:
     """One that programs can be compiled for, though not run on."""
-    if not any(
-        entry.name.startswith("xla_cuda") for entry in importlib.metadata.entry_points(group="jax_plugins")
-    ):
-        raise InputError(
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    if not any(plugin.name.startswith("xla_cuda") for plugin in plugins):
+        raise a3jax.InputError(
             "Compiling for a GPU needs JAX's CUDA plugin, though no GPU. It takes 5 GB, so you may want "
             f'another environment for it: pip install "jax[cuda13]=={jax.__version__}"'
         )
-    description = _DESCRIPTION.format(**CARDS[card]._asdict())
+    name, particulars = CARDS[card]
+    description = _DESCRIPTION.format(name=name, particulars=particulars)
     return topologies.get_topology_desc(card, "cuda", target_config=description, topology="1x1x1").devices[0]
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 
 import a3jax
-from a3jax import hub
 from a3jax.engine.devices import Devices
 from a3jax.engine.driver import Driver
 from a3jax.engine.executable import Executable
@@ -19,16 +19,15 @@ from a3jax.engine.platform import platform_of
 from a3jax.engine.search_model import SearchModel
 from a3jax.transforms.accelerator import attention
 from a3jax.transforms.precision import offered_by
-from experiments.accelerator import absent_gpu, our_timings
-from experiments.accelerator.measures import Row
-from experiments.accelerator.sizes import EPS, Network
+from experiments.accelerator import absent_gpu
+from experiments.launch import Row
+from experiments.timing.untrained import Untrained
 
-# Each with its name in timm, if it has one there.
 NETWORKS = {
-    "WRN-28-10": (Network("wrn-28-10", 32, 10, images=10_000, torch_batch=256), None),
-    "ResNet-50": (Network("resnet50", 224, 1000, images=512, torch_batch=128), "resnet50"),
-    "ViT-B": (Network("vit-b", 224, 1000, images=512, torch_batch=128), "vit_base_patch16_224"),
-    "ConvNeXt-T": (Network("convnext-t", 224, 1000, images=512, torch_batch=128), "convnext_tiny"),
+    "WRN-28-10": Untrained("wrn-28-10", n=10_000),
+    "ResNet-50": Untrained("resnet50", n=512),
+    "ViT-B": Untrained("vit-b", n=512),
+    "ConvNeXt-T": Untrained("convnext-t", n=512),
 }
 
 
@@ -36,11 +35,13 @@ class _Planned(BaseException):
     """Ends an evaluation once it has chosen its programs."""
 
 
-def rows(cards: Sequence[str], in_torch: bool) -> Iterator[Row]:
+def rows(cards: Sequence[str], from_torch: bool) -> Iterator[Row]:
     """The estimate is for an H100. For the other `cards` the program is only compiled."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # or no compilation would be timed
     devices = {card: absent_gpu.device(card) for card in ("H100", *cards)}
-    for name, (network, timm_name) in NETWORKS.items():
-        model = _torch_module(network, timm_name) if in_torch else our_timings.build(network)
+    for name, network in NETWORKS.items():
+        model = dataclasses.replace(network, from_torch=from_torch).load()
         row: Row = {"Network": name}
         for card, device in devices.items():
             search = planned_search(model, network, device)
@@ -57,7 +58,7 @@ def rows(cards: Sequence[str], in_torch: bool) -> Iterator[Row]:
         yield row
 
 
-def planned_search(model: Any, network: Network, device: Any) -> SearchModel:
+def planned_search(model: Any, network: Untrained, device: Any) -> SearchModel:
     """The search that `evaluate` sets up on this device, if the model tolerates its fastest precision."""
     platform = dataclasses.replace(platform_of(device), precisions=offered_by(device))
     planned: list[SearchModel] = []
@@ -78,16 +79,5 @@ def planned_search(model: Any, network: Network, device: Any) -> SearchModel:
         mock.patch.object(Driver, "__init__", stop),
         contextlib.suppress(_Planned),
     ):
-        a3jax.evaluate(model, *network.data(network.images), eps=EPS, progress=False)
+        a3jax.evaluate(model, *network.data(), eps=network.radius, progress=False)
     return planned[0]
-
-
-def _torch_module(network: Network, timm_name: str | None) -> a3jax.Classifier:
-    import timm
-
-    from experiments.accelerator import torch_timings
-
-    module = (
-        hub.normalised(timm.create_model(timm_name)).eval() if timm_name else torch_timings.build(network)
-    )
-    return a3jax.from_torch(module, (network.side, network.side, 3))

@@ -1,1 +1,1 @@
-"""A binary for each analysis of the RobustBench paper. docs/analyses.md describes them."""
+"""A binary and a flag file for each analysis of the RobustBench paper. docs/analyses.md describes them."""

@@ -1,22 +1,20 @@
-"""Calibration: the expected calibration error, before and after fitting a temperature.
-
-python -m experiments.analyses.calibration --flagfile=experiments/analyses/calibration.flags
-"""
+"""Calibration: the expected calibration error, before and after fitting a temperature."""
 
 from absl import flags
 
 from a3jax import analyses
 from a3jax.analyses import pictures
 from a3jax.subjects import Subject
-from experiments.analyses import binary
+from experiments.analyses import common
+from experiments.binary import Binary, Result
 
-FLAGS = binary.SEED | {
+FLAGS = common.SEED | {
     "fit_share": (flags.DEFINE_float, 0.2, "The share of the images that the temperature is fitted on."),
     "bins": (flags.DEFINE_integer, 15, "The number of bins of confidence."),
 }
 
 
-def analyse(subjects: list[Subject], values: flags.FlagValues) -> binary.Result:
+def analyse(subjects: list[Subject], values: flags.FlagValues) -> Result:
     settings = {name: values[name].value for name in FLAGS}
     results = {subject.name: analyses.calibration(*subject.load(), **settings) for subject in subjects}
     rows = [
@@ -30,10 +28,10 @@ def analyse(subjects: list[Subject], values: flags.FlagValues) -> binary.Result:
         }
         for name, found in results.items()
     ]
-    return rows, pictures.draw_calibration(results)
+    return rows, results
 
 
-BINARY = binary.Binary("calibration", analyse, FLAGS)
+BINARY = Binary("calibration", analyse, pictures.draw_calibration, FLAGS)
 
 if __name__ == "__main__":
     BINARY.launch()

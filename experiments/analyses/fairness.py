@@ -1,7 +1,4 @@
-"""Fairness: each class's clean and robust accuracy, and how much they vary.
-
-python -m experiments.analyses.fairness --flagfile=experiments/analyses/fairness.flags
-"""
+"""Fairness: each class's clean and robust accuracy, and how much they vary."""
 
 from absl import flags
 
@@ -9,29 +6,27 @@ import a3jax
 from a3jax import analyses
 from a3jax.analyses import pictures
 from a3jax.subjects import Subject
-from experiments.analyses import binary
+from experiments.analyses import common
+from experiments.binary import Binary, Result
 
 
-def analyse(subjects: list[Subject], values: flags.FlagValues) -> binary.Result:
+def analyse(subjects: list[Subject], values: flags.FlagValues) -> Result:
     results, rows = {}, []
-    for subject, threat in binary.with_threats(subjects):
+    for subject, threat in common.with_threats(subjects):
         model, images, labels = subject.load()
-        report = a3jax.evaluate(model, images, labels, **threat, **binary.search(values))
+        report = a3jax.evaluate(model, images, labels, **threat, **common.search(values))
         results[subject.name] = found = analyses.fairness(report)
         setting = {"model": subject.name, **threat}
         columns = ("class", "n", "clean_accuracy", "robust_accuracy")
         overall = ("all", report.n, report.clean_accuracy, report.robust_accuracy)
-        rows.append(
-            setting
-            | dict(zip(columns, overall, strict=True))
-            | {"clean_variation": found.clean_variation, "robust_variation": found.robust_variation}
-            | {"findings": " ".join(finding.code for finding in report.findings)}
-        )
+        variation = {"clean_variation": found.clean_variation, "robust_variation": found.robust_variation}
+        findings = {"findings": " ".join(finding.code for finding in report.findings)}
+        rows.append(setting | dict(zip(columns, overall, strict=True)) | variation | findings)
         rows += [setting | dict(zip(columns, row, strict=True)) for row in zip(*found, strict=True)]
-    return rows, pictures.draw_fairness(results)
+    return rows, results
 
 
-BINARY = binary.Binary("fairness", analyse, binary.SEARCH)
+BINARY = Binary("fairness", analyse, pictures.draw_fairness, common.SEARCH)
 
 if __name__ == "__main__":
     BINARY.launch()

@@ -1,32 +1,30 @@
-"""Smoothness: the local Lipschitz constant of layers from the first to the logits.
-
-python -m experiments.analyses.smoothness --flagfile=experiments/analyses/smoothness.flags
-"""
+"""Smoothness: the local Lipschitz constant of layers from the first to the logits."""
 
 from absl import flags
 
 from a3jax import analyses
 from a3jax.analyses import pictures
 from a3jax.subjects import Subject
-from experiments.analyses import binary
+from experiments.analyses import common
+from experiments.binary import Binary, Result
 
-FLAGS = binary.SEED | {
+FLAGS = common.SEED | {
     "steps": (flags.DEFINE_integer, 50, "The steps of PGD for each layer."),
     "most_layers": (flags.DEFINE_integer, 6, "How many evenly spaced layers to measure."),
 }
 
 
-def analyse(subjects: list[Subject], values: flags.FlagValues) -> binary.Result:
+def analyse(subjects: list[Subject], values: flags.FlagValues) -> Result:
     settings = {name: values[name].value for name in FLAGS}
     results, rows = {}, []
-    for subject, threat in binary.with_threats(subjects):
+    for subject, threat in common.with_threats(subjects):
         model, images, _ = subject.load()
         results[subject.name] = layers = analyses.smoothness(model, images, **threat, **settings)
         rows += [{"model": subject.name, **threat, "n": len(images), **layer._asdict()} for layer in layers]
-    return rows, pictures.draw_smoothness(results)
+    return rows, results
 
 
-BINARY = binary.Binary("smoothness", analyse, FLAGS)
+BINARY = Binary("smoothness", analyse, pictures.draw_smoothness, FLAGS)
 
 if __name__ == "__main__":
     BINARY.launch()

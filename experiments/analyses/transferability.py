@@ -1,20 +1,17 @@
-"""Transferability: how often the images made against one model fool another.
-
-python -m experiments.analyses.transferability --flagfile=experiments/analyses/transferability.flags
-"""
+"""Transferability: how often the images made against one model fool another."""
 
 from absl import flags
 
-from a3jax import analyses
+from a3jax import InputError, analyses
 from a3jax.analyses import pictures
-from a3jax.core.errors import InputError
 from a3jax.core.images import Images, read_labels
 from a3jax.subjects import Subject
-from experiments.analyses import binary
+from experiments.analyses import common
+from experiments.binary import Binary, Result
 
 
-def analyse(subjects: list[Subject], values: flags.FlagValues) -> binary.Result:
-    threat, models, test_sets = binary.common_threat(subjects), {}, set()
+def analyse(subjects: list[Subject], values: flags.FlagValues) -> Result:
+    threat, models, test_sets = common.common_threat(subjects), {}, set()
     for subject in subjects:
         models[subject.name], images, labels = subject.load()
         test_sets.add(Images(images).fingerprint(read_labels(labels, len(images))))
@@ -25,10 +22,10 @@ def analyse(subjects: list[Subject], values: flags.FlagValues) -> binary.Result:
             )
     cells = analyses.transferability(models, images, labels, **threat, seed=values.seed)
     rows = [{**threat, "n": len(labels), **cell._asdict()} for cell in cells]
-    return rows, pictures.draw_transferability(cells)
+    return rows, cells
 
 
-BINARY = binary.Binary("transferability", analyse, binary.SEED)
+BINARY = Binary("transferability", analyse, pictures.draw_transferability, common.SEED)
 
 if __name__ == "__main__":
     BINARY.launch()

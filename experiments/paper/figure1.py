@@ -1,12 +1,8 @@
-"""Figure 1: the bias of the starting directions that succeed.
+"""Figure 1: the bias of the starting directions that succeed."""
 
-python -m experiments.paper.figure1 --flagfile=experiments/paper/demo.flags
-"""
+from experiments.paper.common import binary
 
-from a3jax import paper
-from experiments.paper.binary import Binary
-
-BINARY = Binary(paper.figure1, paper.draw_figure1)
+BINARY = binary("figure1")
 
 if __name__ == "__main__":
     BINARY.launch()

@@ -1,12 +1,8 @@
-"""Figure 2: how breakable images rise in the ranking by loss.
+"""Figure 2: how breakable images rise in the ranking by loss."""
 
-python -m experiments.paper.figure2 --flagfile=experiments/paper/demo.flags
-"""
+from experiments.paper.common import binary
 
-from a3jax import paper
-from experiments.paper.binary import Binary
-
-BINARY = Binary(paper.figure2, paper.draw_figure2)
+BINARY = binary("figure2")
 
 if __name__ == "__main__":
     BINARY.launch()

@@ -1,49 +1,21 @@
-"""What the seven binaries share: flags in, and a CSV file and a picture out."""
+"""What several analyses take from their flags: threat models, a search and further sets of images."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
+from a3jax import InputError
 from a3jax.cli import options, sources
 from a3jax.cli.command import Flag
-from a3jax.core.errors import InputError
 from a3jax.subjects import Subject
-from experiments import launch, subjects
-from experiments.outputs import Output
 
-# A table's rows, and a matplotlib figure.
-Result = tuple[list[dict[str, Any]], Any]
 # Gives a further set. A stand-in is made from the model's own test images and labels.
 Maker = Callable[[Any, Any], tuple[Any, Any]]
 
 SEED = options.shared("seed")
 SEARCH = options.shared("attack", "budget", "seed", "batch_size", "progress")
-
-
-@dataclasses.dataclass(frozen=True)
-class Binary:
-    name: str
-    analyse: Callable[[list[Subject], flags.FlagValues], Result]
-    own_flags: Mapping[str, Flag]
-
-    def define_flags(self, values: flags.FlagValues) -> None:
-        subjects.define_flags(values)
-        flags.DEFINE_string("out", "runs/analyses", "A folder or a URL for the results.", flag_values=values)
-        for name, (definer, default, text) in self.own_flags.items():
-            definer(name, default, text, flag_values=values)
-
-    def run(self, values: flags.FlagValues) -> None:
-        chosen, output = subjects.chosen(values), Output(values.out, self.name)
-        rows, figure = self.analyse(chosen, values)
-        if output.leads:
-            output.save(rows, figure)
-
-    def launch(self) -> None:
-        self.define_flags(flags.FLAGS)
-        launch.run(lambda _: self.run(flags.FLAGS))
 
 
 def with_threats(subjects: Sequence[Subject]) -> list[tuple[Subject, dict[str, Any]]]:
@@ -67,10 +39,8 @@ def search(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def sets_flag(what: str, stand_ins: Mapping[str, Maker]) -> Flag:
-    text = (
-        f"{what}: a name and data flags, as in 'mine --data=FILE.npz'; or a stand-in: {', '.join(stand_ins)}."
-    )
-    return flags.DEFINE_multi_string, [], text
+    forms = f"a name and data flags, as in 'mine --data=FILE.npz'; or a stand-in: {', '.join(stand_ins)}"
+    return flags.DEFINE_multi_string, [], f"{what}: {forms}."
 
 
 def named_sets(flag: flags.Flag, stand_ins: Mapping[str, Maker]) -> dict[str, Maker]:

@@ -1,1 +1,0 @@
-"""The parts of `experiments.benchmark`. `experiments.accelerator` uses them too."""
