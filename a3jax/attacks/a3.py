@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from a3jax.attacks import adi
 from a3jax.attacks.osd import Keep, Osd
 from a3jax.attacks.restarts import FixedSchedule
-from a3jax.attacks.state_machine import Choice, Restart, StateMachine, Tally, where
+from a3jax.attacks.state_machine import Lookup, Restart, StateMachine, Tally, where
 from a3jax.core.threat import Linf
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Problem
@@ -95,9 +95,9 @@ class A3(StateMachine):
         stage = (len(USUAL), state.stage), (2, state.masked)
         direction = (len(adi.ALL_SIGNS), state.signs), (turns, (state.restart - state.observed) % turns)
         spent = 2, tally.gradients_each >= _GRADIENTS_PER_IMAGE
-        odi = Choice(functools.partial(_odi, problem.classes), *stage, *direction)
-        pgd = Choice(functools.partial(_pgd, problem.classes), *stage, spent)
-        return Restart((Choice(UniformNoise), odi, pgd), self.keep(_stage_in(state, problem.classes).share))
+        odi = Lookup(functools.partial(_odi, problem.classes), *stage, *direction)
+        pgd = Lookup(functools.partial(_pgd, problem.classes), *stage, spent)
+        return Restart((Lookup(UniformNoise), odi, pgd), self.keep(_stage_in(state, problem.classes).share))
 
     def following(self, problem: Problem, state: _Progress, tally: Tally) -> _Progress:
         observes = (state.stage == 1) & (state.restart == state.observed) & (problem.classes <= _LIKE_TEN)
@@ -150,7 +150,7 @@ def _stage(classes: int, number: int, masked: bool, few_survive: bool = False) -
 
 def _stage_in(state: _Progress, classes: int) -> Stage:
     indices = (len(USUAL), state.stage), (2, state.masked), (2, state.few_survive)
-    return Choice(functools.partial(_stage, classes), *indices).made()
+    return Lookup(functools.partial(_stage, classes), *indices).made()
 
 
 def _pgd(classes: int, number: int, masked: bool, spent: bool) -> Pgd:

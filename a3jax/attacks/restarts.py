@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from a3jax.attacks.adi import ALL_SIGNS, Adi, Signs
 from a3jax.attacks.osd import Keep, Osd
-from a3jax.attacks.state_machine import Choice, Restart, StateMachine, Tally
+from a3jax.attacks.state_machine import Lookup, Restart, StateMachine, Tally
 from a3jax.core.errors import InputError
 from a3jax.core.losses import DLR_CLASSES, Loss, read_loss
 from a3jax.engine.cost import Passes
@@ -37,11 +37,11 @@ class FixedSchedule(StateMachine):
     def restart_in(self, problem: Problem, state: _Place, tally: Tally) -> Restart:
         restart, signs = (self.restart_count(problem), state.restart), (len(ALL_SIGNS), state.signs)
 
-        def kernel_at(place: int) -> Choice:
-            return Choice(lambda r, s: self.try_at(problem, r, ALL_SIGNS[s])[place], restart, signs)
+        def kernel_at(place: int) -> Lookup:
+            return Lookup(lambda r, s: self.try_at(problem, r, ALL_SIGNS[s])[place], restart, signs)
 
         places = range(len(self.try_at(problem, 0, Signs())))
-        return Restart(tuple(map(kernel_at, places)), Choice(self.keep, restart).made())
+        return Restart(tuple(map(kernel_at, places)), Lookup(self.keep, restart).made())
 
     def following(self, problem: Problem, state: _Place, tally: Tally) -> _Place:
         return _Place(state.restart + 1, state.signs + (state.restart == 0) * tally.signs)

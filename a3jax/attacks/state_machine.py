@@ -21,11 +21,10 @@ T = TypeVar("T")
 _GLANCE = "corner"
 
 
-class Choice:
-    """`build(*index)`, for an index that may be traced. Each part is given as (its number of values, itself).
+class Lookup:
+    """`build(*index)`, for an index that may be traced. It is then looked up in a table of every case.
 
-    Attributes:
-        cases: What `build` gives for every value that the traced parts can take.
+    Each part of the index is given as a pair: how many values it can take, and its value.
     """
 
     def __init__(self, build: Callable[..., Any], *index: tuple[int, Any]) -> None:
@@ -69,8 +68,8 @@ class Tally(NamedTuple):
 
 
 class Restart(NamedTuple):
-    # Every restart has the same types of kernel in the same places. A choice of None leaves one out.
-    kernels: tuple[Choice, ...]
+    # Every restart has the same types of kernel in the same places. A None leaves one out.
+    kernels: tuple[Lookup, ...]
     keep: Keep
 
 
@@ -78,7 +77,7 @@ class StateMachine(Attack):
     """An attack that asks for one restart after another, and so works in `perturb` too.
 
     A state is a named tuple of numbers, of which `restart` counts from 0. Under jit they are traced, so the
-    methods branch on them only through `where` and `Choice`.
+    methods branch on them only through `where` and `Lookup`.
     """
 
     @abc.abstractmethod
@@ -128,8 +127,8 @@ class StateMachine(Attack):
             ranking = _GLANCE
         state = self.first(tally := tally_after(-1))
         while self.goes_on(problem, state):
-            choices, keep = self.restart_in(problem, state, tally)
-            tries = Tries(keep.choose(ledger), tuple(filter(None, (choice.made() for choice in choices))))
+            lookups, keep = self.restart_in(problem, state, tally)
+            tries = Tries(keep.choose(ledger), tuple(filter(None, (lookup.made() for lookup in lookups))))
             stage = self.stage(problem, state)
             yield Round(self.name, state.restart, stage, (tries,), ranking, note=self.note(problem))
             state = self.following(problem, state, tally := tally_after(state.restart))

@@ -50,7 +50,7 @@ class Fab(Kernel):
         self, threat: Any, task: Task, query: Query, state: Plane, reply: Reply, index: jax.Array
     ) -> tuple[Query, Plane]:
         gradients = jnp.where(self.target_rank > 0, 1, task.classes - 1)
-        position = index % (gradients + 1)
+        position = index % (gradients + 1)  # within the step, whose last pass looks at the new point
         # FAB stops just past the plane, so it aims far enough for the verdict to agree.
         gap = reply.loss - reply.gap_error
         distance = jnp.abs(gap) / jnp.maximum(threat.dual_length(reply.gradient), TINY)

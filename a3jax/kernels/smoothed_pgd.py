@@ -130,6 +130,7 @@ class Shrink(Kernel):
             blindly = _BLIND_RADIUS * threat.span * jnp.sign(state.noise)
             return jnp.where(is_blind, blindly, threat.move_to_plane(task.clean, gradient, gap))
 
+        # The point moves in or out to the new radius, and then climbs within a ball of that size.
         offset = when(distance == 0, to_linearised_boundary, offset * (radius / jnp.maximum(distance, TINY)))
         ball = threat.with_eps(jnp.minimum(threat.length(offset), threat.eps))
         point = threat.clip(task.clean + offset)
@@ -141,6 +142,7 @@ class Shrink(Kernel):
     def _radius(
         self, distance: jax.Array, gap: jax.Array, state: ShrinkState, elapsed: jax.Array, index: jax.Array
     ) -> jax.Array:
+        """Newton's step towards a gap of 0, within limits that tighten as the search goes on."""
         change = -gap / jnp.maximum(state.slope, TINY)
         # While it settles, it aims further past the boundary with each pass that falls short.
         settling = jnp.maximum(index - self.steps + 2, 0)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from a3jax.adapters import refuse_encoder
-from a3jax.attacks.state_machine import Choice
+from a3jax.attacks.state_machine import Lookup
 from a3jax.core import losses
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
@@ -79,7 +79,7 @@ def pgd(
         if first is not None:
             first = batch.for_each_image(lambda threat, point, clean: threat.project(point, clean), first)
         (climb,) = dataclasses.replace(kernel, step_size=inputs.step_size).phases(inputs.threat)
-        plans = batch.plans(Choice(lambda: noise), Choice(lambda: climb))
+        plans = batch.plans(Lookup(lambda: noise), Lookup(lambda: climb))
         # Only the last iterate is wanted, so the pass that would look at it is left out.
         plans[-1] = plans[-1]._replace(trailing=0)
         return batch.rounded_inwards(batch.run(plans, streams("pgd", [0], 2)[0], first).query.point)

@@ -12,7 +12,7 @@ import numpy as np
 
 from a3jax.attacks import adi
 from a3jax.attacks.osd import Keep
-from a3jax.attacks.state_machine import Choice, StateMachine, Tally
+from a3jax.attacks.state_machine import Lookup, StateMachine, Tally
 from a3jax.core import keys, losses
 from a3jax.core.bounds import Bounds
 from a3jax.core.threat import TOLERANCE, Threat
@@ -30,7 +30,7 @@ _NEVER = np.iinfo(np.int32).max
 
 
 class Plan(NamedTuple):
-    """A kernel's passes, as data for a compiled loop. A field is traced where the choices differ in it."""
+    """A kernel's passes, as data for a compiled loop. A field is traced where the cases differ in it."""
 
     kernel: Kernel
     present: Any  # False if the chosen try leaves this kernel out
@@ -43,19 +43,19 @@ class Plan(NamedTuple):
         return self.leading + self.trailing
 
     @classmethod
-    def of(cls, choice: Choice, classes: int) -> "Plan | None":
+    def of(cls, lookup: Lookup, classes: int) -> "Plan | None":
         """For a choice among kernels, which must be of one type or None."""
-        if (example := next(filter(None, choice.cases), None)) is None:
+        if (example := next(filter(None, lookup.cases), None)) is None:
             return None
-        plans, passes = [], [list(kernel.passes(classes)) if kernel else [] for kernel in choice.cases]
-        for kernel, own in zip(choice.cases, passes, strict=True):
+        plans, passes = [], [list(kernel.passes(classes)) if kernel else [] for kernel in lookup.cases]
+        for kernel, own in zip(lookup.cases, passes, strict=True):
             leading = [*own, False].index(False)
             plans.append(cls(kernel or example, bool(kernel), leading, len(own) - leading))
         if all(sum(own) == plan.leading for own, plan in zip(passes, plans, strict=True)):
-            return choice.among(plans)
+            return lookup.among(plans)
         most = max(map(len, passes))
-        wanted = jnp.asarray([own + [False] * (most - len(own)) for own in passes])[choice.place]
-        return choice.among(plans)._replace(wants_gradient=wanted)
+        wanted = jnp.asarray([own + [False] * (most - len(own)) for own in passes])[lookup.place]
+        return lookup.among(plans)._replace(wants_gradient=wanted)
 
 
 class Found(NamedTuple):
@@ -147,23 +147,23 @@ class PureSearch:
             phase, passes = phase + plan.present, passes + plan.length
         return tried
 
-    def plans(self, *choices: Choice) -> list[Plan]:
-        return [plan for choice in choices if (plan := Plan.of(choice, self.task.classes))]
+    def plans(self, *lookups: Lookup) -> list[Plan]:
+        return [plan for lookup in lookups if (plan := Plan.of(lookup, self.task.classes))]
 
     def _attack(self, attack: StateMachine, problem: Problem, before: Found, is_first: bool) -> Found:
         """What `StateMachine.rounds` does in an evaluation."""
         found, search, count = before, self, attack.restart_count(problem)
         if glance := attack.glance(problem):
-            plans, own_streams = self.plans(Choice(lambda: glance)), streams(attack.name, [-1], 1)[0]
+            plans, own_streams = self.plans(Lookup(lambda: glance)), streams(attack.name, [-1], 1)[0]
             found = self._restart(found, plans, own_streams, None if is_first else Keep())
             search = self._ranked_by(found.logits)
 
         def restart(carried: tuple[Any, Found]) -> tuple[Any, Found]:
             state, found = carried
-            choices, keep = attack.restart_in(problem, state, found.tally_since(before))
-            own_streams = streams(attack.name, range(count), len(choices))[state.restart]
+            lookups, keep = attack.restart_in(problem, state, found.tally_since(before))
+            own_streams = streams(attack.name, range(count), len(lookups))[state.restart]
             is_alone = is_first and found is before
-            found = search._restart(found, self.plans(*choices), own_streams, None if is_alone else keep)
+            found = search._restart(found, self.plans(*lookups), own_streams, None if is_alone else keep)
             return attack.following(problem, state, found.tally_since(before)), found
 
         first = attack.first(found.tally_since(before)), found

@@ -48,12 +48,12 @@ def run(
     whole = [trace(classifier, clean, key, whole_output) for classifier in classifiers]
     if goal_function is None:
         classes, *others = (jaxpr.outvars[0].aval.shape[1] for jaxpr, _ in whole)
-        if others not in ([], [classes]):
+        if others and others[0] != classes:
             raise InputError(f"The surrogate has {others[0]} classes, and the model {classes}.")
         check_classes(inputs, classes)
     else:
         layout, *others = (classifier.apply.output_layout for classifier in classifiers)
-        if others not in ([], [layout]):
+        if others and others[0] != layout:
             raise InputError("The surrogate returns other arrays than the model does.")
         given = jax.tree.map(jnp.asarray, inputs.goal.given)
         rule = Rule(function=GoalFunction.of(goal_function, layout, given))
@@ -64,8 +64,9 @@ def run(
     placed = [mesh for array in arrays if not (mesh := jax.typeof(array).sharding.mesh).empty]
     mesh = next(iter(placed), jax.sharding.get_abstract_mesh())
 
-    def within(whole: list[Traced], inputs: Inputs) -> T:
+    def run_search(whole: list[Traced], inputs: Inputs) -> T:
         def trace_for(points: jax.Array) -> list[Traced]:
+            # Under `shard_map`, a jaxpr also records how its arguments vary among the devices.
             if len(points) == len(clean) and not mesh.manual_axes:
                 return whole
             return [trace(classifier, points, inputs.key, whole_output) for classifier in classifiers]
@@ -83,12 +84,12 @@ def run(
         return search(_search_of(pure, inputs, takes_groups), inputs)
 
     if not mesh.explicit_axes:
-        return jax.lax.stop_gradient(within(whole, inputs))
+        return jax.lax.stop_gradient(run_search(whole, inputs))
 
     # Sorting and `vmap` would need every array's sharding spelled out, so the compiler chooses them.
     def placed_freely(weights: list[Any], inputs: Inputs) -> T:
         programs = (meshes.without_placements(jaxpr) for jaxpr, _ in whole)
-        return within(list(zip(programs, weights, strict=True)), inputs)
+        return run_search(list(zip(programs, weights, strict=True)), inputs)
 
     by_rows = jax.NamedSharding(mesh, jax.P(*jax.typeof(clean).sharding.spec[:1]))
     freed = jax.sharding.auto_axes(placed_freely, axes=mesh.explicit_axes, out_sharding=by_rows)
