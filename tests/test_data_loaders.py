@@ -122,6 +122,7 @@ def test_the_remedy_for_dictionaries_keeps_the_loader():
     np.testing.assert_equal(gathered(eval(code, {"torch": torch, "rows": rows}), None)[0], IMAGES)
 
 
+@pytest.mark.usefixtures("wide_batches")
 def test_each_image_keeps_its_own_mask(linear):
     masks = np.random.default_rng(0).random(linear.images.shape) < 0.5
     dataset = data.TensorDataset(torch.tensor(linear.images), torch.tensor(linear.labels))
