@@ -122,7 +122,7 @@ def test_attention_is_fused_in_any_spelling(name):
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_what_the_kernel_would_get_wrong_is_left_alone(name):
-    jaxpr, notes = jax.make_jaxpr(LEFT_ALONE[name])(*OPERANDS).jaxpr, set()
+    jaxpr, notes = jax.make_jaxpr(LEFT_ALONE[name])(*OPERANDS), set()
     assert "bf16" not in str(attention.fused(jaxpr, jax.devices("cpu")[0], notes))
     assert notes == set()
 
@@ -142,7 +142,11 @@ def test_only_the_tokens_that_are_read_are_computed(read, saved):
     arguments = normal(2, 5, 4), normal(4, 8), normal(8, 4)
     jaxpr = jax.make_jaxpr(block)(*arguments).jaxpr
     lean = tokens.without_unread(jaxpr)
-    assert jaxprs.multiplications(jaxpr) == saved * jaxprs.multiplications(lean)
+    before, after = (
+        sum(e.outvars[0].aval.size for e in program.eqns if e.primitive.name == "dot_general")
+        for program in (jaxpr, lean)
+    )
+    assert before == saved * after
     assert_same_program(lean, jaxpr, arguments, tolerance=1e-5)
 
 
@@ -221,6 +225,16 @@ def test_pgd_keeps_its_precision_inside_shard_map(accelerator):
     arguments = RNG.random((2, 4), "f"), [normal(4, 6), normal(6, 3)]
     equations = jaxprs.equations(jax.make_jaxpr(sharded)(*arguments))
     assert {e.params["mantissa_bits"] for e in equations if "mantissa_bits" in e.params} == {7, 10}
+
+
+def test_pgd_sees_a_sigmoid_inside_shard_map():
+    def attack(x):
+        model = lambda x: 1 / (1 + jnp.exp(-x.sum(1)))
+        return a3jax.pgd(model, x, np.zeros(2, int), jax.random.key(0), eps=0.1, steps=2, random_start=False)
+
+    mesh, images = jax.sharding.Mesh(jax.devices()[:1], "rows"), np.full((2, 60), 0.5, "f")
+    sharded = jax.shard_map(attack, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    np.testing.assert_allclose(jax.jit(sharded)(images), images + 0.1, atol=1e-6)
 
 
 def pure_gradient(model, images, loss=losses.Loss.MARGIN, **settings):

@@ -23,16 +23,21 @@ def traced(function, shape=SCORES.shape):
     return tracing.trace(Classifier(lambda _, x: function(x).astype(np.float32), None), shape)
 
 
-def on_route(function, scores, route):
-    """The outputs, the lead and the fixed route, if the first site takes this turn."""
+def with_routes(function):
+    """From scores and the first site's turn to the outputs, the lead and the fixed turn."""
     jaxpr, weights = traced(function)
-    whole = np.zeros((len(scores), *routes.NO_ROUTE.shape), np.int32)
-    whole[:, 0] = route
     rerouted = routes.rerouted(choices.opened(jaxpr))
-    outputs, lead, fixed = routes.unpacked(
-        jax.jit(lambda *x: unstable.evaluate(rerouted, *x)[0])(whole, *weights, scores, KEY)
+    run = jax.jit(
+        lambda whole, scores: routes.unpacked(unstable.evaluate(rerouted, whole, *weights, scores, KEY)[0])
     )
-    return outputs, lead, fixed[:, 0]
+
+    def on_route(scores, turn):
+        whole = np.zeros((len(scores), *routes.NO_ROUTE.shape), np.int32)
+        whole[:, 0] = turn
+        outputs, lead, fixed = map(np.asarray, run(whole, scores))
+        return outputs, lead, fixed[:, 0]
+
+    return on_route
 
 
 def mask_of(places):
@@ -63,15 +68,16 @@ BEST = {
 @pytest.mark.parametrize("name", BEST)
 def test_a_route_swaps_one_option_and_its_lead_is_their_gap(name):
     (function, kept), ranked, order = BEST[name], -np.sort(-SCORES), np.argsort(-SCORES)
-    outputs, lead, _ = on_route(function, SCORES, (Turn.NONE, 0))
+    on_route = with_routes(function)
+    outputs, lead, _ = on_route(SCORES, (Turn.NONE, 0))
     np.testing.assert_array_equal(outputs, mask_of(order[:, :kept]))
     assert np.isposinf(lead).all()
 
-    outputs, lead, fixed = on_route(function, SCORES, (Turn.BY_RANK, 3))
+    outputs, lead, fixed = on_route(SCORES, (Turn.BY_RANK, 3))
     np.testing.assert_array_equal(outputs, mask_of(order[:, [*range(kept - 1), 3]]))
     np.testing.assert_allclose(lead, ranked[:, 3] - ranked[:, kept - 1], atol=1e-6)
     # The route stays with its option when that has become the best.
-    outputs, lead, _ = on_route(function, SCORES + mask_of(order[:, 3]), fixed)
+    outputs, lead, _ = on_route(SCORES + mask_of(order[:, 3]), fixed)
     np.testing.assert_array_equal(outputs, mask_of(order[:, [*range(kept - 1), 3]]))
     assert (lead > 0).all()
 
@@ -84,8 +90,9 @@ def test_a_computed_index_is_moved_by_a_level(level, edge):
         return level(4 * x[:, :1] + 1) * jnp.ones(2)
 
     clean, value = function(SCORES)[:, 0], 4 * SCORES[:, 0] + 1
+    on_route = with_routes(function)
     for rank, change, gap in ((0, -1, clean + edge - value), (1, 1, value - (clean + 1 + edge))):
-        outputs, lead, _ = on_route(function, SCORES, (Turn.BY_RANK, rank))
+        outputs, lead, _ = on_route(SCORES, (Turn.BY_RANK, rank))
         np.testing.assert_array_equal(outputs[:, 0], clean + change)
         np.testing.assert_allclose(lead, gap, atol=1e-6)
 
@@ -126,12 +133,10 @@ def test_a_choice_for_each_token_gets_the_derivative_of_a_soft_one(choose):
     points = RNG.normal(size=(2, 50)).astype("f")
     jaxpr, _ = traced(function, points.shape)
     assert routes.survey(jaxpr) == routes.Survey()
-    slope = jax.grad(lambda x: surrogates.run(jaxpr, [], x, KEY, jnp.zeros(2), jnp.float32([1, 0])).sum())(
-        points
-    )
-    soft = jax.grad(lambda x: (x + 3 * jax.nn.sigmoid(2 * x / np.sqrt(np.mean(points[0] ** 2)))).sum())(
-        points
-    )
+    widths = np.zeros(2, "f"), np.float32([1, 0])
+    slope = jax.jit(jax.grad(lambda x: surrogates.run(jaxpr, [], x, KEY, *widths).sum()))(points)
+    sharpness = 2 / np.sqrt(np.mean(points[0] ** 2))
+    soft = jax.jit(jax.grad(lambda x: (x + 3 * jax.nn.sigmoid(sharpness * x)).sum()))(points)
     np.testing.assert_allclose(slope[0], soft[0], rtol=1e-4)
     np.testing.assert_array_equal(slope[1], 1)
 
@@ -177,13 +182,17 @@ def test_an_attack_that_takes_no_detours_is_not_trusted():
 
 def test_a_choice_with_no_gradient_and_no_route_is_named():
     def by_search(x):
-        return x + jnp.arange(40.0).reshape(8, 5)[jnp.searchsorted(jnp.linspace(0, 1, 7), x.mean(1))]
+        return x * jnp.searchsorted(jnp.linspace(0, 1, 7), x.mean(1))[:, None]
 
     def by_count(x):
         return x * jnp.sum(jnp.tile(x, 20) > 0.5, axis=1, keepdims=True, dtype=int)
 
     assert routes.survey(traced(by_count)[0]) == routes.Survey(blind=frozenset({"gt"}))
-    assert routes.survey(traced(by_search)[0]) == routes.Survey(ranks=((0,),) * 3)
+    searched = routes.survey(traced(by_search)[0])
+    if jax.__version_info__ < (0, 12):
+        assert searched == routes.Survey(ranks=((0,),) * 3)
+    else:  # the search is one operation, with no comparisons to force
+        assert searched.blind and not searched.ranks
 
 
 def test_a_pytorch_mixture_is_attacked_alike():
@@ -202,26 +211,3 @@ def test_a_pytorch_mixture_is_attacked_alike():
     images = IMAGES.transpose(0, 3, 1, 2)
     report = a3jax.evaluate(Mixture().eval(), images, LABELS, eps=EPS, budget="quick", progress=False)
     np.testing.assert_array_equal(report.robust, DISTANCES > EPS)
-
-
-@pytest.mark.parametrize(
-    ("combine", "chooses"),
-    [
-        (lambda x, gate, logits: logits if gate.softmax(1).max().item() > 0.6 else -logits, True),
-        (lambda x, gate, logits: logits * gate.argmax(1, keepdim=True), True),
-        (lambda x, gate, logits: logits + logits[gate[:, 0] > -9].sum(), True),
-        (lambda x, gate, logits: logits / 255 if x.max() > 2 else logits, False),
-        (lambda x, gate, logits: -logits if gate.isnan().any() else logits - gate.max(1, True).values, False),
-    ],
-    ids=["early-exit", "argmax", "dispatch", "input-guard", "nan-guard"],
-)
-def test_a_choice_is_seen_in_a_module_that_runs_in_pytorch(combine, chooses):
-    torch = pytest.importorskip("torch")
-    from a3jax.pytorch.choices import makes_hard_choices
-    from a3jax.pytorch.runner import Runner
-
-    class Gated(torch.nn.Linear):
-        def forward(self, x):
-            return combine(x, *super().forward(x).split([2, 3], 1))
-
-    assert makes_hard_choices(Runner(Gated(4, 5).eval(), (4,))) == chooses

@@ -22,6 +22,8 @@ from a3jax.subjects import Subject
 from tests.linear import Linear, codes
 from tests.test_conditions import clear_eps
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 LINEAR, KEY, FREE = Linear.make(), jax.random.key(0), (-math.inf, math.inf)
 IMAGES, CLEAN = LINEAR.images, LINEAR.logits(LINEAR.images)
 # The tenth class means "rejected". Where it wins, the label is another.
@@ -91,7 +93,7 @@ def test_a_reject_class_equals_a_linear_programmes_answer(tmp_path):
 
     np.testing.assert_allclose(search(ACCEPTED, reject_class=9), exact, rtol=0.01, atol=1e-4)
     options = {"eps": eps, "attack": attacks.mt_pgd(30, 8, 8), "reject_class": 9}
-    found = a3jax.perturb(LINEAR.model, IMAGES, ACCEPTED, KEY, **options)
+    found = jax.jit(lambda x: a3jax.perturb(LINEAR.model, x, ACCEPTED, KEY, **options))(IMAGES)
     np.testing.assert_array_equal(found.broken[exact > 0], exact[exact > 0] < eps)
 
 
@@ -110,7 +112,7 @@ def test_a_reject_logit_that_is_a_switch_leaves_the_way_to_a_confident_mistake_u
 
     # Past the label, the search climbs the class's probability, and not the switch.
     objective = losses.objective(losses.Loss.MARGIN, np.zeros(4, np.float32))
-    _, slopes = losses.value_and_gradient(jnp.asarray(logits[25]), goal[25], objective)
+    _, slopes = jax.jit(losses.value_and_gradient)(logits[25], goal[25], objective)
     assert slopes[1] > 0 > slopes[3] > slopes[0]
 
 
@@ -319,7 +321,7 @@ def encoder(x):
 
 encoder.is_encoder = True
 REFUSALS = {
-    "must return a scalar.*float32.10.": {"goal": lambda z, y: z},
+    r"must return a scalar.*float32 shaped \(10,\)": {"goal": lambda z, y: z},
     "no gradient, since it returns bool": {"goal": lambda z, y: z.argmax() != y},
     "no gradient, so": {"goal": lambda z, y: jnp.where(z.argmax() != y, 1.0, -1.0)},
     "write it in jax.numpy": {"goal": lambda z, y: np.linalg.norm(z)},
@@ -336,6 +338,7 @@ REFUSALS = {
     "also the target of": {"reject_class": 9, "labels": ACCEPTED, "targets": np.full(60, 9)},
     "reject_class is 10, but": {"reject_class": 10},
     "must be a class number": {"reject_class": -1},
+    "from 0, and is .*9.5": {"reject_class": np.array(9.5)},
     "is an encoder": {"model": encoder},
 }
 

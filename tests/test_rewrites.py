@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 
 import a3jax
-from a3jax.transforms import frozen, jaxprs, surrogates, tracing
+from a3jax.transforms import frozen, jaxprs
 from a3jax.transforms.cpu import rewrites
 
 RNG = np.random.default_rng(0)
@@ -97,79 +97,6 @@ def test_convolutions_in_loops_keep_the_fast_layout():
         pytest.skip("about XLA's CPU backend")
     assert "01oi" in jax.jit(plain).lower(kernel).compile().as_text()
     assert "01oi" not in jax.jit(ours).lower(kernel).compile().as_text()
-
-
-def smoothed_slope(activation, pre_activations, width):
-    """The model's outputs and derivative, when it is `activation` applied to its shifted input."""
-    model = a3jax.Classifier(lambda _, x: activation(x - 1), None)
-    jaxpr, weights = tracing.trace(model, pre_activations.shape)
-    run = functools.partial(
-        surrogates.run,
-        jaxpr,
-        weights,
-        key=np.zeros(2, np.uint32),
-        smoothing=np.full(2, width, "f"),
-        widening=np.zeros(2, "f"),
-    )
-    outputs, pull_back = jax.vjp(run, jnp.asarray(pre_activations + 1))
-    return outputs, pull_back(jnp.ones_like(outputs))[0], surrogates.RELU in surrogates.replaced(jaxpr)
-
-
-ACTIVATIONS = np.float32([np.linspace(-1, 1, 8), np.linspace(-8, 4, 8)]) + 1 / 64
-SCALE = np.sqrt(np.mean(ACTIVATIONS**2, axis=1, keepdims=True))
-
-
-@pytest.mark.parametrize(
-    ("relu", "leak"),
-    [
-        (jax.nn.relu, 0),
-        (jax.jit(jax.nn.relu), 0),
-        (jax.checkpoint(jax.nn.relu), 0),
-        (lambda a: jnp.maximum(a, 0), 0),
-        (lambda a: jnp.maximum(jnp.zeros_like(a), a), 0),
-        (lambda a: jnp.clip(a, min=0), 0),
-        (lambda a: -jnp.minimum(-a, 0), 0),
-        (lambda a: jnp.where(a > 0, a, 0), 0),
-        (lambda a: jnp.where(a <= 0, 0.0, a), 0),
-        (lambda a: a * (a > 0), 0),
-        (lambda a: (a + jnp.abs(a)) / 2, 0),
-        (lambda a: jax.nn.leaky_relu(a, 0.1), 0.1),
-        (lambda a: jnp.maximum(a, 0.1 * a), 0.1),
-        (jax.nn.relu6, 0),
-        (lambda a: lax.scan(lambda _, gain: (None, jax.nn.relu(a) * gain), None, jnp.ones(2))[1].mean(0), 0),
-        (lambda a: lax.cond(a.sum() > -99, jax.nn.relu, jnp.tanh, a), 0),
-    ],
-)
-def test_every_spelling_of_relu_is_smoothed_and_no_output_changes(relu, leak):
-    for width in (0.0, 0.5):
-        outputs, slope, has_relus = smoothed_slope(relu, ACTIVATIONS, width)
-        ramp = np.clip(0.5 + ACTIVATIONS / (2 * width * SCALE), 0, 1) if width else ACTIVATIONS > 0
-        assert has_relus
-        np.testing.assert_array_equal(outputs, relu(jnp.asarray(ACTIVATIONS + 1) - 1))
-        np.testing.assert_allclose(slope, leak + (1 - leak) * ramp, atol=1e-6)
-
-
-@jax.custom_jvp
-def straight_through(a):
-    return jnp.clip(a, 0, 1)
-
-
-straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        jnp.tanh,
-        straight_through,
-        lambda a: a / jnp.sqrt(jnp.maximum(a.var(axis=1, keepdims=True), 0)),
-        lambda a: jax.nn.softmax(a) * a,
-    ],
-    ids=["smooth", "own-rule", "guard", "softmax"],
-)
-def test_other_derivatives_are_left_alone(function):
-    _, slope, _ = smoothed_slope(function, ACTIVATIONS, 1.0)
-    np.testing.assert_allclose(slope, jax.grad(lambda a: function(a).sum())(ACTIVATIONS), atol=1e-5)
 
 
 def frozen_and_plain(layer, weights, images):

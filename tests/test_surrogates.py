@@ -8,29 +8,33 @@ from jax import lax
 
 from a3jax.core.classifier import Classifier
 from a3jax.engine.model import TracedModel
-from a3jax.transforms import surrogates, tracing
+from a3jax.transforms import jumps, routes, surrogates, tracing
 from tests.linear import assert_witnesses, codes
 from tests.test_checks import backwards, looping
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
+KEY = np.zeros(2, np.uint32)
 POINTS = np.random.default_rng(0).uniform(-1, 1, (2, 4000)).astype("f")
 RMS = np.sqrt(np.mean(POINTS[:, ::13] ** 2, axis=1, keepdims=True))
 
 
-def slope(function, widening):
+def traced(function):
+    return tracing.trace(Classifier(lambda _, x: function(x), None), POINTS.shape)
+
+
+def slope(function, widening=(0, 0), smoothing=(0, 0), points=POINTS):
     """The surrogate's derivative of an elementwise function. No value may change."""
-    jaxpr, weights = tracing.trace(Classifier(lambda _, x: function(x), None), POINTS.shape)
-
-    def run(points):
-        return surrogates.run(
-            jaxpr, weights, points, np.zeros(2, np.uint32), jnp.zeros(2), jnp.float32(widening)
-        )
-
-    outputs, pull_back = jax.vjp(run, jnp.asarray(POINTS))
-    np.testing.assert_array_equal(outputs, function(jnp.asarray(POINTS)))
+    jaxpr, weights = traced(function)
+    widths = np.float32(smoothing), np.float32(widening)
+    outputs, pull_back = jax.vjp(
+        lambda x: surrogates.run(jaxpr, weights, x, KEY, *widths), jnp.asarray(points)
+    )
+    np.testing.assert_array_equal(outputs, function(jnp.asarray(points)))
     return pull_back(jnp.ones_like(outputs))[0]
 
 
-LEVELS = jnp.linspace(-1, 1, 9)
+LEVELS, TABLE = jnp.linspace(-1, 1, 9), jnp.linspace(-1, 1, 201)
 STEPS = {
     "sign": jnp.sign,
     "cast-comparison": lambda a: (a > 0).astype(a.dtype),
@@ -60,7 +64,7 @@ def test_the_surrogate_is_the_secant_and_at_width_0_the_true_derivative(name):
     [
         lambda a: (100 * a).astype(jnp.int32).astype(a.dtype) / 100,
         lambda a: (((100 * a + 100).astype(jnp.uint8) >> 1) << 1).astype(a.dtype) / 100,
-        lambda a: jnp.linspace(-1, 1, 201)[(100 * a + 100).astype(int)],
+        lambda a: TABLE[(100 * a + 100).astype(int)],
         lambda a: a + 1e-3 * jnp.sin(1e5 * a),
         lambda a: a - a % 0.01,
         lambda a: lax.stop_gradient(a),
@@ -116,6 +120,90 @@ def test_a_sharp_softmax_gets_the_derivative_of_a_soft_one():
     np.testing.assert_allclose(slope(first_of_two, [1, 1]), soft, rtol=0.1)
 
 
+ACTIVATIONS = np.float32([np.linspace(-1, 1, 4000), np.linspace(-8, 4, 4000)]) + 1 / 64
+SCALE = np.sqrt(np.mean(ACTIVATIONS[:, ::13] ** 2, axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("relu", "leak"),
+    [
+        (jax.nn.relu, 0),
+        (jax.jit(jax.nn.relu), 0),
+        (jax.checkpoint(jax.nn.relu), 0),
+        (lambda a: jnp.maximum(a, 0), 0),
+        (lambda a: jnp.maximum(jnp.zeros_like(a), a), 0),
+        (lambda a: jnp.clip(a, min=0), 0),
+        (lambda a: -jnp.minimum(-a, 0), 0),
+        (lambda a: jnp.where(a > 0, a, 0), 0),
+        (lambda a: jnp.where(a <= 0, 0.0, a), 0),
+        (lambda a: a * (a > 0), 0),
+        (lambda a: (a + jnp.abs(a)) / 2, 0),
+        (lambda a: jax.nn.leaky_relu(a, 0.1), 0.1),
+        (lambda a: jnp.maximum(a, 0.1 * a), 0.1),
+        (jax.nn.relu6, 0),
+        (lambda a: lax.scan(lambda _, gain: (None, jax.nn.relu(a) * gain), None, jnp.ones(2))[1].mean(0), 0),
+        (lambda a: lax.cond(a.mean() > -99, jax.nn.relu, jnp.tanh, a), 0),
+    ],
+)
+def test_every_spelling_of_relu_is_smoothed_and_no_output_changes(relu, leak):
+    def shifted(x):  # a ReLU of the pixels themselves would be a clip
+        return relu(x - 1)
+
+    assert surrogates.RELU in surrogates.replaced(traced(shifted)[0])
+    for width in (0.0, 0.5):
+        found = slope(shifted, smoothing=[width] * 2, points=ACTIVATIONS + 1)
+        ramp = np.clip(0.5 + ACTIVATIONS / (2 * width * SCALE), 0, 1) if width else ACTIVATIONS > 0
+        np.testing.assert_allclose(found, leak + (1 - leak) * ramp, atol=1e-6)
+
+
+@jax.custom_jvp
+def straight_through(a):
+    return jnp.clip(a, 0, 1)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jnp.tanh,
+        straight_through,
+        lambda a: a / jnp.sqrt(jnp.maximum(a.var(axis=1, keepdims=True), 0)),
+        lambda a: jax.nn.softmax(a) * a,
+    ],
+    ids=["smooth", "own-rule", "guard", "softmax"],
+)
+def test_other_derivatives_are_left_alone(function):
+    found = slope(lambda x: function(x - 1), smoothing=[1, 1], points=ACTIVATIONS + 1)
+    np.testing.assert_allclose(found, jax.grad(lambda a: function(a).sum())(ACTIVATIONS), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"keepdims": True}, {"keepdims": True, "where": np.arange(10) > 0}],
+    ids=["plain", "keepdims", "masked"],
+)
+def test_logsumexp_is_neither_a_masking_nor_a_head(linear, options):
+    def normalised(_, images):
+        logits = linear.logits(images)
+        return logits - jax.nn.logsumexp(logits, 1, **options).reshape(-1, 1)
+
+    model = TracedModel(Classifier(normalised, None), (4, 4, 3), 0)
+    assert surrogates.replaced(model.program.jaxpr) == set()
+    assert model.choices == routes.Survey()
+    assert model.cut is None or "where" in options
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a: (a[:, :, None] > a[:, None, :]).sum(-1), lambda a: jnp.searchsorted(LEVELS, a)],
+    ids=["pairwise-ranks", "search"],
+)
+def test_any_way_from_floats_to_integers_can_jump(function):
+    assert jumps.can_jump(tracing.make_program(traced(lambda a: 1.0 * function(a))[0]))
+
+
 def top_two(z):
     return lax.top_k(z, 2)[0].mean(1, keepdims=True)
 
@@ -148,10 +236,10 @@ def test_the_default_attack_is_exact_behind_several_maskings_at_once(linear):
         return jnp.tanh(200 * (logits - top_two(logits)))
 
     eps = np.round(linear.half_eps("Linf") * 255) / 255
-    report = linear.evaluate(model, eps=eps, batch_size=8)
+    report = linear.evaluate(model, eps=eps)
     linear.assert_exact(report)
     assert_witnesses(report, linear.images, model)
     assert "surrogate gradients for: round, sin, stop_gradient." in str(report)
     assert "flatten its margins" in str(report)
     assert codes(report) == {"zero-gradients"}
-    assert report.forward_passes < 1.3 * linear.evaluate(eps=eps, batch_size=8).forward_passes
+    assert report.forward_passes < 1.3 * linear.evaluate(eps=eps).forward_passes

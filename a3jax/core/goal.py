@@ -5,7 +5,6 @@ class, or all but a target. A goal function g gives the scores [0, g], of which 
 """
 
 import dataclasses
-import numbers
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core.errors import InputError
+from a3jax.core.foreign import without_torch
 from a3jax.core.pytrees import traced_fields
 
 # Stands in for infinite logits. Differences of it still fit in float32.
@@ -40,7 +40,7 @@ def top_k(k: int) -> Callable[[jax.Array, jax.Array], jax.Array]:
     As `goal`, it is searched class by class, and "top-5" means the same as `top_k(5)`. Your own goal may
     call it too. It returns the k-th highest wrong logit less the true one.
     """
-    if isinstance(k, bool) or not isinstance(k, numbers.Integral) or k < 1:
+    if not _is_whole(k) or k < 1:
         raise InputError(f"The k of top-k accuracy must be a whole number, at least 1, and is {k!r}.")
     return TopK(int(k))
 
@@ -77,7 +77,7 @@ class Rule:
                 "for both with jnp.minimum."
             )
         if reject_class is not None:
-            if isinstance(reject_class, bool) or not hasattr(reject_class, "__index__") or reject_class < 0:
+            if not _is_whole(reject_class) or reject_class < 0:
                 raise InputError(f"reject_class must be a class number, from 0, and is {reject_class!r}.")
             reject_class = int(reject_class)
         return cls(top=goal.k) if isinstance(goal, TopK) else cls(targeted, reject_class, function=goal)
@@ -223,3 +223,8 @@ class Goal:
 
 def finite(logits: Any) -> Any:
     return logits.__array_namespace__().nan_to_num(logits, posinf=HUGE, neginf=-HUGE)
+
+
+def _is_whole(number: Any) -> bool:
+    array = np.asarray(without_torch(number))
+    return array.ndim == 0 and array.dtype.kind in "iu"

@@ -49,6 +49,10 @@ class Images:
             stored = stored.astype(np.float32, copy=False)
         return as_pixels(stored).clip(*limits(self.bounds)) if self._clips else stored
 
+    def spaced_ids(self, count: int) -> np.ndarray:
+        """So many ids, spread evenly over the set."""
+        return np.linspace(0, len(self) - 1, count).astype(int)
+
     def chunks(self) -> Iterator[slice]:
         return chunks(self.shape)
 

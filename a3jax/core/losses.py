@@ -174,9 +174,8 @@ def value_and_gradient(
 def with_memory(asked: Objective, last: Objective, logits: jax.Array, goal: Goal) -> Objective:
     """A try's next objective. If its aim has not changed, it remembers which classes were in the way."""
     same_classes = ((asked.weights > 0) == (last.weights > 0)).all()
-    goes_on = (
-        (asked.loss == last.loss) & (last.loss != Loss.WEIGHTED) & ((last.loss != Loss.GAP) | same_classes)
-    )
+    same_loss = (asked.loss == last.loss) & (last.loss != Loss.WEIGHTED)
+    goes_on = same_loss & ((last.loss != Loss.GAP) | same_classes)
     return asked._replace(weights=jnp.where(goes_on, _balanced(logits, goal, last)[1], asked.weights))
 
 
@@ -188,10 +187,8 @@ def _balanced(logits: jax.Array, goal: Goal, chosen: Objective) -> tuple[jax.Arr
     """
     index, gaps, is_aimed = jnp.arange(logits.size), goal.gaps(logits), chosen.loss == Loss.GAP
     blockers, climbers = goal.blocks(index), jnp.where(is_aimed, chosen.weights > 0, gaps == gaps.max())
-    lowest, highest = (
-        logits.min(where=climbers, initial=jnp.inf),
-        logits.max(where=blockers, initial=-jnp.inf),
-    )
+    lowest = logits.min(where=climbers, initial=jnp.inf)
+    highest = logits.max(where=blockers, initial=-jnp.inf)
     pulls, memory = _shares(highest - logits, climbers) - _shares(logits - lowest, blockers), chosen.weights
     if goal.rule.reject_class is not None:
         pulls, memory = _past_rejection(logits, goal, climbers, memory)
@@ -206,10 +203,8 @@ def _past_rejection(
     """This step's weights and those to remember, for a class that must pass the label and be accepted."""
     index, reject = jnp.arange(logits.size), goal.rule.reject_class
     is_label, is_reject = (jnp.float32(index == each) for each in (goal.label, reject))
-    own, best = (
-        logits.max(where=climbers, initial=-jnp.inf),
-        logits.max(where=index != reject, initial=-jnp.inf),
-    )
+    own = logits.max(where=climbers, initial=-jnp.inf)
+    best = logits.max(where=index != reject, initial=-jnp.inf)
     excess, label_leads = logits[reject] - best, logits[goal.label] >= own
     # A reject logit far beyond the others' scale is a switch, or nearly one. Its gradient says little, so
     # the class also draws away from its rivals, which is what most defences look at.

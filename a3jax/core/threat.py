@@ -288,8 +288,7 @@ def within(distances: Any, eps: float, bounds: Bounds | None) -> Any:
 
 def norm_named(norm: object) -> type[Threat]:
     if isinstance(norm, type) and issubclass(norm, Threat):
-        lacking = sorted(norm.__abstractmethods__) + ["name"] * ("name" not in vars(norm))
-        if lacking:
+        if lacking := sorted(norm.__abstractmethods__ | ({"name"} - vars(norm).keys())):
             raise InputError(f"The threat {norm.__name__} must define {' and '.join(lacking)}.")
         return norm
     # The exact name comes first and then the user's, since a user's "Patch" may stand beside our "patch".

@@ -18,7 +18,7 @@ from a3jax.transforms import jaxprs, unstable
 Rule = Callable[[Any, tuple[bool, ...]], Callable[..., Any] | None]
 
 # After differentiation, a derivative rule is a plain call.
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+_CALLS = {"jit", "closed_call", *jaxprs.DERIVATIVE_RULES}
 _ONCE = "_once"
 
 
@@ -34,11 +34,8 @@ class Recipe:
 
 def once(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Marks `function(weights, *settings)` as worth doing beforehand, even if its result is larger."""
-
-    def _once(weights: jax.Array, settings: tuple[Any, ...]) -> jax.Array:
-        return function(weights, *settings)
-
-    jitted = jax.jit(_once, static_argnums=1)
+    marked = jaxprs.named(_ONCE, lambda weights, settings: function(weights, *settings))
+    jitted = jax.jit(marked, static_argnums=1)
     return lambda weights, *settings: jitted(weights, settings)
 
 
@@ -46,20 +43,27 @@ def split(
     function: Callable[..., Any], rule: Rule, weights: Sequence[Any], *others: Any
 ) -> tuple[Callable[..., Any], list[Recipe]]:
     """`function(weights, *others)` with `rule` applied, as a function of the recipes' arrays and `others`."""
-    program, shapes = jax.make_jaxpr(function, return_shape=True)(list(weights), *others)
-    variables = program.jaxpr.invars
-    splitter = _Splitter(rule)
-    recipes = [Recipe(place, aval=var.aval) for place, var in enumerate(variables[: len(weights)])]
-    outputs = [splitter.live(x) for x in splitter.walk(program, [*recipes, *variables[len(weights) :]])]
-    inputs = [*splitter.constants, *splitter.arguments.values(), *variables[len(weights) :]]
-    rest = unstable.new_jaxpr(inputs, outputs, splitter.equations, program.effects)
-    constants = list(splitter.constants.values())
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(list(weights), *others)
+    program, recipes = _with_recipes(traced, len(weights))
+
+    def for_live_work(equation: Any) -> Callable[..., Any] | None:
+        is_frozen = tuple(isinstance(var, core.Var) and var in recipes for var in equation.invars)
+        return rule(equation, is_frozen) if recipes.keys().isdisjoint(equation.outvars) else None
+
+    # The faster forms bring work of their own on the weights.
+    program, recipes = _with_recipes(jaxprs.rewrite(program, for_live_work), len(weights))
+    live = [equation for equation in program.eqns if recipes.keys().isdisjoint(equation.outvars)]
+    atoms = [*(var for equation in live for var in equation.invars), *program.outvars]
+    read = {var: recipes[var] for var in jaxprs.variables(atoms) if var in recipes}
+    rest = jaxprs.edited(program, invars=[*read, *program.invars[len(weights) :]], eqns=live)
+    places = {recipe: place for place, recipe in enumerate(dict.fromkeys(read.values()))}
 
     def call(prepared: Sequence[jax.Array], *others: Any) -> Any:
-        results = unstable.evaluate(rest, *constants, *prepared, *jax.tree.leaves(others))
+        arrays = [prepared[places[recipe]] for recipe in read.values()]
+        results = unstable.evaluate(rest, *arrays, *jax.tree.leaves(others))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return call, list(splitter.arguments)
+    return call, list(places)
 
 
 def identity(recipe: Recipe, weights: Sequence[jax.Array]) -> Any:
@@ -81,66 +85,28 @@ def with_nothing_frozen(rule: Rule) -> jaxprs.Rule:
     return lambda equation: rule(equation, (False,) * len(equation.invars))
 
 
-class _Splitter:
-    """Flattens calls. A value is a `Recipe` while it is frozen, and else a variable or a literal."""
+def _with_recipes(program: Any, weights: int) -> tuple[Any, dict[Any, Recipe]]:
+    """The program with its calls opened, and the recipe of each variable that is frozen."""
+    program = jaxprs.inlined(program, lambda e: e.primitive.name in _CALLS and e.params.get("name") != _ONCE)
+    recipes = {var: Recipe(place, aval=var.aval) for place, var in enumerate(program.invars[:weights])}
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self.equations: list[Any] = []
-        self.arguments: dict[Recipe, Any] = {}
-        self.constants: dict[Any, Any] = {}
+    def recipe_of(var: Any) -> Recipe:
+        if isinstance(var, core.Literal):
+            return Recipe(np.asarray(var.val).tobytes(), aval=var.aval, source=var.val)
+        return recipes[var]
 
-    def live(self, value: Any) -> Any:
-        if isinstance(value, Recipe):
-            return self.arguments.setdefault(value, core.Var(value.aval))
-        return value
-
-    def walk(self, program: Any, inputs: Sequence[Any], replace: bool = True) -> list[Any]:
-        bare = getattr(program, "jaxpr", program)
-        values = dict(zip(bare.invars, inputs, strict=True))
-        for var, constant in zip(bare.constvars, getattr(program, "consts", ()), strict=True):
-            values[var] = core.Var(var.aval)
-            self.constants[values[var]] = constant
-
-        def read(var: Any) -> Any:
-            return var if isinstance(var, core.Literal) else values[var]
-
-        for equation in bare.eqns:
-            results = self._results(equation, list(map(read, equation.invars)), replace)
-            values |= zip(equation.outvars, results, strict=True)
-        return list(map(read, bare.outvars))
-
-    def _results(self, equation: Any, inputs: list[Any], replace: bool) -> list[Any]:
-        if _is_frozen(equation, inputs):
-            step = equation.primitive, tuple(sorted(equation.params.items()))
-            return [Recipe(step, tuple(map(_as_recipe, inputs)), equation.outvars[0].aval, equation)]
-        if equation.primitive.name in _CALLS:
-            return self.walk(jaxprs.inner_programs(equation)[0], inputs, replace)
-        if replace:
-            replacement = self._rule(equation, tuple(isinstance(value, Recipe) for value in inputs))
-            if call := replacement and jaxprs.as_call(equation, replacement):
-                return self._results(call, inputs, replace=False)
-            equation = jaxprs.rewrite_within(equation, with_nothing_frozen(self._rule))
-        outputs = [core.Var(var.aval) for var in equation.outvars]
-        self.equations.append(equation.replace(invars=list(map(self.live, inputs)), outvars=outputs))
-        return outputs
+    for equation in program.eqns:
+        inputs = jaxprs.variables(equation.invars)
+        if inputs and all(var in recipes for var in inputs) and _is_worth_freezing(equation):
+            step, (result,) = (equation.primitive, tuple(sorted(equation.params.items()))), equation.outvars
+            recipes[result] = Recipe(step, tuple(map(recipe_of, equation.invars)), result.aval, equation)
+    return program, recipes
 
 
-def _is_frozen(equation: Any, inputs: list[Any]) -> bool:
-    recipes = [value for value in inputs if not isinstance(value, core.Literal)]
-    if not recipes or not all(isinstance(value, Recipe) for value in recipes):
-        return False
+def _is_worth_freezing(equation: Any) -> bool:
     if len(equation.outvars) != 1 or equation.effects or "callback" in equation.params:
         return False
-    if equation.primitive.name == "optimization_barrier":
-        return False
-    if jaxprs.inner_programs(equation):
+    if jaxprs.inner_programs(equation) or equation.primitive.name == "optimization_barrier":
         return equation.params.get("name") == _ONCE
     # A broadcast is cheaper to redo than to read.
-    return equation.outvars[0].aval.size <= sum(recipe.aval.size for recipe in recipes)
-
-
-def _as_recipe(value: Any) -> Recipe:
-    if isinstance(value, Recipe):
-        return value
-    return Recipe(np.asarray(value.val).tobytes(), aval=value.aval, source=value.val)
+    return equation.outvars[0].aval.size <= sum(var.aval.size for var in jaxprs.variables(equation.invars))

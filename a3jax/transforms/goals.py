@@ -1,20 +1,23 @@
-"""Checks a user's goal function, and reads its value and slopes from a model's flattened output."""
+"""A user's own goal or loss function: checked, and traced once so that equal ones share compiled code."""
 
 import dataclasses
 import hashlib
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.foreign import ancestors_of
+from a3jax.core.goal import Goal
+from a3jax.core.losses import LossFunction, OwnLoss
 from a3jax.core.outputs import OutputLayout
 from a3jax.core.settings import array_bytes
-from a3jax.transforms import jaxprs, tracing
+from a3jax.transforms import jaxprs, tracing, unstable
 from a3jax.transforms.meshes import outside_mesh
 
 # Where a goal has no slope, as a distance has none at 0, it is taken this share of the outputs' size away.
@@ -28,53 +31,80 @@ NO_GRADIENT = (
 
 
 @dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A function as it was when traced, with the values that it closed over."""
+
+    signature: str
+    callbacks: tuple[Any, ...]  # which the signature knows by their positions only
+    structures: tuple[Any, Any]  # of its arguments and its results
+    program: Any = dataclasses.field(compare=False, repr=False)
+
+    @classmethod
+    @outside_mesh()
+    def of(cls, function: Callable[..., Any], *types: Any) -> Self:
+        closed, results = jax.make_jaxpr(function, return_shape=True)(*types)
+        # Copies, which the user can't change under the compiled code.
+        copies = [each if isinstance(each, jax.Array) else np.array(each) for each in closed.consts]
+        structures = jax.tree.structure(types), jax.tree.structure(results)
+        program = core.ClosedJaxpr(closed.jaxpr, copies)
+        return cls(tracing.signature_of(closed), tracing.callbacks_in(closed), structures, program)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.structures[1].unflatten(unstable.evaluate(self.program, *jax.tree.leaves(arguments)))
+
+
+def own_loss(function: LossFunction) -> OwnLoss:
+    """A user's function with its gradient. Tracing it refuses one that doesn't give a single number."""
+
+    def loss(logits: jax.Array, goal: Goal) -> jax.Array:
+        targets = [] if goal.target is None else [goal.target]
+        if targets and "target" not in inspect.signature(function).parameters:
+            raise InputError(f"With targets, the loss {_name(function)} must take (logits, label, target).")
+        label = goal.label if goal.given is None else goal.given
+        return _checked(function, "loss", logits, label, *targets).squeeze().astype(jnp.float32)
+
+    return jax.value_and_grad(loss)
+
+
+def traced_loss(function: LossFunction, classes: int, targeted: bool, one_hot: bool) -> Snapshot:
+    """The function gets its label in the form in which the user gave it."""
+
+    def loss(logits: jax.Array, goal: Goal) -> tuple[jax.Array, jax.Array]:
+        given = jax.nn.one_hot(goal.label, classes, dtype=np.float32) if one_hot else None
+        return own_loss(function)(logits, Goal(goal.label, goal.target, given))
+
+    logits, label = jax.ShapeDtypeStruct((classes,), np.float32), jax.ShapeDtypeStruct((), np.int32)
+    return Snapshot.of(loss, logits, Goal(label, label if targeted else None))
+
+
+@dataclasses.dataclass(frozen=True)
 class GoalFunction:
-    """A goal as a function of one image's row of outputs, and of its label.
+    """A goal as a function of one image's row of outputs, and of its label."""
 
-    Attributes:
-        identity: It is equal for goals that may share compiled code.
-        signature: A hash of what it computes, if it has been `frozen`.
-        label_type: That of one image's label.
-    """
-
-    identity: Any
+    value: Callable[[jax.Array, Any], jax.Array]
     name: str = dataclasses.field(compare=False)
-    value: Callable[[jax.Array, Any], jax.Array] = dataclasses.field(compare=False, repr=False)
-    width: int = dataclasses.field(compare=False)
+    row_type: Any = dataclasses.field(compare=False, repr=False)
     label_type: Any = dataclasses.field(compare=False, repr=False)
-    signature: str = ""
+    signature: str = ""  # a hash of what it computes, once it is `frozen`
 
     @classmethod
     def of(cls, function: Callable[..., Any], layout: OutputLayout, labels: Any) -> "GoalFunction":
         """It refuses a function that gives no single number, or none with a gradient."""
-        name = getattr(function, "__name__", type(function).__name__)
 
         def value(row: jax.Array, label: Any) -> jax.Array:
             with jax.default_matmul_precision("highest"):
-                return _checked(function, name, layout.read(row), label)
+                return _checked(function, "goal", layout.read(row), label).reshape(()).astype(jnp.float32)
 
         label_type = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), labels)
-        goal = cls(value, name, value, layout.width, label_type)
+        goal = cls(value, _name(function), jax.ShapeDtypeStruct((layout.width,), np.float32), label_type)
         goal._refuse_without_gradient()
         return goal
 
-    @outside_mesh()
     def frozen(self) -> "GoalFunction":
         """As it is now, with the values that it closes over. Two that compute the same thing are equal."""
-        closed = jax.make_jaxpr(self.value)(*self._types)
-        digest = hashlib.sha256(tracing.signature_of(closed).encode())
-        # Copies, which the user can't change under the compiled code.
-        closed = core.ClosedJaxpr(closed.jaxpr, [_copy(constant) for constant in closed.consts])
-        for constant in closed.consts:
-            digest.update(array_bytes(constant))
-
-        def value(row: jax.Array, label: Any) -> jax.Array:
-            return core.jaxpr_as_fun(closed)(row, *jax.tree.leaves(label))[0]
-
-        # The signature knows a Python callback by its position only.
-        callbacks = [e.params["callback"] for e in jaxprs.equations(closed) if "callback" in e.params]
-        identity = jax.tree.structure(self.label_type), *callbacks
-        return dataclasses.replace(self, identity=identity, value=value, signature=digest.hexdigest())
+        value = Snapshot.of(self.value, self.row_type, self.label_type)
+        digest = hashlib.sha256(b"".join([value.signature.encode(), *map(array_bytes, value.program.consts)]))
+        return dataclasses.replace(self, value=value, signature=digest.hexdigest())
 
     def measure(self, row: jax.Array, label: Any, direction: jax.Array) -> tuple[jax.Array, ...]:
         """The goal's value, its slopes, and the size that its rounding error is a share of.
@@ -88,53 +118,49 @@ class GoalFunction:
         slopes = jnp.where(is_telling, slopes, jax.grad(self.value)(row + nudge, label))
         return value, slopes, jnp.nan_to_num(jnp.abs(slopes) * sizes, posinf=0).sum()
 
-    @property
-    def _types(self) -> tuple[Any, Any]:
-        return jax.ShapeDtypeStruct((self.width,), np.float32), self.label_type
-
     def _refuse_without_gradient(self) -> None:
         def pulled_back(row: jax.Array, label: Any, slope: jax.Array) -> jax.Array:
             return jax.vjp(lambda row: self.value(row, label), row)[1](slope)[0]
 
         try:
-            traced = jax.make_jaxpr(pulled_back)(*self._types, jax.ShapeDtypeStruct((), np.float32))
+            traced = jaxprs.pruned(jax.make_jaxpr(pulled_back)(self.row_type, self.label_type, np.float32(1)))
         except InputError:
             raise
         except Exception as error:  # as from a callback or a while loop
-            where = f" ({tracing.first_line(error)})"
-            raise InputError(NO_GRADIENT.format(name=self.name, where=where)) from error
-        slope, equations = traced.jaxpr.invars[-1], jaxprs.pruned(traced.jaxpr).eqns
-        if not any(var is slope for equation in equations for var in equation.invars):
+            raise InputError(NO_GRADIENT.format(name=self.name, where=f" ({first_line(error)})")) from error
+        if not any(traced.invars[-1] in equation.invars for equation in traced.eqns):
             raise InputError(NO_GRADIENT.format(name=self.name, where=""))
 
 
-def _copy(constant: Any) -> Any:
-    return constant if isinstance(constant, jax.Array) else np.array(constant)
-
-
-def _checked(function: Callable[..., Any], name: str, output: Any, label: Any) -> jax.Array:
+def _checked(function: Callable[..., Any], noun: str, output: Any, *labels: Any) -> jax.Array:
+    """The one number that a "goal" or a "loss" gives for one image, or a refusal."""
+    subject = f"The {noun} {_name(function)}"
     try:
-        value = function(output, label)
+        value = function(output, *labels)
     except Exception as error:  # the user's code can raise anything
         raise InputError(
-            f"The goal {name} fails on one image's output, {_shapes(output)}, and its label, "
-            f"{_shapes(label)}: {tracing.first_line(error)}\nIt is called for one image at a time, under "
-            "jit. So write it in jax.numpy, and not in NumPy or torch, even for a PyTorch model."
+            f"{subject} fails on one image's output, {_shapes(output)}, and its label, {_shapes(labels[0])}: "
+            f"{first_line(error)}\nIt is called for one image at a time, under jit. So write it in "
+            "jax.numpy, and not in NumPy or torch, even for a PyTorch model."
         ) from error
     if "torch.Tensor" in ancestors_of(value):
-        raise InputError(
-            f"The goal {name} returns a tensor. Write it in jax.numpy, even for a PyTorch model."
-        )
-    if isinstance(value, jax.Array) and not value.shape and not jnp.issubdtype(value.dtype, jnp.inexact):
-        raise InputError(NO_GRADIENT.format(name=name, where=f", since it returns {value.dtype}"))
-    if not isinstance(value, jax.Array) or value.size != 1 or not jnp.issubdtype(value.dtype, jnp.floating):
-        raise InputError(
-            f"The goal {name} must return a scalar: one floating-point number that depends on one image's "
-            f"output, and is positive when the attack has won. It returns {_shapes(value)}."
-        )
-    return value.reshape(()).astype(jnp.float32)
+        raise InputError(f"{subject} returns a tensor. Write it in jax.numpy, even for a PyTorch model.")
+    is_one_number = isinstance(value, jax.Array) and value.size == 1
+    if is_one_number and jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    if is_one_number and noun == "goal" and not jnp.iscomplexobj(value):
+        raise InputError(NO_GRADIENT.format(name=_name(function), where=f", since it returns {value.dtype}"))
+    wanted = "is positive when the attack has won" if noun == "goal" else "rises as the attack gains"
+    raise InputError(
+        f"{subject} must return a scalar: one floating-point number that depends on one image's output, and "
+        f"{wanted}. It returns {_shapes(value)}."
+    )
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _shapes(tree: Any) -> str:
-    shown = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}" if hasattr(x, "shape") else x, tree)
+    shown = jax.tree.map(lambda x: f"{x.dtype} shaped {x.shape}" if hasattr(x, "shape") else x, tree)
     return str(shown).replace("'", "")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from a3jax.transforms import jaxprs, unstable
@@ -33,7 +32,7 @@ def request(name: Hashable, results: Sequence[jax.ShapeDtypeStruct], *arrays: ja
 def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """`function`, for arguments like the examples. It takes an `Answer` before them."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    # XLA won't see a whole loop, so it can't drop the state that a loop keeps and nothing reads.
+    # XLA won't see a whole loop, so it can't drop the state that nothing reads.
     run = _program(unstable.without_dead_code(jaxprs.without_constants(program)))
 
     def call(answer: Answer, *arguments: Any) -> Any:
@@ -44,50 +43,33 @@ def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
 
 
 def _program(program: Any) -> _Stage:
-    jaxpr = jaxprs.bare(program)
-    constants = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-    parts = [
-        part
-        for asks, group in itertools.groupby(jaxpr.eqns, _asks)
-        for part in (([equation] for equation in group) if asks else [list(group)])
-    ]
-    steps, needed = [], set(_variables(jaxpr.outvars))
-    for part in reversed(parts):
-        made = [var for equation in part for var in equation.outvars]
-        if _asks(part[0]):
-            inputs, outputs, stage = part[0].invars, made, _equation(part[0])
-        else:
-            read, own = _variables([var for equation in part for var in equation.invars]), set(made)
-            inputs, outputs = [var for var in read if var not in own], [var for var in made if var in needed]
-            stage = _compiled(unstable.new_jaxpr(inputs, outputs, part, jaxpr.effects))
-        steps.append((stage, inputs, outputs))
-        needed.update(_variables(inputs))
+    """One equation takes the place of each stretch between requests, and every equation gets a stage."""
+    stages: dict[Any, _Stage] = {}
+    needed = set(jaxprs.variables(program.outvars))
+    for asks, group in itertools.groupby(reversed(program.eqns), _asks):
+        backwards = list(group)
+        part = {e: _equation(e) for e in backwards} if asks else _compiled(program, backwards[::-1], needed)
+        needed.update(var for equation in part for var in jaxprs.variables(equation.invars))
+        stages |= part
+    outline = jaxprs.edited(program, eqns=list(reversed(stages)))
 
     def run(answer: Answer, arguments: Sequence[Any]) -> list[Any]:
-        values = constants | dict(zip(jaxpr.invars, arguments, strict=True))
-
-        def read(variables: Sequence[Any]) -> list[Any]:
-            return [var.val if isinstance(var, core.Literal) else values[var] for var in variables]
-
-        for stage, inputs, outputs in reversed(steps):
-            values.update(zip(outputs, stage(answer, read(inputs)), strict=True))
-        return read(jaxpr.outvars)
+        return jaxprs.interpret(outline, arguments, lambda e, inputs: stages[e](answer, inputs), opens=None)
 
     return run
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, core.Literal)))
-
-
 def _asks(equation: Any) -> bool:
-    within = (inner for program in jaxprs.inner_programs(equation) for inner in jaxprs.equations(program))
-    return any(each.primitive is _request for each in (equation, *within))
+    return any(each.primitive is _request for each in jaxprs.with_nested(equation))
 
 
-def _compiled(jaxpr: Any) -> _Stage:
+def _compiled(program: Any, stretch: list[Any], needed: set[Any]) -> dict[Any, _Stage]:
+    made = dict.fromkeys(var for equation in stretch for var in equation.outvars)
+    read = dict.fromkeys(var for equation in stretch for var in jaxprs.variables(equation.invars))
+    inputs, outputs = [var for var in read if var not in made], [var for var in made if var in needed]
+    jaxpr = jaxprs.without_constants(program).replace(invars=inputs, outvars=outputs, eqns=stretch)
     function = jax.jit(functools.partial(unstable.evaluate, jaxpr))
-    return lambda _, inputs: function(*inputs)
+    return {stretch[0].replace(invars=inputs, outvars=outputs): lambda _, arrays: function(*arrays)}
 
 
 def _equation(equation: Any) -> _Stage:
@@ -99,7 +81,9 @@ def _equation(equation: Any) -> _Stage:
     bodies = list(map(_program, jaxprs.inner_programs(equation)))
     if name == "cond":
         return lambda answer, inputs: bodies[int(inputs[0])](answer, inputs[1:])
-    return _scan(equation, bodies[0]) if name == "scan" else bodies[0]
+    if name == "scan":
+        return lambda answer, inputs: jaxprs.unrolled(equation, inputs, functools.partial(bodies[0], answer))
+    return bodies[0]
 
 
 def _while(params: dict[str, Any]) -> _Stage:
@@ -111,25 +95,5 @@ def _while(params: dict[str, Any]) -> _Stage:
         while goes_on(answer, [*inputs[:first], *carried])[0]:
             carried = body(answer, [*inputs[first:last], *carried])
         return carried
-
-    return run
-
-
-def _scan(equation: Any, body: _Stage) -> _Stage:
-    # What is stacked has one more axis outside the loop than within it.
-    inner = jaxprs.bare(jaxprs.inner_programs(equation)[0])
-    last = sum(a.aval.shape == b.aval.shape for a, b in zip(equation.invars, inner.invars, strict=True))
-    first = last - sum(
-        a.aval.shape == b.aval.shape for a, b in zip(equation.outvars, inner.outvars, strict=True)
-    )
-    direction = -1 if equation.params["reverse"] else 1
-
-    def run(answer: Answer, inputs: Sequence[Any]) -> Sequence[Any]:
-        carried, results = inputs[first:last], []
-        for turn in range(equation.params["length"])[::direction]:
-            outputs = body(answer, [*inputs[:first], *carried, *(stack[turn] for stack in inputs[last:])])
-            carried = outputs[: last - first]
-            results.append(outputs[last - first :])
-        return [*carried, *map(jnp.stack, zip(*results[::direction], strict=True))]
 
     return run

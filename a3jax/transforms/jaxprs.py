@@ -1,36 +1,38 @@
-"""Reading and editing traced programs."""
+"""Running and editing traced programs.
 
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+A *program* is a jaxpr, with or without constants. A model's takes its weights, the images and a key.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from a3jax.transforms import unstable
 
 T = TypeVar("T")
+# From an equation and its inputs to its results.
+Step = Callable[[Any, list[Any]], Sequence[Any]]
+# Whether to go into an equation's body, as if that stood in its place.
+Opens = Callable[[Any], bool]
 # Gives a function that computes what the equation does, or None to leave the equation alone.
 Rule = Callable[[Any], Callable[..., Any] | None]
 
 PRODUCTS = ("conv_general_dilated", "dot_general")
 CALLS = {"jit", "closed_call", "remat2", "checkpoint"}
-RULES = {"custom_jvp_call", "custom_vjp_call"}
+DERIVATIVE_RULES = {"custom_jvp_call", "custom_vjp_call"}
 
 
-def _is_program(value: object) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+def is_call(equation: Any) -> bool:
+    return equation.primitive.name in CALLS
 
 
-def bare(program: Any) -> Any:
-    """The jaxpr itself. Some versions of JAX wrap a jaxpr and its constants."""
-    return getattr(program, "jaxpr", program)
-
-
-def plain_type(aval: Any) -> jax.ShapeDtypeStruct:
-    """The type of a value, less its sharding."""
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+def is_users_rule(equation: Any) -> bool:
+    """Whether this is a derivative rule that is not JAX's own, as that of `jax.nn.relu` is."""
+    is_rule = equation.primitive.name in DERIVATIVE_RULES
+    return is_rule and jax.__path__[0] not in unstable.source_of(body(equation))
 
 
 def inner_programs(equation: Any) -> list[Any]:
@@ -39,157 +41,144 @@ def inner_programs(equation: Any) -> list[Any]:
     return [item for value in values for item in value if _is_program(item)]
 
 
+def body(equation: Any) -> Any:
+    return inner_programs(equation)[0]
+
+
 def equations(program: Any) -> Iterator[Any]:
     """Every equation, at any depth."""
     for equation in program.eqns:
-        yield equation
-        for inner in inner_programs(equation):
-            yield from equations(inner)
+        yield from with_nested(equation)
 
 
-def scan_operands(equation: Any, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
+def with_nested(equation: Any) -> Iterator[Any]:
+    """This equation and those within it, at any depth."""
+    yield equation
+    for inner in inner_programs(equation):
+        yield from equations(inner)
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """Without the literals."""
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def plain_type(aval: Any) -> jax.ShapeDtypeStruct:
+    """The type of a value, less its sharding."""
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def input_types(program: Any) -> list[jax.ShapeDtypeStruct]:
+    return [plain_type(var.aval) for var in program.invars]
+
+
+def apply(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+    """The results of one equation."""
+    with equation.ctx.manager:
+        results = equation.primitive.bind(*inputs, **equation.primitive.get_bind_params(equation.params))
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def interpret(
+    program: Any,
+    inputs: Sequence[Any],
+    step: Step,
+    opens: Opens | None = is_call,
+    constant: Callable[[Any, Any], Any] = lambda _, value: value,
+) -> list[Any]:
+    """A program's outputs, by `step` for each equation. `constant(variable, value)` wraps its constants."""
+    constants = zip(program.constvars, getattr(program, "consts", ()), strict=True)
+    values = {var: constant(var, value) for var, value in constants}
+    values |= zip(program.invars, inputs, strict=True)
+
+    def read(var: Any) -> Any:
+        return constant(var, var.val) if isinstance(var, core.Literal) else values[var]
+
+    for equation in program.eqns:
+        operands = list(map(read, equation.invars))
+        if opens and opens(equation):
+            results: Sequence[Any] = interpret(body(equation), operands, step, opens, constant)
+        else:
+            results = step(equation, operands)
+        values |= zip(equation.outvars, results, strict=True)
+    return list(map(read, program.outvars))
+
+
+def retraced(program: Any, step: Step, opens: Opens | None = is_call) -> Any:
+    """The program of what `interpret` does."""
+    types = [var.aval for var in program.invars]
+    return jax.make_jaxpr(lambda *inputs: interpret(program, inputs, step, opens))(*types)
+
+
+def inlined(program: Any, opens: Opens = is_call) -> Any:
+    """With the bodies of calls in their place. This is far quicker than tracing it again."""
+    flat, constants = [], {}
+
+    def copy(equation: Any, inputs: list[Any]) -> list[Any]:
+        flat.append(equation.replace(invars=inputs, outvars=[core.Var(var.aval) for var in equation.outvars]))
+        return flat[-1].outvars
+
+    def constant(var: Any, value: Any) -> Any:
+        if isinstance(var, core.Var):
+            constants[var] = value
+        return var
+
+    outputs = interpret(program, program.invars, copy, opens, constant)
+    jaxpr = unstable.bare(program).replace(constvars=list(constants), outvars=outputs, eqns=flat)
+    is_bare = isinstance(program, core.Jaxpr) and not constants
+    return jaxpr if is_bare else core.ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def scan_operands(equation: Any, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
     """A scan's constants, its carry, and its stacks, which have one more axis outside it than within."""
-    body = bare(inner_programs(equation)[0])
-    stacked = sum(a.aval.shape != b.aval.shape for a, b in zip(equation.invars, body.invars, strict=True))
-    carried = sum(a.aval.shape == b.aval.shape for a, b in zip(equation.outvars, body.outvars, strict=True))
+    turn = body(equation)
+    stacked = sum(a.aval.shape != b.aval.shape for a, b in zip(equation.invars, turn.invars, strict=True))
+    carried = sum(a.aval.shape == b.aval.shape for a, b in zip(equation.outvars, turn.outvars, strict=True))
     first, last = len(inputs) - stacked - carried, len(inputs) - stacked
     return inputs[:first], inputs[first:last], inputs[last:]
 
 
-def multiplications(program: Any) -> int:
-    """Those of its convolutions and matrix products. A loop's body counts once."""
-
-    def count(equation: Any) -> int:
-        left, right = (var.aval for var in equation.invars)
-        numbers = equation.params["dimension_numbers"]
-        if equation.primitive.name == "dot_general":
-            return int(equation.outvars[0].aval.size * math.prod(left.shape[axis] for axis in numbers[0][0]))
-        return int(equation.outvars[0].aval.size * right.size // right.shape[numbers.rhs_spec[0]])
-
-    return sum(count(equation) for equation in equations(program) if equation.primitive.name in PRODUCTS)
+def unrolled(scan: Any, inputs: Sequence[Any], turn: Callable[[list[Any]], Sequence[Any]]) -> list[Any]:
+    """A scan's results from a Python loop, in which `turn` runs its body."""
+    constants, carry, stacks = scan_operands(scan, inputs)
+    direction, outputs = -1 if scan.params["reverse"] else 1, []
+    for index in range(scan.params["length"])[::direction]:
+        results = turn([*constants, *carry, *(stack[index] for stack in stacks)])
+        carry = results[: len(carry)]
+        outputs.append(results[len(carry) :])
+    return [*carry, *map(jnp.stack, zip(*outputs[::direction], strict=True))]
 
 
 def edited(program: Any, **changes: Any) -> Any:
-    """A program with other equations or outputs."""
-    if isinstance(program, core.Jaxpr):
-        return program.replace(**changes)
-    return program.replace(jaxpr=program.jaxpr.replace(**changes))
+    """A program with other inputs, equations or outputs."""
+    jaxpr = unstable.bare(program).replace(**changes)
+    return jaxpr if isinstance(program, core.Jaxpr) else program.replace(jaxpr=jaxpr)
 
 
 def pruned(program: Any) -> Any:
     """Without the equations whose results nothing reads."""
-    needed = {var for var in bare(program).outvars if not isinstance(var, core.Literal)}
-    kept = []
+    needed, kept = set(variables(program.outvars)), []
     for equation in reversed(program.eqns):
         if equation.effects or not needed.isdisjoint(equation.outvars):
-            needed.update(var for var in equation.invars if not isinstance(var, core.Literal))
+            needed.update(variables(equation.invars))
             kept.append(equation)
     return edited(program, eqns=kept[::-1])
 
 
 def without_constants(program: Any) -> Any:
     """A bare jaxpr that takes the program's constants as its first arguments."""
-    jaxpr = bare(program)
-    return unstable.new_jaxpr([*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, jaxpr.effects)
+    return unstable.bare(program).replace(constvars=[], invars=[*program.constvars, *program.invars])
 
 
 def rewrite(program: Any, rule: Rule) -> Any:
     """Applies `rule` to every equation, at any depth."""
 
-    def rewrite_equation(equation: Any) -> Any:
+    def rewritten_equation(equation: Any) -> Any:
         replacement = rule(equation)
-        return (replacement and as_call(equation, replacement)) or rewrite_within(equation, rule)
+        call = replacement and as_call(equation, replacement)
+        return call or with_inner_programs(equation, lambda inner: rewrite(inner, rule))
 
-    return edited(program, eqns=[rewrite_equation(equation) for equation in program.eqns])
-
-
-def rewrite_within(equation: Any, rule: Rule) -> Any:
-    return with_inner_programs(equation, lambda program: rewrite(program, rule))
-
-
-def with_inner_programs(equation: Any, change: Callable[[Any], Any]) -> Any:
-    def rewrite_parameter(value: Any) -> Any:
-        if isinstance(value, tuple) and any(map(_is_program, value)):
-            return tuple(map(rewrite_parameter, value))
-        return change(value) if _is_program(value) else value
-
-    if not inner_programs(equation):
-        return equation
-    return equation.replace(params={name: rewrite_parameter(v) for name, v in equation.params.items()})
-
-
-def as_call(equation: Any, function: Callable[..., Any]) -> Any | None:
-    """An equation that calls `function` in this one's place, if their types agree."""
-    (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in equation.invars)).eqns
-    # Types can also carry a sharding, which the function may change.
-    if _types(call) != _types(equation):
-        return None
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
-
-
-def _types(equation: Any) -> list[Any]:
-    return [var.aval for var in (*equation.invars, *equation.outvars)]
-
-
-def interpret(
-    program: Any,
-    inputs: Sequence[Any],
-    step: Callable[[Any, list[Any]], Sequence[Any]],
-    constant: Callable[[Any], Any] = lambda value: value,
-) -> list[Any]:
-    """A program's outputs, with `step(equation, inputs)` for each equation. `constant` wraps constants."""
-    jaxpr = bare(program)
-    values = dict(zip(jaxpr.constvars, map(constant, getattr(program, "consts", ())), strict=True))
-    values |= zip(jaxpr.invars, inputs, strict=True)
-
-    def read(var: Any) -> Any:
-        return constant(var.val) if isinstance(var, core.Literal) else values[var]
-
-    for equation in jaxpr.eqns:
-        values |= zip(equation.outvars, step(equation, list(map(read, equation.invars))), strict=True)
-    return list(map(read, jaxpr.outvars))
-
-
-def inlined(program: Any) -> Any:
-    """A program without constants, with its calls opened."""
-    return reinterpreted(program, functools.partial(_opening, lambda _: True))
-
-
-def with_constants_outermost(closed: Any) -> Any:
-    """Opens the calls that hold constants, as a jitted closure holds its weights."""
-
-    def holds_constants(call: Any) -> bool:
-        (body,) = inner_programs(call)
-        calls = (equation for equation in body.eqns if equation.primitive.name in CALLS)
-        return bool(getattr(body, "consts", ())) or any(map(holds_constants, calls))
-
-    if not any(equation.primitive.name in CALLS and holds_constants(equation) for equation in closed.eqns):
-        return closed
-    step = functools.partial(_opening, holds_constants)
-    return jax.make_jaxpr(lambda *inputs: interpret(closed, inputs, step))(*closed.in_avals)
-
-
-def _opening(opens: Callable[[Any], bool], equation: Any, inputs: list[Any]) -> list[Any]:
-    if equation.primitive.name in CALLS and opens(equation):
-        return interpret(inner_programs(equation)[0], inputs, functools.partial(_opening, opens))
-    return apply(equation, inputs)
-
-
-def reinterpreted(program: Any, step: Callable[[Any, list[Any]], Sequence[Any]]) -> Any:
-    """A program without constants, traced again with `step` for each equation. See `interpret`."""
-    types = [plain_type(var.aval) for var in program.invars]
-    closed = jax.make_jaxpr(lambda *inputs: interpret(program, inputs, step))(*types)
-    return program if closed.consts else without_constants(closed)
-
-
-def apply(equation: Any, inputs: Sequence[Any]) -> list[Any]:
-    """The results of one equation."""
-    bound = {
-        var: x for var, x in zip(equation.invars, inputs, strict=True) if not isinstance(var, core.Literal)
-    }
-    outputs = [core.Var(var.aval) for var in equation.outvars]
-    alone = unstable.new_jaxpr(list(bound), outputs, [equation.replace(outvars=outputs)], equation.effects)
-    return unstable.evaluate(alone, *bound.values())
+    return edited(program, eqns=list(map(rewritten_equation, program.eqns)))
 
 
 def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
@@ -197,21 +186,38 @@ def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        results = core.jaxpr_as_fun(rewrite(program, rule))(*jax.tree.leaves(arguments))
+        results = unstable.evaluate(rewrite(program, rule), *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return call
 
 
-def is_softmax_call(rule: Any) -> bool:
-    """From JAX 0.12, `jax.nn.softmax` is one call with its own derivative rule."""
-    return _source_of(rule).startswith("_softmax ")
+def with_inner_programs(equation: Any, change: Callable[[Any], Any]) -> Any:
+    def changed(value: Any) -> Any:
+        if isinstance(value, tuple) and any(map(_is_program, value)):
+            return tuple(map(changed, value))
+        return change(value) if _is_program(value) else value
+
+    return equation.replace(params={name: changed(value) for name, value in equation.params.items()})
 
 
-def is_users_rule(equation: Any) -> bool:
-    """Whether this is a derivative rule that is not JAX's own, as that of `jax.nn.relu` is."""
-    return equation.primitive.name in RULES and jax.__path__[0] not in _source_of(equation)
+def as_call(equation: Any, function: Callable[..., Any]) -> Any | None:
+    """An equation that calls `function` in this one's place, if their types agree."""
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in equation.invars)).eqns
+    # Types can also carry a sharding, which the function may change.
+    new, old = ([var.aval for var in (*each.invars, *each.outvars)] for each in (call, equation))
+    return call.replace(invars=equation.invars, outvars=equation.outvars) if new == old else None
 
 
-def _source_of(call: Any) -> str:
-    return unstable.source_of(inner_programs(call)[0])
+def named(name: str, function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
+    """`function(*settings, ...)`. Once it is jitted, its equation's parameters have this name."""
+
+    def call(*arguments: Any) -> Any:
+        return function(*settings, *arguments)
+
+    call.__name__ = name
+    return call
+
+
+def _is_program(value: object) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)

@@ -1,6 +1,7 @@
 """Frees a model from the mesh of a sharded training job. An evaluation gives each device the whole model."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def for_one_device(trace: Callable[[], Any]) -> tuple[Any, list[Any]]:
         closed, tied = trace(), True  # the model names the axes of the caller's mesh
     jaxpr = jaxprs.without_constants(closed)
     with outside_mesh():
-        return jaxprs.without_constants(_retraced(jaxpr)) if tied else jaxpr, list(closed.consts)
+        return without_placements(jaxpr) if tied else jaxpr, list(closed.consts)
 
 
 def without_placements(jaxpr: Any) -> Any:
@@ -41,8 +42,11 @@ def without_placements(jaxpr: Any) -> Any:
 
 
 def _retraced(program: Any) -> Any:
-    types = [jaxprs.plain_type(var.aval) for var in jaxprs.bare(program).invars]
-    return jax.make_jaxpr(lambda *inputs: jaxprs.interpret(program, inputs, _without_placement))(*types)
+    return jax.make_jaxpr(functools.partial(_run, program))(*jaxprs.input_types(program))
+
+
+def _run(program: Any, *inputs: Any) -> list[Any]:
+    return jaxprs.interpret(program, inputs, _without_placement, opens=None)
 
 
 def _without_placement(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -50,12 +54,9 @@ def _without_placement(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
         return inputs
     if jaxprs.is_users_rule(equation):
         return jaxprs.apply(equation, inputs)
-    if equation.primitive.name in jaxprs.CALLS | jaxprs.RULES:
-
-        def call(*inputs: Any) -> Sequence[Any]:
-            return jaxprs.interpret(jaxprs.inner_programs(equation)[0], inputs, _without_placement)
-
-        call.__name__ = equation.params.get("name", "call")  # by which a binary model's last step is known
+    if equation.primitive.name in jaxprs.CALLS | jaxprs.DERIVATIVE_RULES:
+        # A binary model's last step is known by its name.
+        call = jaxprs.named(equation.params.get("name", "call"), _run, jaxprs.body(equation))
         return jax.jit(call)(*inputs)
     params = jaxprs.with_inner_programs(equation, _retraced).params
     results = equation.primitive.bind(*inputs, **params | dict.fromkeys(_SHARDING_PARAMETERS & params.keys()))

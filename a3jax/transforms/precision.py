@@ -76,9 +76,8 @@ def lowered(
         # In bfloat16 a bright pixel moves in steps of 1/256, which would swallow a small perturbation.
         reads_pixels = _lengths(operands[0].shape) == _lengths(images_shape)
         if name in _SUMS:
-            is_residual = (
-                operands[0].shape == operands[1].shape and _lengths(operands[0].shape) in rounded_shapes
-            )
+            first, second = (operand.shape for operand in operands)
+            is_residual = first == second and _lengths(first) in rounded_shapes
             return functools.partial(_sum, emulate) if is_residual and not reads_pixels else None
         own = Precision.TF32 if not next(earlier_products) or reads_pixels else precision
         result = equation.outvars[0].aval
@@ -102,9 +101,7 @@ def _sum(emulate: bool, first: jax.Array, second: jax.Array) -> jax.Array:
 
 def _product(equation: Any, precision: Precision, *operands: jax.Array) -> jax.Array:
     if precision is Precision.TF32:
-        return equation.primitive.bind(
-            *operands, **equation.params | {"precision": (lax.Precision.HIGH,) * 2}
-        )
+        return _at(lax.Precision.HIGH, equation)(*operands)
     result = jnp.bfloat16 if _returns_bfloat16(equation) else jnp.float32
     params = equation.params | {"precision": None, "preferred_element_type": jnp.dtype(result)}
     return equation.primitive.bind(*(x.astype(jnp.bfloat16) for x in operands), **params).astype(jnp.float32)
@@ -128,5 +125,8 @@ def at_highest(equation: Any) -> Callable[..., Any] | None:
     """A rule that puts every product at the highest precision, unless the model has chosen one."""
     if equation.primitive.name not in jaxprs.PRODUCTS or equation.params["precision"] is not None:
         return None
-    highest = (jax.lax.Precision.HIGHEST,) * 2
-    return functools.partial(equation.primitive.bind, **equation.params | {"precision": highest})
+    return _at(lax.Precision.HIGHEST, equation)
+
+
+def _at(precision: lax.Precision, equation: Any) -> Callable[..., Any]:
+    return functools.partial(equation.primitive.bind, **equation.params | {"precision": (precision,) * 2})

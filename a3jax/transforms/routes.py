@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from a3jax.transforms import choices, jaxprs, surrogates, unstable
+from a3jax.transforms import choices, jaxprs, surrogates
 from a3jax.transforms.choices import COMPARISONS, RANKINGS, ROUNDINGS, Site
 
 # A route has a row for each site, which holds a `Turn` and its number.
@@ -44,7 +44,7 @@ class Survey(NamedTuple):
 def survey(jaxpr: Any) -> Survey:
     jaxpr = choices.opened(jaxpr)
     sites = choices.find(jaxpr)
-    blind = surrogates.blind_choices(jaxpr, {site.equation.outvars[0] for site in sites})
+    blind = surrogates.blind_choices(jaxpr, {site.equation for site in sites})
     return Survey(tuple(tuple(site.ranks) for site in sites), blind)
 
 
@@ -70,14 +70,13 @@ def rerouted(jaxpr: Any) -> Any | None:
                     inputs = [forced, *inputs[1:]]
                 else:  # the operation stays outside, to keep its surrogate
                     results = [results[0] ^ forced if forced.dtype == bool else results[0] + forced]
-            return results or _exactly(lambda *operands: jaxprs.apply(equation, operands))(*inputs)
+            return results or _exactly(jaxprs.apply, equation)(inputs)
 
         (logits,) = jaxprs.interpret(jaxpr, arguments, step)
         return _exactly(_packed)(logits, leads, turns)
 
     routes = jax.ShapeDtypeStruct((jaxpr.invars[-2].aval.shape[0], *NO_ROUTE.shape), np.int32)
-    closed = jax.make_jaxpr(model)(routes, *(jaxprs.plain_type(var.aval) for var in jaxpr.invars))
-    return unstable.new_jaxpr(closed.jaxpr.invars, closed.jaxpr.outvars, closed.eqns, closed.effects)
+    return jax.make_jaxpr(model)(routes, *jaxprs.input_types(jaxpr))
 
 
 def _packed(logits: jax.Array, leads: list[jax.Array], turns: list[jax.Array]) -> jax.Array:
@@ -92,7 +91,7 @@ def unpacked(outputs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def _exactly(function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
-    return jax.jit(surrogates.exempt(lambda *arguments: function(*settings, *arguments)))
+    return jax.jit(jaxprs.named(surrogates.EXEMPT, function, *settings))
 
 
 def _force_ranking(site: Site, turn: jax.Array, operand: jax.Array, *_: Any) -> tuple[jax.Array, ...]:

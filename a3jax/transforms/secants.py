@@ -56,6 +56,11 @@ def _by_image(values: jax.Array, axis: int, width: jax.Array) -> jax.Array:
     return jnp.moveaxis(values, axis, 0).reshape(len(width), -1)
 
 
+def at_least(delta: jax.Array, least: float) -> jax.Array:
+    """A reach of 0 stays 0."""
+    return jnp.where(delta > 0, jnp.maximum(delta, least), 0)
+
+
 def per_unit(values: jax.Array, delta: jax.Array) -> jax.Array:
     """values / 2δ, whose derivative turns the rise over the interval into the secant. 0 where δ is."""
     return values.astype(jnp.float32) * jnp.where(delta > 0, 0.5 / jnp.maximum(delta, TINY), 0)
@@ -63,8 +68,7 @@ def per_unit(values: jax.Array, delta: jax.Array) -> jax.Array:
 
 def unary(function: Callable[[Any], Any], values: jax.Array, width: jax.Array, least: float) -> jax.Array:
     """`function(values)` with its secant, over a reach of at least `least` unless the width is 0."""
-    delta = reach(values, width)
-    delta = jnp.where(delta > 0, jnp.maximum(delta, least), 0)
+    delta = at_least(reach(values, width), least)
     high, low = (function(lax.stop_gradient(values + side).astype(values.dtype)) for side in (delta, -delta))
     rise = jnp.nan_to_num(high.astype(jnp.float32) - low.astype(jnp.float32))
     result = function(values)
@@ -99,19 +103,14 @@ def ranking(scores: jax.Array, axis: int, width: jax.Array) -> tuple[jax.Array, 
     return neighbours, jax.nn.sigmoid(-2 * per_unit(jnp.where(below < above, below, above), delta))
 
 
-def plus_derivative_of(value: jax.Array, addition: jax.Array) -> jax.Array:
-    return with_derivative_of(value, value + addition)
-
-
 def if_widened(widened: jax.Array, plain: jax.Array, width: jax.Array) -> jax.Array:
     """`plain`, with the derivative of `widened` for the images whose width is not 0."""
     return with_derivative_of(plain, jnp.where(reach(jnp.ones_like(plain), width) > 0, widened, plain))
 
 
 def with_derivative_of(value: jax.Array, stand_in: Any) -> jax.Array:
-    return _replace_derivative(
-        lax.stop_gradient(value), jnp.broadcast_to(stand_in, value.shape).astype(value.dtype)
-    )
+    stand_in = jnp.broadcast_to(stand_in, value.shape).astype(value.dtype)
+    return _replace_derivative(lax.stop_gradient(value), stand_in)
 
 
 @jax.custom_vjp

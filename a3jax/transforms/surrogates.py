@@ -12,27 +12,28 @@ With both at 0 the gradient is the model's own, with the user's own derivative r
 """
 
 import dataclasses
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from a3jax.transforms import choices, jaxprs, secants
+from a3jax.transforms import choices, graph, jaxprs, secants
 
 RELU = "ReLU"
+EXEMPT = "without_surrogates"  # a jitted call of this name keeps its true derivative
 
 _COMPARISONS = {name: sign for name, sign in choices.COMPARISONS.items() if sign}
 # The functions that get their secant, each with its least reach. That of rounding spans one whole step.
-_UNARY = dict.fromkeys(("round", "floor", "ceil"), 0.5) | dict.fromkeys(
-    ("sign", "tanh", "logistic", "erf", "erfc", "atan", "sin", "cos", "reduce_precision"), 0.0
-)
-_REARRANGING = {"broadcast_in_dim", "reshape", "transpose", "squeeze", "slice", "rev", "copy", "copy_p"}
+_UNARY = dict.fromkeys(("sign", "tanh", "logistic", "erf", "erfc", "atan", "sin", "cos", "rem"), 0.0)
+_UNARY |= {"reduce_precision": 0.0, "custom_jvp_call": 0.0, "round": 0.5, "floor": 0.5, "ceil": 0.5}
+_REARRANGING = graph.REARRANGEMENTS | {"slice"}
+_NO_CHOICES = {"is_finite", "bitcast_convert_type", "while"}  # though they turn floats into integers
 _BRIDGE_LENGTH = 8  # equations
-_EXEMPT = "without_surrogates"
 _PLUMBING = {"jit", "broadcast_in_dim", "convert_element_type"}
 
 
@@ -47,19 +48,12 @@ class _Interval(NamedTuple):
     @property
     def secant(self) -> jax.Array:
         """Something whose derivative is the secant."""
-        rise = jnp.nan_to_num(
-            self.high.astype(jnp.float32) - self.low.astype(jnp.float32), posinf=0, neginf=0
-        )
-        return _held(rise) * self.unit
+        rise = self.high.astype(jnp.float32) - self.low.astype(jnp.float32)
+        return _held(jnp.nan_to_num(rise, posinf=0, neginf=0)) * self.unit
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Value:
-    array: Any
-    varies: bool = False  # with the images
-    # The equation that made it, and that equation's inputs.
-    equation: Any = None
-    inputs: Sequence["_Value"] = ()
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Value(graph.Value):
     interval: _Interval | None = None
     # If it varies and has no derivative: the nearest values before it that have one.
     anchors: tuple["_Value", ...] = ()
@@ -70,26 +64,22 @@ class _Value:
     def has_derivative(self) -> bool:
         return self.varies and not self.anchors
 
-    def origin(self, *skipped: str) -> "_Value":
-        """The value from which only these primitives led to this one."""
-        return self.inputs[0].origin(*skipped) if self.made_by in skipped else self
+    def but(self, **changes: Any) -> "_Value":
+        return dataclasses.replace(self, **changes)
 
-    @property
-    def made_by(self) -> str:
-        return "" if self.equation is None else str(self.equation.primitive.name)
+
+@dataclasses.dataclass
+class _Findings:
+    routed: Collection[Any] = ()  # the equations that need no surrogate
+    replaced: set[str] = dataclasses.field(default_factory=set)
+    blind: set[str] = dataclasses.field(default_factory=set)
 
 
 def run(
     jaxpr: Any, weights: Sequence[Any], images: jax.Array, key: Any, smoothing: Any, widening: Any
 ) -> Any:
     """A model's outputs. Each width has an entry for each image."""
-    return _Interpreter(images, smoothing, widening).outputs(jaxpr, weights, key)
-
-
-def exempt(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks a function that is about to be jitted as one that keeps its true derivative."""
-    function.__name__ = _EXEMPT
-    return function
+    return _Interpreter(images, smoothing, widening, _Findings()).outputs(jaxpr, weights, key)
 
 
 def replaced(jaxpr: Any) -> frozenset[str]:
@@ -97,114 +87,90 @@ def replaced(jaxpr: Any) -> frozenset[str]:
     return frozenset(_dry_run(jaxpr).replaced)
 
 
-def blind_choices(jaxpr: Any, covered: Collection[Any]) -> frozenset[str]:
-    """The names of the hard choices that get no derivative, but for those whose first result is `covered`."""
-    return frozenset(_dry_run(jaxpr, covered).blind)
+def blind_choices(jaxpr: Any, routed: Collection[Any]) -> frozenset[str]:
+    """The names of the hard choices that get no derivative, but for the equations that are `routed`."""
+    return frozenset(_dry_run(jaxpr, routed).blind)
 
 
-class _Findings(NamedTuple):
-    replaced: set[str]
-    blind: set[str]
+def _dry_run(jaxpr: Any, routed: Collection[Any] = ()) -> _Findings:
+    findings = _Findings(routed)
 
+    def total(images: jax.Array, weights: Sequence[Any], key: Any) -> jax.Array:
+        widths = jnp.zeros((2, len(images)), jnp.float32)
+        return _Interpreter(images, widths[0], widths[1], findings).outputs(jaxpr, weights, key).sum()
 
-def _dry_run(jaxpr: Any, covered: Collection[Any] = ()) -> _Findings:
-    found = []
-
-    def probe(*arguments: Any) -> Any:
-        *weights, images, key = arguments
-
-        def total(images: jax.Array) -> jax.Array:
-            smoothing, widening = jnp.zeros((2, len(images)), jnp.float32)
-            interpreter = _Interpreter(images, smoothing, widening, covered)
-            found.append(_Findings(interpreter.replaced, interpreter.blind))
-            return jnp.sum(interpreter.outputs(jaxpr, weights, key))
-
-        return jax.grad(total)(images)
-
-    jax.eval_shape(probe, *(jaxprs.plain_type(var.aval) for var in jaxpr.invars))
-    return found[0]
+    *weights, images, key = jaxprs.input_types(jaxpr)
+    jax.eval_shape(jax.grad(total), images, weights, key)
+    return findings
 
 
 class _Interpreter:
     def __init__(
-        self, images: jax.Array, smoothing: jax.Array, widening: jax.Array, covered: Collection[Any] = ()
+        self, images: jax.Array, smoothing: jax.Array, widening: jax.Array, found: _Findings
     ) -> None:
-        self._images, self._smoothing, self._widening, self._covered = images, smoothing, widening, covered
-        self.replaced: set[str] = set()
-        self.blind: set[str] = set()
+        self._images, self._smoothing, self._widening, self._found = images, smoothing, widening, found
 
     def outputs(self, jaxpr: Any, weights: Sequence[Any], key: Any) -> Any:
-        return self._run(jaxpr, [*map(_Value, weights), _Value(self._images, True), _Value(key)])[0].array
+        return self._run(jaxpr, [*map(_Value, weights), _Value(self._images, True), _Value(key)])[0]
 
-    def _run(self, program: Any, inputs: Sequence[_Value]) -> list[_Value]:
-        return jaxprs.interpret(program, inputs, self._step, _Value)
+    def _run(self, program: Any, inputs: Sequence[_Value]) -> list[Any]:
+        outputs = jaxprs.interpret(program, inputs, self._step, _opens, lambda _, array: _Value(array))
+        return [value.array for value in outputs]
 
     def _step(self, equation: Any, inputs: list[_Value]) -> list[_Value]:
         name, arrays = equation.primitive.name, [value.array for value in inputs]
         if not any(value.varies for value in inputs):
             return list(map(_Value, jaxprs.apply(equation, arrays)))
-        if equation.params.get("name") == _EXEMPT:
-            return [_Value(x, _is_float(x), equation, inputs) for x in jaxprs.apply(equation, arrays)]
-        if name in jaxprs.CALLS or _is_relu_or_softmax(equation):
-            return self._run(jaxprs.inner_programs(equation)[0], inputs)
+        if equation.params.get("name") == EXEMPT:
+            return [_Value(x, _is_inexact(x), equation, inputs) for x in jaxprs.apply(equation, arrays)]
         if name in ("scan", "cond"):
-            self.blind.update(value.chooser for value in inputs if value.chooser)
-            results = (self._scan if name == "scan" else self._cond)(equation, inputs)
-            anchors = _anchors(inputs)
-            return [
-                _Value(x, True) if _is_float(x) else _Value(x, True, anchors=anchors, chooser=name)
-                for x in results
-            ]
+            self._found.blind.update(value.chooser for value in inputs if value.chooser)
+            control = self._scan if name == "scan" else self._cond
+            values = [_Value(result, True) for result in control(equation, inputs)]
+            return [x if x.is_inexact else x.but(anchors=_anchors(inputs), chooser=name) for x in values]
         if jaxprs.is_users_rule(equation):
             return self._users_rule(equation, inputs)
 
-        opaque = name in ("while", "stop_gradient") or (
-            "callback" in equation.params and bool(equation.outvars)
-        )
         # A softmax stops the gradient of its maximum, which would cancel anyway.
-        opaque &= not (name == "stop_gradient" and _is_maximum(inputs[0]))
+        is_stopped = name == "stop_gradient" and not _is_maximum(inputs[0])
+        opaque = is_stopped or name == "while" or ("callback" in equation.params and bool(equation.outvars))
         results = jaxprs.apply(equation, list(map(_held, arrays)) if opaque else arrays)
         values = [_Value(result, True, equation, inputs) for result in results]
-        if name in choices.RANKINGS and inputs[0].has_derivative and not _is_float(results[-1]):
+        if name in choices.RANKINGS and inputs[0].has_derivative and not _is_inexact(results[-1]):
             return [*values[:-1], self._ranked(values[-1])]
         if len(values) == 1 and not opaque and (value := self._with_surrogate(values[0])):
             return [value]
         if opaque or not any(value.has_derivative for value in inputs):
             return list(map(self._bridged, values))
-        return [self._with_choice(v) if _is_float(v.array) else self._bridged(v) for v in values]
+        return [self._with_choice(v) if v.is_inexact else self._bridged(v) for v in values]
 
     def _ranked(self, places: _Value) -> _Value:
         """A ranking's indices. Each one's interval reaches to the option nearest to taking its place."""
         name, params, scores = places.made_by, places.equation.params, places.inputs[0].array
-        chosen = dataclasses.replace(places, anchors=_anchors(places.inputs), chooser=self._chooser(places))
-        axis = choices.axis_of(places.equation)
-        if not _is_float(scores) or scores.shape[axis] < 2:
+        chosen, axis = self._without_derivative(places), choices.axis_of(places.equation)
+        if not _is_inexact(scores) or scores.shape[axis] < 2:
             return chosen
-        neighbours, unit = secants.ranking(
-            scores if name in ("sort", "argmin") else -scores, axis, self._widening
-        )
+        rising = scores if name in ("sort", "argmin") else -scores
+        neighbours, unit = secants.ranking(rising, axis, self._widening)
         if name == "sort":
             neighbours = jnp.take_along_axis(places.inputs[-1].array, neighbours, axis)
         else:
-            count = params.get("k", 1)
-            neighbours, unit = (
-                lax.slice_in_dim(x, 0, count, axis=axis).reshape(places.array.shape)
-                for x in (neighbours, unit)
-            )
-        return dataclasses.replace(
-            chosen, interval=_Interval(places.array, neighbours.astype(places.array.dtype), unit, name)
-        )
+            kept = (lax.slice_in_dim(x, 0, params.get("k", 1), axis=axis) for x in (neighbours, unit))
+            neighbours, unit = (x.reshape(places.aval.shape) for x in kept)
+        return chosen.but(interval=_Interval(places.array, neighbours.astype(places.aval.dtype), unit, name))
+
+    def _without_derivative(self, value: _Value) -> _Value:
+        return value.but(anchors=_anchors(value.inputs), chooser=self._chooser(value))
 
     def _chooser(self, value: _Value) -> str:
         """The hard choice behind a value that has no derivative. Guards against NaN and infinity are none."""
         name, inputs = value.made_by, value.inputs
-        if value.equation.outvars[0] in self._covered:
+        if value.equation in self._found.routed:
             return ""
-        if any(x.has_derivative for x in inputs) and not _is_float(value.array):
-            if name in _COMPARISONS or name in choices.RANKINGS or name == "convert_element_type":
-                return name
-            if name in ("eq", "ne") and inputs[0] is not inputs[1] and all(x.varies for x in inputs):
-                return name
+        discretises = any(x.has_derivative for x in inputs) and not value.is_inexact
+        is_guard = name in ("eq", "ne") and (inputs[0] is inputs[1] or not all(x.varies for x in inputs))
+        if discretises and not (is_guard or name in _NO_CHOICES or "callback" in value.equation.params):
+            return name
         return next((x.chooser for x in inputs if x.chooser), "")
 
     def _with_choice(self, value: _Value) -> _Value:
@@ -212,24 +178,24 @@ class _Interpreter:
         if any(x.made_by == "rem" for x in value.inputs):  # this only mends a remainder's sign
             return value
         if (interval := self._carried(value)) is None:
-            self.blind.update(x.chooser for x in value.inputs if x.chooser)
+            self._found.blind.update(x.chooser for x in value.inputs if x.chooser)
             return value
-        self.replaced.add(interval.ranking or "selections")
-        return dataclasses.replace(value, array=secants.plus_derivative_of(value.array, interval.secant))
+        self._found.replaced.add(interval.ranking or "selections")
+        return value.but(array=secants.with_derivative_of(value.array, value.array + interval.secant))
 
     def _with_surrogate(self, value: _Value) -> _Value | None:
         """The result of one equation with its surrogate, or None if it needs none."""
         name, inputs, result = value.made_by, value.inputs, value.array
         varying = [operand for operand in inputs if operand.varies]
-        if any(jnp.issubdtype(jax.typeof(x.array).dtype, jnp.complexfloating) for x in (value, *inputs)):
+        if any(jnp.issubdtype(x.aval.dtype, jnp.complexfloating) for x in (value, *inputs)):
             return None
-        if not _is_float(result):
+        if name in ("abs", "sign") and _is_sum_of_powers(inputs[0]):
+            return None
+        if not value.is_inexact:
             interval = self._interval(value)
-            return interval and dataclasses.replace(
-                value, interval=interval, anchors=_anchors(inputs), chooser=self._chooser(value)
-            )
+            return interval and self._without_derivative(value).but(interval=interval)
         if jnp.ndim(result) > 1 and (choice := self._as_choice(value)):
-            mixed = dataclasses.replace(value, array=secants.choice(result, *choice))
+            mixed = value.but(array=secants.choice(result, *choice))
             return self._with_choice(mixed) if choice[-1] is self._widening else mixed
         if not any(operand.has_derivative for operand in inputs):
             if (interval := self._interval(value)) is None:
@@ -237,24 +203,20 @@ class _Interpreter:
             # Reading a codebook at its nearest entry is closer to the identity than to any one swap.
             if interval.ranking and name == "gather" and _nearest(_anchors(inputs), jnp.shape(result)):
                 return None
-            self.replaced.add(interval.ranking or "steps and casts")
-            return dataclasses.replace(value, array=secants.with_derivative_of(result, interval.secant))
+            self._found.replaced.add(interval.ranking or "steps and casts")
+            return value.but(array=secants.with_derivative_of(result, interval.secant))
 
-        elementwise = len(varying) == 1 and jnp.shape(varying[0].array) == jnp.shape(result)
-        if elementwise and (name in _UNARY or name in ("rem", "custom_jvp_call")):
-            self.replaced.add(name if name not in jaxprs.RULES else "smooth activations")
+        elementwise = len(varying) == 1 and varying[0].aval.shape == jnp.shape(result)
+        if elementwise and name in _UNARY:
+            self._found.replaced.add("smooth activations" if name == "custom_jvp_call" else name)
 
             def function(array: Any) -> Any:
                 return jaxprs.apply(value.equation, [array if x.varies else x.array for x in inputs])[0]
 
-            array = secants.unary(function, varying[0].array, self._widening, _UNARY.get(name, 0))
-            return dataclasses.replace(value, array=array)
-        if name == "div" and inputs[0].made_by == "exp":
-            total = inputs[1].origin(*_REARRANGING)
-            if total.made_by == "reduce_sum" and total.inputs[0] is inputs[0]:
-                self.replaced.add("softmax")
-                logits, axes = inputs[0].inputs[0].array, total.equation.params["axes"]
-                return dataclasses.replace(value, array=secants.softmax(result, logits, axes, self._widening))
+            return value.but(array=secants.unary(function, varying[0].array, self._widening, _UNARY[name]))
+        if softmax := graph.softmax_behind(value):
+            self._found.replaced.add("softmax")
+            return value.but(array=secants.softmax(result, softmax[0].array, softmax[1], self._widening))
         return None
 
     def _as_choice(self, value: _Value) -> tuple[Any, Any, Any, Any] | None:
@@ -277,7 +239,7 @@ class _Interpreter:
         elif name == "select_n" and len(inputs) == 3 and (tested := _comparison_behind(inputs[0])):
             choice = _excess(tested), arrays[2], arrays[1]
             if not any(operand in tested.inputs for operand in inputs[1:]):
-                self.replaced.add("selections")
+                self._found.replaced.add("selections")
                 return *choice, self._widening
         elif name == "mul":
             for gate, operand in (inputs, inputs[::-1]):
@@ -285,36 +247,28 @@ class _Interpreter:
                     choice = _excess(tested), operand.array, 0
         if choice is None:
             return None
-        self.replaced.add(RELU)
+        self._found.replaced.add(RELU)
         return *choice, self._smoothing
 
     def _interval(self, value: _Value) -> _Interval | None:
         """Starts an interval where a float becomes discrete, and carries it through what follows."""
         name, inputs = value.made_by, value.inputs
-
-        def at(arrays: Sequence[Any]) -> Any:
-            return jaxprs.apply(value.equation, arrays)[0]
-
         if name in _COMPARISONS and _comparison_behind(value):
-            excess = jnp.broadcast_to(_excess(value), jnp.shape(value.array))
+            excess = jnp.broadcast_to(_excess(value), value.aval.shape)
             delta = secants.reach(excess, self._widening)
             return _Interval(excess - delta > 0, excess + delta > 0, secants.per_unit(excess, delta))
-        if name == "convert_element_type" and inputs[0].has_derivative and not _is_float(value.array):
-            array, delta = inputs[0].array, secants.reach(inputs[0].array, self._widening)
-            delta = jnp.where(delta > 0, jnp.maximum(delta, 0.5), 0)
+        if name == "convert_element_type" and inputs[0].has_derivative and not value.is_inexact:
+            array = inputs[0].array
+            delta = secants.at_least(secants.reach(array, self._widening), 0.5)
             # Within the range that the layer has anyway, since a cast or a table may misbehave beyond it.
-            ends = (
-                jnp.clip(array + side, array.min(), array.max()).astype(array.dtype)
-                for side in (-delta, delta)
-            )
-            low, high = (at([_held(end)]) for end in ends)
+            ends = (jnp.clip(array + side, array.min(), array.max()) for side in (-delta, delta))
+            low, high = (jaxprs.apply(value.equation, [_held(end.astype(array.dtype))])[0] for end in ends)
             return _Interval(low, high, secants.per_unit(array, delta))
-
         return None if any(operand.has_derivative for operand in inputs) else self._carried(value)
 
     def _carried(self, value: _Value) -> _Interval | None:
         """The interval of a value whose inputs have one."""
-        name, inputs, shape = value.made_by, value.inputs, jnp.shape(value.array)
+        name, inputs, shape = value.made_by, value.inputs, value.aval.shape
         carriers = [operand.interval for operand in inputs if operand.interval]
         if not carriers or len(value.equation.outvars) > 1:
             return None
@@ -329,47 +283,36 @@ class _Interpreter:
             if not (ranking and shared):
                 return None
             unit = unit.mean(range(shared, unit.ndim)).reshape(shape[:shared] + (1,) * (len(shape) - shared))
-        low, high = (
-            jaxprs.apply(value.equation, [x.interval[end] if x.interval else _held(x.array) for x in inputs])[
-                0
-            ]
-            for end in (0, 1)
-        )
+        ends = ([x.interval[end] if x.interval else _held(x.array) for x in inputs] for end in (0, 1))
+        low, high = (jaxprs.apply(value.equation, end)[0] for end in ends)
         return _Interval(low, high, jnp.broadcast_to(unit, shape), ranking)
 
     def _bridged(self, value: _Value) -> _Value:
         """A value with no derivative gets that of the nearest earlier value of its shape, if there is one."""
-        anchors = _anchors(value.inputs)
-        alike = _is_float(value.array) and jnp.ndim(value.array) and _nearest(anchors, jnp.shape(value.array))
-        if not alike:
-            return dataclasses.replace(value, anchors=anchors, chooser=self._chooser(value))
-        self.replaced.add(value.made_by)
-        return dataclasses.replace(
-            value, array=secants.if_widened(alike.array, _held(value.array), self._widening)
-        )
+        shape = value.aval.shape
+        if not (value.is_inexact and shape and (alike := _nearest(_anchors(value.inputs), shape))):
+            return self._without_derivative(value)
+        self._found.replaced.add(value.made_by)
+        return value.but(array=secants.if_widened(alike.array, _held(value.array), self._widening))
 
     def _users_rule(self, equation: Any, inputs: list[_Value]) -> list[_Value]:
         """The user's rule is an adaptive attack of its own. With widening, the function behind it is used."""
-        (body,) = jaxprs.inner_programs(equation)
         results = jaxprs.apply(equation, [value.array for value in inputs])
-        if any("callback" in inner.params for inner in jaxprs.equations(body)):  # it would run twice
+        if any("callback" in inner.params for inner in jaxprs.with_nested(equation)):  # it would run twice
             return [_Value(result, True) for result in results]
-        self.replaced.add("your own derivative rules")
+        self._found.replaced.add("your own derivative rules")
         return [
-            _Value(
-                secants.if_widened(inner.array, result, self._widening) if _is_float(result) else result, True
-            )
-            for result, inner in zip(results, self._run(body, inputs), strict=True)
+            _Value(secants.if_widened(behind, own, self._widening) if _is_inexact(own) else own, True)
+            for own, behind in zip(results, self._run(jaxprs.body(equation), inputs), strict=True)
         ]
 
     def _scan(self, equation: Any, inputs: list[_Value]) -> list[Any]:
-        (body,) = jaxprs.inner_programs(equation)
         constants, first, stacks = jaxprs.scan_operands(equation, inputs)
 
         def turn(carry: Any, slices: Any) -> Any:
             sliced = [_Value(array, outer.varies) for array, outer in zip(slices, stacks, strict=True)]
-            values = self._run(body, [*constants, *(_Value(a, _is_float(a)) for a in carry), *sliced])
-            arrays = [value.array for value in values]
+            carried = [_Value(array, _is_inexact(array)) for array in carry]
+            arrays = self._run(jaxprs.body(equation), [*constants, *carried, *sliced])
             return arrays[: len(first)], arrays[len(first) :]
 
         start, slices = ([value.array for value in part] for part in (first, stacks))
@@ -377,22 +320,20 @@ class _Interpreter:
         return [*carry, *outputs]
 
     def _cond(self, equation: Any, inputs: list[_Value]) -> list[Any]:
-        def branch(program: Any) -> Callable[[], list[Any]]:
-            return lambda: [value.array for value in self._run(program, inputs[1:])]
-
-        return lax.switch(inputs[0].array, list(map(branch, jaxprs.inner_programs(equation))))
+        branches = jaxprs.inner_programs(equation)
+        return lax.switch(inputs[0].array, [functools.partial(self._run, b, inputs[1:]) for b in branches])
 
 
 def _anchors(inputs: Sequence[_Value]) -> tuple[_Value, ...]:
     """The nearest values with a derivative behind these: one of each shape."""
     found = [anchor for value in inputs if value.varies for anchor in value.anchors or (value,)]
-    return tuple({jnp.shape(anchor.array): anchor for anchor in reversed(found)}.values())
+    return tuple({anchor.aval.shape: anchor for anchor in reversed(found)}.values())
 
 
 def _nearest(anchors: Sequence[_Value], shape: tuple[int, ...]) -> _Value | None:
     """The first value of this shape among the anchors or just before them, as with a codebook."""
     for _ in range(_BRIDGE_LENGTH):
-        if alike := [anchor for anchor in anchors if jnp.shape(anchor.array) == shape]:
+        if alike := [anchor for anchor in anchors if anchor.aval.shape == shape]:
             return alike[0]
         anchors = list(dict.fromkeys(x for anchor in anchors for x in anchor.inputs if x.has_derivative))
     return None
@@ -400,13 +341,23 @@ def _nearest(anchors: Sequence[_Value], shape: tuple[int, ...]) -> _Value | None
 
 def _comparison_behind(value: _Value) -> _Value | None:
     """The comparison of differentiable floats that this is, or is a cast of."""
-    tested = value.origin("convert_element_type")
+    tested = value.origin(["convert_element_type"])
     return tested if tested.made_by in _COMPARISONS and any(x.has_derivative for x in tested.inputs) else None
 
 
 def _is_maximum(value: _Value) -> bool:
-    value = value.origin(*_REARRANGING)
+    """A softmax puts a floor under its maximum, and `logsumexp` also replaces an infinite one."""
+    value = value.origin(_REARRANGING)
+    if value.made_by == "select_n" and value.inputs[0].made_by == "is_finite":
+        return _is_maximum(value.inputs[-1])
     return "reduce_max" in (value.made_by, *(x.made_by for x in value.inputs if value.made_by == "max"))
+
+
+def _is_sum_of_powers(value: _Value) -> bool:
+    """`logsumexp` takes the size and sign of one, which are no kink and no step. Its terms may be masked."""
+    total = value.origin(graph.MOVES)
+    terms = total.inputs[0] if total.made_by == "reduce_sum" else None
+    return terms is not None and "exp" in (x.made_by for x in (terms, *terms.inputs))
 
 
 def _excess(comparison: _Value) -> Any:
@@ -414,19 +365,17 @@ def _excess(comparison: _Value) -> Any:
     return _COMPARISONS[comparison.made_by] * (comparison.inputs[0].array - comparison.inputs[1].array)
 
 
-def _is_float(array: Any) -> bool:
+def _is_inexact(array: Any) -> bool:
     return jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact)
 
 
 def _held(array: Any) -> Any:
-    return lax.stop_gradient(array) if _is_float(array) else array
+    return lax.stop_gradient(array) if _is_inexact(array) else array
 
 
-def _is_relu_or_softmax(equation: Any) -> bool:
-    """JAX gives these rules of their own only for the kink or for speed."""
+def _opens(equation: Any) -> bool:
+    """JAX gives a ReLU and a softmax derivative rules of their own only for the kink or for speed."""
     if equation.primitive.name != "custom_jvp_call" or jaxprs.is_users_rule(equation):
-        return False
-    inside = {
-        inner.primitive.name for inner in jaxprs.equations(jaxprs.inner_programs(equation)[0])
-    } - _PLUMBING
+        return jaxprs.is_call(equation) and equation.params.get("name") != EXEMPT
+    inside = {inner.primitive.name for inner in jaxprs.equations(jaxprs.body(equation))} - _PLUMBING
     return inside <= {"max", "min"} or "reduce_sum" in inside

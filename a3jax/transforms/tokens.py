@@ -19,25 +19,23 @@ class _Token(NamedTuple):
 
 
 def without_unread(program: Any) -> Any:
-    """For a program without constants."""
-    # For each variable that is read at all, the one token that is, or None if it is more.
-    read: dict[Any, _Token | None] = {var: None for var in program.outvars if isinstance(var, core.Var)}
-    narrowed: dict[Any, list[_Token | None]] = {}  # what each equation reads, by its first result
+    program = jaxprs.pruned(program)
+    # For each variable that is read, the one token that is, or None if it is more.
+    read: dict[Any, _Token | None] = dict.fromkeys(jaxprs.variables(program.outvars))
+    narrowed: dict[Any, list[_Token | None]] = {}  # what each equation reads
     for equation in reversed(program.eqns):
-        if not equation.effects and not any(var in read for var in equation.outvars):
-            continue
         if tokens := _tokens_read(equation, read):
-            narrowed[equation.outvars[0]] = tokens
+            narrowed[equation] = tokens
         for var, token in zip(equation.invars, tokens or [None] * len(equation.invars), strict=True):
             if isinstance(var, core.Var):
                 read[var] = token if read.get(var, token) == token else None
-    if not any(e.primitive.name == "dot_general" and e.outvars[0] in narrowed for e in program.eqns):
+    if not any(equation.primitive.name == "dot_general" for equation in narrowed):
         return program
 
     def step(equation: Any, inputs: list[Any]) -> list[Any]:
-        if not equation.outvars or equation.outvars[0] not in narrowed:
+        if equation not in narrowed:
             return jaxprs.apply(equation, inputs)
-        for side, token in enumerate(narrowed[equation.outvars[0]]):
+        for side, token in enumerate(narrowed[equation]):
             if token and inputs[side].shape[token.axis] > 1:
                 inputs[side] = lax.index_in_dim(inputs[side], token.place, token.axis)
         if equation.primitive.name == "slice":
@@ -47,16 +45,13 @@ def without_unread(program: Any) -> Any:
             params["shape"] = tuple(1 if axis == token.axis else n for axis, n in enumerate(params["shape"]))
         return [equation.primitive.bind(*inputs, **params)]
 
-    return jaxprs.reinterpreted(jaxprs.pruned(program), step)
+    return jaxprs.retraced(program, step, opens=None)
 
 
 def _tokens_read(equation: Any, read: dict[Any, _Token | None]) -> list[_Token | None] | None:
     """The token that it needs of each operand, if one is enough."""
-    name, params, shapes = (
-        equation.primitive.name,
-        equation.params,
-        [var.aval.shape for var in equation.invars],
-    )
+    name, params = equation.primitive.name, equation.params
+    shapes = [var.aval.shape for var in equation.invars]
     if name == "slice":
         result = equation.outvars[0].aval.shape
         cut = [axis for axis, length in enumerate(shapes[0]) if result[axis] != length]

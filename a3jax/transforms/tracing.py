@@ -17,7 +17,7 @@ from jax.extend import core
 
 from a3jax.core import keys, losses
 from a3jax.core.classifier import Classifier, undeclared_randomness
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.goal import Goal
 from a3jax.transforms import jaxprs, unstable
 from a3jax.transforms.meshes import for_one_device, outside_mesh
@@ -78,21 +78,29 @@ def trace(classifier: Classifier, shape: tuple[int, ...]) -> tuple[Any, list[Any
         return checked_logits(classifier.apply(params, images, *extra), len(images))
 
     arrays = [leaves[i] for i in places]
-    types = (
-        [jaxprs.plain_type(jax.typeof(array)) for array in arrays],
-        jax.ShapeDtypeStruct(shape, np.float32),
-    )
+    weights = [jaxprs.plain_type(jax.typeof(array)) for array in arrays]
+    types = weights, jax.ShapeDtypeStruct(shape, np.float32), KEY_TYPE
 
     def make_jaxpr() -> Any:
         # GPUs default to TF32 and TPUs to bfloat16, and the verdict must use neither.
         with jax.default_matmul_precision("highest"):
-            closed = jax.make_jaxpr(lambda *inputs: model(*inputs))(*types, KEY_TYPE)
-        return jaxprs.with_constants_outermost(closed)
+            closed = jax.make_jaxpr(lambda *inputs: model(*inputs))(*types)
+        if any(map(_holds_constants, closed.eqns)):
+            return jaxprs.retraced(closed, jaxprs.apply, opens=_holds_constants)
+        return closed
 
     jaxpr, constants = for_one_device(make_jaxpr)
     if any(isinstance(constant, jax.core.Tracer) for constant in constants):
         raise undeclared_randomness("it keeps a key or other state from one call to the next")
     return jaxpr, [*constants, *arrays]
+
+
+def _holds_constants(equation: Any) -> bool:
+    """Whether this is a call with constants, as a jitted closure has its weights."""
+    if not jaxprs.is_call(equation):
+        return False
+    body = jaxprs.body(equation)
+    return bool(getattr(body, "consts", ())) or any(map(_holds_constants, body.eqns))
 
 
 def checked_logits(outputs: Any, count: int) -> jax.Array:
@@ -129,7 +137,7 @@ def variant(program: Program, jaxpr: Any, name: str) -> Program:
 
 def unnamed(jaxpr: Any) -> Program:
     """A program with no signature, which therefore can't be a key to compiled code."""
-    *weights, images, _ = (jaxprs.plain_type(var.aval) for var in jaxpr.invars)
+    *weights, images, _ = jaxprs.input_types(jaxpr)
     return Program("", jaxpr, tuple(weights), images, jaxpr.outvars[0].aval.shape[1])
 
 
@@ -137,7 +145,7 @@ def unnamed(jaxpr: Any) -> Program:
 def make_program(jaxpr: Any) -> Program:
     """Names a traced model by what it computes. Its derivative rules count too."""
     program = unnamed(jaxpr)
-    weights, images = list(program.weights), program.images
+    types = list(program.weights), program.images, KEY_TYPE
 
     def forward(weights: Any, images: jax.Array, key: jax.Array) -> jax.Array:
         return program(weights, images, key)
@@ -149,16 +157,15 @@ def make_program(jaxpr: Any) -> Program:
         return program(weights, images, key), pull_back(logits)
 
     try:
-        traced, failure = jax.jit(both_passes, keep_unused=True).trace(weights, images, KEY_TYPE), None
+        traced, failure = jax.jit(both_passes, keep_unused=True).trace(*types), None
     except Exception as error:  # whatever the user's own derivative rules raise
-        traced, failure = (
-            jax.jit(forward, keep_unused=True).trace(weights, images, KEY_TYPE),
-            first_line(error),
-        )
-    callbacks = tuple(e.params["callback"] for e in jaxprs.equations(traced.jaxpr) if "callback" in e.params)
-    return dataclasses.replace(
-        program, signature=_signature(traced), callbacks=callbacks, gradient_error=failure
-    )
+        traced, failure = jax.jit(forward, keep_unused=True).trace(*types), first_line(error)
+    signature, callbacks = _signature(traced), callbacks_in(traced.jaxpr)
+    return dataclasses.replace(program, signature=signature, callbacks=callbacks, gradient_error=failure)
+
+
+def callbacks_in(program: Any) -> tuple[Any, ...]:
+    return tuple(e.params["callback"] for e in jaxprs.equations(program) if "callback" in e.params)
 
 
 def _signature(traced: Any, platforms: tuple[str, ...] | None = None) -> str:
@@ -199,9 +206,5 @@ def traced_loss(function: losses.LossFunction, classes: int, targeted: bool, one
 
 def signature_of(closed: Any) -> str:
     """A hash of what a small traced function computes. It is the same on any hardware."""
-    traced = jax.jit(core.jaxpr_as_fun(closed)).trace(*map(jaxprs.plain_type, closed.in_avals))
+    traced = jax.jit(core.jaxpr_as_fun(closed)).trace(*jaxprs.input_types(closed))
     return _signature(traced, ("cpu",))
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}"

@@ -4,45 +4,30 @@ Nothing here runs on import. When a call fails, its caller does without it, and 
 """
 
 import contextlib
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
 
 
-def new_jaxpr(inputs: Sequence[Any], outputs: Sequence[Any], equations: Sequence[Any], effects: Any) -> Any:
-    return core.Jaxpr([], list(inputs), list(outputs), list(equations), effects, **_debug_info())
-
-
-@functools.cache
-def _debug_info() -> dict[str, Any]:
-    """It only names a program in JAX's error messages, so no result depends on it."""
-    try:
-        return {"debug_info": core.DebugInfo("a3jax", "model", None, None)}
-    except (AttributeError, TypeError):
-        return {}
+def bare(program: Any) -> Any:
+    """The jaxpr itself. Before JAX 0.12, one with constants has a wrapper."""
+    return getattr(program, "jaxpr", program)
 
 
 def source_of(program: Any) -> str:
     """The name and file of the function that was traced to this program, or "" if JAX doesn't say."""
-    return getattr(getattr(getattr(program, "jaxpr", program), "debug_info", None), "func_src_info", "")
+    return getattr(program.debug_info, "func_src_info", "")
 
 
-def evaluate(jaxpr: Any, *arguments: Any) -> list[Any]:
-    """The outputs of a jaxpr that has no constants."""
-    return jax.core.eval_jaxpr(jaxpr, [], *arguments)
+def evaluate(program: Any, *arguments: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(bare(program), getattr(program, "consts", []), *arguments)
 
 
 def without_dead_code(jaxpr: Any) -> Any:
-    """It keeps its inputs and outputs. This only saves time, so it is left as it is if JAX can't do that."""
-    try:
-        from jax.interpreters.partial_eval import dce_jaxpr
+    """Unlike `jaxprs.pruned`, this also drops what a loop carries and nothing reads."""
+    from jax.interpreters.partial_eval import dce_jaxpr
 
-        return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-    except (ImportError, TypeError):
-        return jaxpr
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
 def new_cpu_device() -> Any:

@@ -7,16 +7,16 @@ as it is, and so is any whose heads the kernel doesn't take.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 
-from a3jax.transforms import jaxprs, precision, surrogates
-from a3jax.transforms.tracing import first_line
+from a3jax.core.errors import first_line
+from a3jax.transforms import graph, jaxprs, precision, surrogates
+from a3jax.transforms.graph import Value
 
 FUSED = "Attention ran as one fused kernel, whose softmax has no surrogate gradient."
 
@@ -24,24 +24,17 @@ _MULTIPLE = 8  # of the heads' width, and of the tokens after padding
 _WIDEST_HEAD = 128
 _FEWEST_TOKENS = 16  # with fewer, the scores are too small to matter
 _MOST_SEQUENCES = 65_535  # the limit of a CUDA grid
-_REGROUPING = {"reshape", "squeeze", "broadcast_in_dim"}
+_MOVES = graph.RESHAPES | {"transpose", "convert_element_type"}
 
 # For each axis of an array, the axes of the scores that are merged in it. Those of length 1 are left out.
 _Axes = list[tuple[int, ...]]
-_Makers = dict[Any, Any]  # from each variable to the equation that made it
 
 
 class _Attention(NamedTuple):
-    """Axes are numbered as in the scores."""
-
-    scoring: Any  # the product of queries and keys
-    scales: list[Any]  # the equations that multiply or divide the scores by a number
-    mixing: Any  # the product of the weights and the values
-    weights_side: int  # which of its operands the weights are
-    weights_axes: _Axes
-    batch: list[int]
-    query_axis: int
-    key_axis: int
+    operands: list[Value]  # the queries, the keys and the values
+    axes: list[list[int]]  # for each of those, its batch axes and then that of its tokens
+    scales: list[Value]  # the steps that multiply or divide the scores by a number
+    is_transposed: bool  # whether the result has its tokens last
 
 
 def is_fused_on(device: Any) -> bool:
@@ -51,118 +44,116 @@ def is_fused_on(device: Any) -> bool:
 
 def fused(program: Any, device: Any, notes: set[str]) -> Any:
     """The program with each attention that it can take in one call. `notes` gets lines for the report."""
-    makers = _makers(program)
 
-    def replaced(equation: Any) -> Any:
-        found = _attention_ending_in(equation, makers)
-        call = found and _as_call(found, device, notes)
-        return call or jaxprs.with_inner_programs(equation, lambda inner: fused(inner, device, notes))
+    def with_fused_bodies(equation: Any) -> Any:
+        return jaxprs.with_inner_programs(equation, lambda inner: fused(inner, device, notes))
 
-    equations = [e if jaxprs.is_users_rule(e) else replaced(e) for e in program.eqns]
-    if all(new is old for new, old in zip(equations, program.eqns, strict=True)):
+    equations = [e if jaxprs.is_users_rule(e) else with_fused_bodies(e) for e in program.eqns]
+    program = jaxprs.edited(program, eqns=equations)
+    opened, calls = jaxprs.inlined(program, _may_be_softmax), {}
+    for value in graph.read(opened).values:
+        found = value.made_by == "dot_general" and (_attention(value, 0) or _attention(value, 1))
+        if found and (call := _as_call(found, value.equation, device, notes)):
+            calls[value.equation] = call
+    if not calls:
         return program
-    return jaxprs.pruned(jaxprs.edited(program, eqns=equations))
+    return jaxprs.pruned(jaxprs.edited(opened, eqns=[calls.get(e, e) for e in opened.eqns]))
 
 
-def _makers(program: Any) -> _Makers:
-    return {var: equation for equation in program.eqns for var in equation.outvars}
+def _may_be_softmax(equation: Any) -> bool:
+    """JAX's own is a call, with a derivative rule from version 0.12."""
+    if equation.primitive.name not in ("jit", "custom_jvp_call") or jaxprs.is_users_rule(equation):
+        return False
+    body = jaxprs.body(equation)
+    has_softmax = {"exp", "reduce_sum", "div"} <= {inner.primitive.name for inner in jaxprs.equations(body)}
+    return has_softmax and not body.constvars and equation.params.get("name") != surrogates.EXEMPT
 
 
-def _maker(var: Any, makers: _Makers, *names: str) -> Any | None:
-    """The equation that made a variable, if it has one of these primitives."""
-    equation = None if isinstance(var, core.Literal) else makers.get(var)
-    return equation if equation and equation.primitive.name in names else None
-
-
-def _attention_ending_in(mixing: Any, makers: _Makers) -> _Attention | None:
-    if mixing.primitive.name != "dot_general":
+def _attention(mixing: Value, side: int) -> _Attention | None:
+    """The attention that ends in this product, if its operand on this side is the weights."""
+    weights, after = _before_moves(mixing.inputs[side])
+    if not (softmax := _softmax_behind(weights)) or any(step.made_by not in _MOVES for step in after):
         return None
-    for side in (0, 1):
-        weights, after = _before_moves(mixing.invars[side], makers)
-        if softmax := _softmax_behind(weights, makers):
-            scores, before = _before_moves(softmax[0], makers)
-            scoring = _maker(scores, makers, "dot_general")
-            return scoring and _with_axes(scoring, before, softmax[1], after, mixing, side)
-    return None
+    scores, before = _before_moves(softmax[0])
+    sizes = scores.aval.shape
+    at_softmax = _moved([(axis,) if length > 1 else () for axis, length in enumerate(sizes)], before, sizes)
+    at_mixing = at_softmax and _moved(at_softmax, after, sizes)
+    if scores.made_by != "dot_general" or not (at_softmax and at_mixing):
+        return None
+
+    # The mixing gives each of the scores' axes its role.
+    summed, paired = mixing.equation.params["dimension_numbers"]
+    batch, key_axes, query_axes = (
+        [axis for own in group for axis in at_mixing[own]]
+        for group in (paired[side], summed[side], _free_axes(mixing, side))
+    )
+    sums_softmax = len(summed[side]) == len(key_axes) == 1 and tuple(key_axes) == at_softmax[softmax[1]]
+    if not (batch and sums_softmax and len(query_axes) == 1):
+        return None
+    sources = [_source_axes(scores, own) for own in (0, 1)]
+    keys, shared = int(key_axes[0] in sources[1]), sources[0].keys() & sources[1].keys()
+    has_roles = shared.issuperset(batch) and key_axes[0] not in shared and query_axes[0] not in sources[keys]
+    if not has_roles or len(scores.equation.params["dimension_numbers"][0][0]) != 1:
+        return None
+    return _Attention(
+        operands=[scores.inputs[1 - keys], scores.inputs[keys], mixing.inputs[1 - side]],
+        axes=[
+            [sources[1 - keys][axis] for axis in batch + query_axes],
+            [sources[keys][axis] for axis in batch + key_axes],
+            [*paired[1 - side], *summed[1 - side]],
+        ],
+        scales=[step for step in before if step.made_by in ("mul", "div")],
+        is_transposed=bool(side),
+    )
 
 
-def _before_moves(var: Any, makers: _Makers) -> tuple[Any, list[Any]]:
-    """The variable that was only rearranged, cast or scaled to give this one, and those steps in order."""
-    steps: list[Any] = []
-    names = *_REGROUPING, "transpose", "convert_element_type", "mul", "div", "add"
-    while equation := _maker(var, makers, *names):
-        name = equation.primitive.name
-        source, *others = sorted(equation.invars, key=lambda operand: -operand.aval.size)
-        if source.aval.size != var.aval.size or not jnp.issubdtype(source.aval.dtype, jnp.floating):
+def _free_axes(product: Value, side: int) -> list[int]:
+    """Those of one operand that the other lacks."""
+    summed, paired = product.equation.params["dimension_numbers"]
+    return sorted(set(range(product.inputs[side].aval.ndim)) - {*summed[side], *paired[side]})
+
+
+def _source_axes(product: Value, side: int) -> dict[int, int]:
+    """From each axis of a product that one operand has, to that operand's axis."""
+    paired = product.equation.params["dimension_numbers"][1][side]
+    first_free = len(paired) + (len(_free_axes(product, 0)) if side else 0)
+    return dict(enumerate(paired)) | dict(enumerate(_free_axes(product, side), first_free))
+
+
+def _before_moves(value: Value) -> tuple[Value, list[Value]]:
+    """What was only rearranged, cast, shifted or scaled to give this value, and those steps in order."""
+    steps: list[Value] = []
+    while value.made_by in (*_MOVES, "mul", "div", "add"):
+        source, *others = sorted(value.inputs, key=lambda operand: -operand.aval.size)
+        keeps_entries = source.is_float and source.aval.size == value.aval.size
+        reorders = value.made_by == "reshape" and value.equation.params["dimensions"]
+        is_reciprocal = value.made_by == "div" and source is not value.inputs[0]
+        if not keeps_entries or reorders or is_reciprocal or any(other.aval.size > 1 for other in others):
             break
-        reorders = name == "reshape" and equation.params["dimensions"]
-        is_reciprocal = name == "div" and source is not equation.invars[0]
-        if reorders or is_reciprocal or any(other.aval.size > 1 for other in others):
-            break
-        var = source
-        steps.insert(0, equation)
-    return var, steps
+        steps.insert(0, value)
+        value = source
+    return value, steps
 
 
-def _softmax_behind(var: Any, makers: _Makers) -> tuple[Any, int] | None:
-    """If the variable is a softmax over one axis, its input and that axis."""
-    call = _maker(var, makers, "jit", "custom_jvp_call")
-    if call and len(call.outvars) == 1 and not jaxprs.is_users_rule(call):
-        body = jaxprs.bare(jaxprs.inner_programs(call)[0])
-        within = _softmax_behind(body.outvars[0], _makers(body))
-        if within and within[0] in body.invars:
-            return call.invars[body.invars.index(within[0])], within[1]
-    quotient = _maker(var, makers, "div")
-    powers = quotient and _maker(quotient.invars[0], makers, "exp")
-    if not (quotient and powers):
+def _softmax_behind(value: Value) -> tuple[Value, int] | None:
+    """If the value is a softmax over one axis, its input and that axis."""
+    if not (softmax := graph.softmax_behind(value)) or len(softmax[1]) != 1:
         return None
-    total = quotient.invars[1]
-    while regrouping := _maker(total, makers, *_REGROUPING):
-        total = regrouping.invars[0]
-    summing = _maker(total, makers, "reduce_sum")
-    if not summing or summing.invars[0] is not quotient.invars[0] or len(summing.params["axes"]) != 1:
-        return None
-    (axis,), logits = summing.params["axes"], powers.invars[0]
-    kept = tuple(1 if place == axis else n for place, n in enumerate(var.aval.shape))
-    if quotient.invars[1].aval.shape != kept:
-        return None
+    logits, (axis,) = softmax
+    kept = tuple(1 if own == axis else length for own, length in enumerate(value.aval.shape))
     # Whatever is taken from all of a row's logits alike changes nothing.
-    shift = _maker(logits, makers, "sub")
-    return shift.invars[0] if shift and shift.invars[1].aval.shape == kept else logits, axis
+    is_shifted = logits.made_by == "sub" and logits.inputs[1].aval.shape == kept
+    return (logits.inputs[0] if is_shifted else logits, axis) if value.inputs[1].aval.shape == kept else None
 
 
-def _with_axes(
-    scoring: Any, before: Sequence[Any], axis: int, after: Sequence[Any], mixing: Any, side: int
-) -> _Attention | None:
-    """Follows the scores' axes through the steps before and after the softmax, and checks their roles."""
-    if any(len(step.invars) > 1 for step in after):
-        return None
-    sizes = scoring.outvars[0].aval.shape
-    at_softmax = _moved([(place,) if n > 1 else () for place, n in enumerate(sizes)], before, sizes)
-    axes = at_softmax and _moved(at_softmax, after, sizes)
-    if not (at_softmax and axes):
-        return None
-    contracted, batched = (pair[side] for pair in mixing.params["dimension_numbers"])
-    batch = [place for dim in batched for place in axes[dim]]
-    free = [place for dim, own in enumerate(axes) if dim not in (*contracted, *batched) for place in own]
-    if (
-        len(free) != 1
-        or len(at_softmax[axis]) != 1
-        or [axes[dim] for dim in contracted] != [at_softmax[axis]]
-    ):
-        return None
-    scales = [step for step in before if step.primitive.name in ("mul", "div")]
-    return _Attention(scoring, scales, mixing, side, axes, batch, free[0], at_softmax[axis][0])
-
-
-def _moved(axes: _Axes, steps: Sequence[Any], sizes: Sequence[int]) -> _Axes | None:
+def _moved(axes: _Axes, steps: Sequence[Value], sizes: Sequence[int]) -> _Axes | None:
     """None if one of the scores' axes is split."""
     for step in steps:
-        if step.primitive.name == "transpose":
-            axes = [axes[dim] for dim in step.params["permutation"]]
+        if step.made_by == "transpose":
+            axes = [axes[dim] for dim in step.equation.params["permutation"]]
             continue
         waiting, axes = [place for own in axes for place in own], []
-        for length in step.outvars[0].aval.shape:
+        for length in step.aval.shape:
             merged: list[int] = []
             while math.prod(sizes[place] for place in merged) < length:
                 merged.append(waiting.pop(0))
@@ -172,31 +163,13 @@ def _moved(axes: _Axes, steps: Sequence[Any], sizes: Sequence[int]) -> _Axes | N
     return axes
 
 
-def _as_call(found: _Attention, device: Any, notes: set[str]) -> Any | None:
+def _as_call(found: _Attention, mixing: Any, device: Any, notes: set[str]) -> Any | None:
     """An equation to take the place of the last product, if the kernel takes these operands."""
-    scoring, mixing = found.scoring, found.mixing
-    (summed, paired), sizes = scoring.params["dimension_numbers"], scoring.outvars[0].aval.shape
-    # Each operand's axis for each of the scores' axes that it has.
-    places = [dict(enumerate(dims)) for dims in paired]
-    operand_axes = ((side, dim) for side in (0, 1) for dim in range(scoring.invars[side].aval.ndim))
-    own_axes = [(side, dim) for side, dim in operand_axes if dim not in (*summed[side], *paired[side])]
-    for place, (side, dim) in enumerate(own_axes, len(paired[0])):
-        places[side][place] = dim
-    key_side = int(found.key_axis in places[1])
-    if not found.batch or max(found.batch) >= len(paired[0]) or len(summed[0]) != 1:
-        return None
-    if found.query_axis in places[key_side] or found.key_axis in places[1 - key_side]:
-        return None
-
-    values_side = 1 - found.weights_side
-    queries, keys, values = scoring.invars[1 - key_side], scoring.invars[key_side], mixing.invars[values_side]
-    width, tokens = (
-        queries.aval.shape[summed[1 - key_side][0]],
-        (sizes[found.query_axis], sizes[found.key_axis]),
-    )
-    heads = sizes[found.batch[-1]] if len(found.batch) > 1 else 1
-    sequences = math.prod(sizes[place] for place in found.batch) // heads
-    fits = width % _MULTIPLE == 0 and width <= _WIDEST_HEAD and values.aval.size == keys.aval.size
+    queries, keys, values = (operand.aval for operand in found.operands)
+    *batch, count = (keys.shape[axis] for axis in found.axes[1])
+    tokens, heads = (queries.shape[found.axes[0][-1]], count), batch[-1] if len(batch) > 1 else 1
+    sequences, width = math.prod(batch) // heads, keys.size // math.prod(batch) // count
+    fits = width % _MULTIPLE == 0 and width <= _WIDEST_HEAD and values.size == keys.size
     if not fits or min(tokens) < _FEWEST_TOKENS or sequences > _MOST_SEQUENCES:
         return None
     if refusal := _refusal(device, sequences, tokens, heads, width):
@@ -204,58 +177,39 @@ def _as_call(found: _Attention, device: Any, notes: set[str]) -> Any | None:
         return None
 
     def by_head(array: jax.Array, leading: Sequence[int]) -> jax.Array:
-        """As (sequences, tokens, heads, width), given its batch axes and then that of its tokens."""
-        return (
-            jnp.moveaxis(array, leading, range(len(leading)))
-            .reshape(sequences, heads, -1, width)
-            .swapaxes(1, 2)
-        )
+        ordered = jnp.moveaxis(array, leading, range(len(leading)))
+        return ordered.reshape(sequences, heads, -1, width).swapaxes(1, 2)
 
     def attention(query: jax.Array, key: jax.Array, value: jax.Array, *numbers: jax.Array) -> jax.Array:
         for step, number in zip(found.scales, numbers, strict=True):
-            query = query * number.reshape(()) if step.primitive.name == "mul" else query / number.reshape(())
-        contracted, batched = (pair[values_side] for pair in mixing.params["dimension_numbers"])
-        mixed = _attend(
-            device,
-            by_head(query, [places[1 - key_side][place] for place in (*found.batch, found.query_axis)]),
-            by_head(key, [places[key_side][place] for place in (*found.batch, found.key_axis)]),
-            by_head(value, [*batched, *contracted]),
-        ).swapaxes(1, 2)
-        result = mixing.outvars[0].aval
-        return (
-            (mixed.swapaxes(2, 3) if found.weights_side else mixed).reshape(result.shape).astype(result.dtype)
-        )
+            query = query * number.reshape(()) if step.made_by == "mul" else query / number.reshape(())
+        mixed = _attend(device, *map(by_head, (query, key, value), found.axes)).swapaxes(1, 2)
+        mixed, result = mixed.swapaxes(2, 3) if found.is_transposed else mixed, mixing.outvars[0].aval
+        return mixed.reshape(result.shape).astype(result.dtype)
 
     notes.add(FUSED)
-    numbers = [min(step.invars, key=lambda operand: operand.aval.size) for step in found.scales]
-    return jaxprs.as_call(
-        mixing.replace(invars=[queries, keys, values, *numbers]), surrogates.exempt(attention)
-    )
+    numbers = [min(step.inputs, key=lambda operand: operand.aval.size) for step in found.scales]
+    inputs = [operand.array for operand in (*found.operands, *numbers)]
+    return jaxprs.as_call(mixing.replace(invars=inputs), jaxprs.named(surrogates.EXEMPT, attention))
 
 
 def _attend(device: Any, *operands: jax.Array) -> jax.Array:
     """Queries, keys and values are shaped (sequences, tokens, heads, width)."""
     on_cpu = device.platform == "cpu"
     rounded: Callable[[Any], Any] = precision.rounded if on_cpu else lambda array: array
-    implementation: Literal["xla", "cudnn"] = "xla" if on_cpu else "cudnn"
     sequences, queries, keys = len(operands[0]), operands[0].shape[1], operands[1].shape[1]
-    query, key, value = (
-        lax.pad(
-            rounded(array).astype(jnp.bfloat16),
-            jnp.bfloat16(0),
-            [(0, 0, 0), (0, -array.shape[1] % _MULTIPLE, 0), (0, 0, 0), (0, 0, 0)],
-        )
-        for array in operands
-    )
+
+    def padded(array: jax.Array) -> jax.Array:
+        edges = [(0, 0, 0), (0, -array.shape[1] % _MULTIPLE, 0), (0, 0, 0), (0, 0, 0)]
+        return lax.pad(rounded(array).astype(jnp.bfloat16), jnp.bfloat16(0), edges)
+
     is_padded = queries % _MULTIPLE or keys % _MULTIPLE
     mixed = jax.nn.dot_product_attention(
-        query,
-        key,
-        value,
+        *map(padded, operands),
         scale=1.0,
         query_seq_lengths=jnp.full(sequences, queries, np.int32) if is_padded else None,
         key_value_seq_lengths=jnp.full(sequences, keys, np.int32) if is_padded else None,
-        implementation=implementation,
+        implementation="xla" if on_cpu else "cudnn",
     )
     return rounded(mixed[:, :queries].astype(np.float32))
 
@@ -266,9 +220,8 @@ def _refusal(device: Any, sequences: int, tokens: tuple[int, int], heads: int, w
     if device.platform == "cpu":
         return None
     sharding = jax.sharding.SingleDeviceSharding(device)
-    queries, keys = (
-        jax.ShapeDtypeStruct((sequences, n, heads, width), np.float32, sharding=sharding) for n in tokens
-    )
+    shapes = ((sequences, count, heads, width) for count in tokens)
+    queries, keys = (jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in shapes)
     gradient = jax.grad(lambda operands: _attend(device, *operands).sum())
     try:
         jax.jit(gradient).lower((queries, keys, keys)).compile()

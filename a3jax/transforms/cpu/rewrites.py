@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from a3jax.transforms import frozen, pooling
+from a3jax.transforms import frozen, layers
 from a3jax.transforms.cpu import winograd
 
 Padding = Sequence[tuple[int, int]]
@@ -42,58 +42,36 @@ def rule_for(weights: Sequence[Any]) -> frozen.Rule:
 
 
 def faster_form(equation: Any, transforms_kernel: bool = False) -> Callable[..., Any] | None:
-    params, name = equation.params, equation.primitive.name
-    if name == "conv_general_dilated" and len(params["window_strides"]) == 2:
-        return (
-            functools.partial(_convolution, params, transforms_kernel)
-            if params["batch_group_count"] == 1
-            else None
-        )
-    return pooling.faster_gradient(equation)
+    params = equation.params
+    if equation.primitive.name != "conv_general_dilated":
+        return layers.pooling_gradient(equation)
+    if len(params["window_strides"]) != 2 or params["batch_group_count"] != 1:
+        return None
+    # Even one that has no faster form: inside a loop, XLA emits naive code for other layouts.
+    form = functools.partial(_convolve, transforms_kernel)
+    return functools.partial(layers.with_channels_last, form, equation)
 
 
-def _convolution(
-    params: dict[str, Any], transforms_kernel: bool, images: jax.Array, kernel: jax.Array
-) -> jax.Array:
-    """Any 2-D convolution as NHWC and HWIO. Inside a loop, XLA emits naive code for other layouts."""
-    (n, c, *space), (o, i, *taps), output_axes = params["dimension_numbers"]
-    images, kernel = images.transpose(n, *space, c), kernel.transpose(*taps, i, o)
+def _convolve(transforms_kernel: bool, equation: Any, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    params, is_large = equation.params, math.prod(kernel.shape[:2]) > _MOST_TAPS
     strides, padding, spread = params["window_strides"], params["padding"], params["lhs_dilation"]
     dense = params["feature_group_count"] == 1 and params["rhs_dilation"] == (1, 1)
-    simple = dense and math.prod(kernel.shape[:2]) <= _MOST_TAPS and images.dtype == jnp.float32
+    simple = dense and not is_large and images.dtype == jnp.float32
     if simple and transforms_kernel and spread == strides == (1, 1) and _suits_winograd(images, kernel):
-        result = winograd.convolve(images, kernel, padding)
-    elif dense and strides == (1, 1) and _scatters_patches(kernel, padding, spread):
-        result = _to_patches(images, kernel)
-    elif simple and spread == (1, 1):
-        result = _plain(images, kernel, padding, strides)
-    elif simple and strides == (1, 1) and (kernel.shape[3] <= _THIN or _cramped(images, kernel)):
-        result = _by_phase(images, kernel, padding, spread)
-    else:
-        kept = ("lhs_dilation", "rhs_dilation", "feature_group_count", "precision", "preferred_element_type")
-        result = _native(images, kernel, strides, padding, **{name: params[name] for name in kept})
-    n, c, *space = output_axes
-    return jnp.moveaxis(result, (0, 1, 2, 3), (n, *space, c))
+        return winograd.convolve(images, kernel, padding)
+    if is_large and layers.as_matrix_product(equation) is layers.to_patches:
+        return layers.to_patches(equation, images, kernel)
+    if simple and spread == (1, 1):
+        return _plain(images, kernel, padding, strides)
+    if simple and strides == (1, 1) and (kernel.shape[3] <= _THIN or _cramped(images, kernel)):
+        return _by_phase(images, kernel, padding, spread)
+    kept = ("lhs_dilation", "rhs_dilation", "feature_group_count", "precision", "preferred_element_type")
+    return _native(images, kernel, strides, padding, **{name: params[name] for name in kept})
 
 
 def _suits_winograd(images: jax.Array, kernel: jax.Array) -> bool:
     wide = min(kernel.shape[2:]) >= _WINOGRAD_CHANNELS
     return kernel.shape[:2] == (3, 3) and wide and min(images.shape[1:3]) >= winograd.LEAST_SIDE
-
-
-def _scatters_patches(kernel: jax.Array, padding: Padding, spread: Sequence[int]) -> bool:
-    """Whether this is the gradient of a layer that cuts an image into large patches, as in a ViT."""
-    taps = kernel.shape[:2]
-    return (
-        math.prod(taps) > _MOST_TAPS
-        and tuple(spread) == taps
-        and [*padding] == [(n - 1, n - 1) for n in taps]
-    )
-
-
-def _to_patches(images: jax.Array, kernel: jax.Array) -> jax.Array:
-    patches = jnp.einsum("nyxi,hwio->nyhxwo", images, kernel[::-1, ::-1])
-    return patches.reshape(len(images), images.shape[1] * kernel.shape[0], -1, kernel.shape[3])
 
 
 def _cramped(images: jax.Array, kernel: jax.Array) -> bool:
@@ -154,9 +132,8 @@ def _phase_kernel(kernel: jax.Array, *sources: tuple[range, int]) -> jax.Array:
     kernel = jnp.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)])  # a zero tap for the phases that lack one
     for axis in (1, 0):
         taps = np.array(sources[axis][0])[:, None] - np.arange(sources[axis][1])
-        kernel = jnp.take(
-            kernel, np.where((taps >= 0) & (taps < lengths[axis]), taps, lengths[axis]), axis=axis
-        )
+        exists = (taps >= 0) & (taps < lengths[axis])
+        kernel = jnp.take(kernel, np.where(exists, taps, lengths[axis]), axis=axis)
     kernel = kernel.transpose(0, 2, 4, 1, 3, 5)
     return kernel.reshape(*kernel.shape[:3], -1)
 
