@@ -19,7 +19,7 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 
-from a3jax.pytorch import lowering  # noqa: E402
+from a3jax.pytorch import translation  # noqa: E402
 from experiments import torch_parity  # noqa: E402
 from tests import torch_layers  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
@@ -42,7 +42,7 @@ def assert_same_logits(model, module, count=3):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Skips the comparison at the first use, which compiles the model."""
-    monkeypatch.setattr(lowering.Translation, "check", lambda *_: None)
+    monkeypatch.setattr(translation, "_check_in_jax", lambda *_: None)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

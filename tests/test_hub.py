@@ -20,6 +20,8 @@ from a3jax.hub.pixels import Pixels
 from tests.data_files import library
 from tests.linear import suggestions
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 NAMES = ["tabby, tabby cat", "Sea lion", "file"]
 FOLDERS = ["tabby_cat", "sea lion", "file"]
 PHOTOS = [

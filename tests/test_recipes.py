@@ -9,6 +9,8 @@ import pytest
 
 from tests.linear import assert_witnesses
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text(encoding="utf-8")
 INTRODUCTION, *SECTIONS = PAGE.split("\n## ")
 LIBRARIES = {"Haiku": "haiku", "Equinox": "equinox", "Keras 3": "keras", "ONNX": "jaxonnxruntime"}

@@ -274,6 +274,25 @@ def test_tf32_is_off_only_within_a_call():
         cudnn = torch.backends.cudnn
         return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
 
-    with runner.with_tf32(False):
+    with runner.computing_in("float32", "cuda"):
         assert not setting()
     assert setting()
+
+
+@pytest.mark.parametrize(
+    ("combine", "chooses"),
+    [
+        (lambda x, gate, logits: logits if gate.softmax(1).max().item() > 0.6 else -logits, True),
+        (lambda x, gate, logits: logits * gate.argmax(1, keepdim=True), True),
+        (lambda x, gate, logits: logits + logits[gate[:, 0] > -9].sum(), True),
+        (lambda x, gate, logits: logits / 255 if x.max() > 2 else logits, False),
+        (lambda x, gate, logits: -logits if gate.isnan().any() else logits - gate.max(1, True).values, False),
+    ],
+    ids=["early-exit", "argmax", "dispatch", "input-guard", "nan-guard"],
+)
+def test_a_choice_is_seen_in_a_module_that_runs_in_pytorch(combine, chooses):
+    class Gated(nn.Linear):
+        def forward(self, x):
+            return combine(x, *super().forward(x).split([2, 3], 1))
+
+    assert a3jax.from_torch(Gated(4, 5), (4,)).original.makes_hard_choices() == chooses

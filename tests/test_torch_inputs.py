@@ -21,12 +21,14 @@ from a3jax.adapters import classifier_for  # noqa: E402
 from a3jax.core.batches import gathered  # noqa: E402
 from a3jax.core.images import Images  # noqa: E402
 from a3jax.engine import calibration, platform, verdict  # noqa: E402
-from a3jax.pytorch.rules import elementwise, table  # noqa: E402
+from a3jax.pytorch.rules import table  # noqa: E402
 from a3jax.pytorch.runner import Runner  # noqa: E402
 from a3jax.robustbench import protocol  # noqa: E402
 from a3jax.transforms import jumps  # noqa: E402
 from experiments import engine_costs  # noqa: E402
 from tests.torch_layers import Call  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 
 def module_of(linear, *before):
@@ -119,7 +121,7 @@ def test_the_module_judges_and_leads_where_its_translation_rounds_otherwise(line
 
 def test_a_wrong_translation_is_given_up(linear, monkeypatch):
     module = module_of(linear, Call(lambda x: x.neg().neg().neg() + 2 * x))
-    monkeypatch.setitem(table._RULES, "aten::neg", elementwise.elementwise(lambda x: -1.5 * x))
+    monkeypatch.setitem(table._RULES, "aten::neg", table.elementwise(lambda x: -1.5 * x))
     report = linear.evaluate(module, attack=QUICK)
     linear.assert_exact(report)
     assert "So the search ran in PyTorch" in report.notes[0]
@@ -146,7 +148,7 @@ def test_a_run_is_made_again_when_the_stand_in_is_caught_out(linear, monkeypatch
         return -x + is_moved.mean() * linear.params["w"][:, 0].reshape(3, 4, 5)
 
     module = module_of(linear, Call(lambda x: x.neg() + 2 * x + 0))
-    monkeypatch.setitem(table._RULES, "aten::neg", elementwise.elementwise(faulty))
+    monkeypatch.setitem(table._RULES, "aten::neg", table.elementwise(faulty))
     monkeypatch.setattr(jumps, "can_jump", lambda _: False)
     monkeypatch.setattr(verdict, "_SPOT_CHECK_EVERY", 2)
     with platform.acting_as(platform.ACCELERATOR):

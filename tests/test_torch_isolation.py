@@ -292,7 +292,7 @@ def test_an_export_is_reused_and_never_stale(monkeypatch, compilations):
 def test_nothing_keeps_a_copy_of_the_weights_after_an_evaluation(before):
     model = a3jax.from_torch(head(*before), SHAPE)
     a3jax.evaluate(model, images(4), own_logits(model, 4).argmax(1), eps=0.1, attack="i-fgsm", progress=False)
-    copies = [weakref.ref(leaf) for leaf in (*model.original.runner.loan.leaves, *model.params.values())]
+    copies = [weakref.ref(leaf) for leaf in (*model.original.runner.snapshot.leaves, *model.params.values())]
     del model
     gc.collect()
     assert [copy() for copy in copies] == [None] * len(copies)

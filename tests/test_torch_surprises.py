@@ -38,15 +38,14 @@ def is_marked(x):
 
 
 def test_a_modules_own_autocast_keeps_its_default_type():
-    as_on_a_gpu = types.SimpleNamespace(loan=types.SimpleNamespace(device=torch.device("cuda")))
-    with runner.Runner.computing_in(as_on_a_gpu, "float32"):
+    with runner.computing_in("float32", "cuda"):
         assert torch.get_autocast_dtype("cuda") == torch.float16
 
 
 @pytest.mark.parametrize("allowed", [False, True])
 def test_a_module_may_use_the_older_tf32_flags(allowed):
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    with runner.with_tf32(allowed):
+    with runner.computing_in("tf32" if allowed else "float32", "cuda"):
         with cudnn.flags(enabled=False):
             pass
         assert cudnn.allow_tf32 == matmul.allow_tf32 == allowed
@@ -136,8 +135,7 @@ class Configured(nn.Module):
 def test_settings_tell_untranslated_modules_apart_and_surroundings_do_not():
     def fingerprint(**settings):
         module = head(Configured(**{"where": "cpu", "log": "/a/b"} | settings))
-        loan = runner.Runner(module, (3, 4, 5)).loan
-        return runner.digests.weights_hash(loan)
+        return a3jax.from_torch(module, SHAPE).params["fingerprint"].tobytes()
 
     changes = {"defend": True, "mode": "b", "sizes": (2, 1), "sigma": 0.2, "limit": 0.6, "cut": 2.0}
     assert len({fingerprint(), *(fingerprint(**{name: value}) for name, value in changes.items())}) == 7

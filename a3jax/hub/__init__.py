@@ -68,10 +68,11 @@ def load_model(
     if (shape[1:] if channels_first else shape[:-1]) != size:
         notes.append(f"The model's own preprocessing gives images of {size[0]}×{size[1]}, and these differ.")
     converted = from_torch(module, shape, channels_first=channels_first)
-    fields = {field.name: getattr(converted, field.name) for field in dataclasses.fields(Classifier)}
-    fields["notes"] = (*notes, *converted.notes)
     return HubModel(
-        **fields,
+        converted.apply,
+        converted.params,
+        converted.stochastic,
+        (*notes, *converted.notes),
         name=name,
         input_shape=shape,
         preprocessing=published.pixels,

@@ -13,7 +13,7 @@ import torch
 
 from a3jax.core.errors import InputError
 from a3jax.data import imagenet
-from a3jax.data.classes import composed
+from a3jax.data.text import composed
 from a3jax.hub.modules import Normalised, is_from_timm, is_from_transformers
 from a3jax.hub.pixels import Pixels
 from a3jax.hub.repository import Repository, explaining_failure, without_code

@@ -23,11 +23,11 @@ class Normalised(nn.Module):
 
     def __init__(self, network: nn.Module, mean: Any, std: Any, order: Sequence[int] = (0, 1, 2)) -> None:
         super().__init__()
-        self.training = network.training  # so that mixed modes within it are read as they would be alone
         weight = next(network.parameters())
         mean, std = (torch.as_tensor(x).to(weight.device, torch.float32).view(-1, 1, 1) for x in (mean, std))
         if not (mean.isfinite().all() and std.isfinite().all() and (std > 0).all()):
             raise InputError("The means and the deviations must be finite, and the deviations above 0.")
+        # It takes the mode too, so that mixed modes within the network are read as they would be alone.
         self.network, self.training = network, network.training
         self.order = None if list(order) == [0, 1, 2] else list(order)
         self.changes_pixels = bool(mean.any() or (std != 1).any())

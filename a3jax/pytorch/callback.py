@@ -10,28 +10,28 @@ import numpy as np
 import torch
 
 from a3jax.pytorch.host_calls import host_call
-from a3jax.pytorch.inputs import Inputs
-from a3jax.pytorch.runner import Runner, Traits
+from a3jax.pytorch.runner import Runner, gradient_of
 
 _TICKET = jax.ShapeDtypeStruct((), np.uint32)
 _ENDINGS: dict[Any, Any] = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
 
 
-def calling(runner: Runner, inputs: Inputs) -> Callable[..., jax.Array]:
+def calling_back(runner: Runner) -> Callable[..., jax.Array]:
     """`apply(params, images, key)`, which ignores `params`. `runner` may be a weak proxy."""
-    passes = _Passes(runner)
+    passes = Passes(runner)
 
     def call(method: str, results: Any, *arrays: jax.Array) -> Any:
         return host_call(getattr(passes, method), results, *arrays)
 
-    return jax.jit(as_function(call, runner.traits, inputs))
+    return jax.jit(as_function(call, runner, runner.returns_vector))
 
 
-def as_function(call: Callable[..., Any], traits: Traits, inputs: Inputs) -> Callable[..., jax.Array]:
-    """The same, where `call(method, result_types, *arrays)` reaches the methods that `_Passes` has."""
+def as_function(call: Callable[..., Any], runner: Runner, returns_vector: bool) -> Callable[..., jax.Array]:
+    """The same, where `call(method, result_types, *arrays)` reaches a `Passes`. It holds no runner."""
+    inputs, classes, ending = runner.inputs, runner.classes, _ENDINGS.get(runner.ending)
 
     def logits_type(images: jax.Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((len(images), traits.classes), np.float32)
+        return jax.ShapeDtypeStruct((len(images), classes), np.float32)
 
     @jax.custom_vjp
     def module(images: jax.Array, seed: jax.Array) -> jax.Array:
@@ -49,42 +49,72 @@ def as_function(call: Callable[..., Any], traits: Traits, inputs: Inputs) -> Cal
     def apply(params: Any, images: jax.Array, key: jax.Array | None = None) -> jax.Array:
         seed = jnp.uint32(0) if key is None else jax.random.bits(key, (), jnp.uint32)
         logits = module(inputs.read(images).plain, seed)
-        logits = logits[:, 0] if traits.returns_vector else logits
+        logits = logits[:, 0] if returns_vector else logits
         # JAX applies the ending, so that a search can leave it out.
-        return _ENDINGS[traits.ending](logits) if traits.ending in _ENDINGS else logits
+        return ending(logits) if ending else logits
 
     return apply
 
 
-class _Passes:
-    """The host's side of the callbacks.
+class Passes:
+    """The host's side of the calls. Gradients are taken in the given precision.
 
     A forward pass leaves its autograd graph here under a ticket, which JAX hands to the backward pass.
     If the graph has been used or dropped by then, it is made again, so the ticket only ever saves time.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._tickets = runner, itertools.count()
+    def __init__(self, runner: Runner, precision: str = "float32") -> None:
+        self.runner, self._precision, self._tickets = runner, precision, itertools.count()
         self._waiting: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._most_waiting = jax.local_device_count()
 
+    def running(self, seed: Any, precision: str) -> Any:
+        return self.runner.running(int(seed), precision)
+
     def logits(self, images: Any, seed: Any) -> list[Any]:
-        return [self._runner.logits(images, int(seed), behind_ending=True)]
+        with self.running(seed, "float32"):
+            return [as_array(self._outputs(images, has_gradient=False)[1], images)]
 
     def forward(self, images: Any, seed: Any) -> list[Any]:
-        with self._runner.running(int(seed)):
-            if len(self._waiting) >= self._most_waiting:
-                del self._waiting[next(iter(self._waiting))]
-            ticket = next(self._tickets) % 2**32
-            _, logits = self._waiting[ticket] = self._recorded(images)
-            return [logits.numpy(force=True), np.uint32(ticket)]
+        def work(precision: str) -> list[Any]:
+            with self.running(seed, precision):
+                if len(self._waiting) >= self._most_waiting:
+                    del self._waiting[next(iter(self._waiting))]
+                ticket = next(self._tickets) % 2**32
+                _, logits = self._waiting[ticket] = self._outputs(images, not self.runner.why_no_gradient)
+                return [as_array(logits, images), np.uint32(ticket)]
+
+        return self.runner.in_working_precision(self._precision, work)
 
     def backward(self, images: Any, seed: Any, ticket: Any, slopes: Any) -> list[Any]:
-        with self._runner.running(int(seed)):  # the backward pass may call the layers again
-            waiting = self._waiting.pop(int(ticket), None)
-            points, logits = waiting or self._recorded(images)
-            return [self._runner.gradient(points, logits, torch.from_numpy(slopes)).numpy(force=True)]
+        def work(precision: str) -> list[Any]:
+            with self.running(seed, precision):  # the backward pass may call the layers again
+                waiting = self._waiting.pop(int(ticket), None)
+                points, logits = waiting or self._outputs(images, not self.runner.why_no_gradient)
+                return [as_array(gradient_of(logits, points, as_tensor(slopes, logits.device)), images)]
 
-    def _recorded(self, images: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        points = torch.from_numpy(images).requires_grad_(not self._runner.why_no_gradient)
-        return points, self._runner(points, behind_ending=True)
+        return self.runner.in_working_precision(self._precision, work)
+
+    def _outputs(self, images: Any, has_gradient: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        points = as_tensor(images, self.runner.snapshot.device).requires_grad_(has_gradient)
+        return points, self.runner(points, behind_ending=True)
+
+
+def as_tensor(array: Any, device: torch.device) -> torch.Tensor:
+    """On that device, and without a copy if the array is there already."""
+    if isinstance(array, jax.Array) and len(array.devices()) == 1 and _are_alike(array, device):
+        return torch.from_dlpack(array).to(device)
+    return torch.from_numpy(np.array(array)).to(device)
+
+
+def as_array(tensor: torch.Tensor, like: Any) -> Any:
+    """Placed as `like` is. Between two GPU libraries nothing passes through the host."""
+    tensor = tensor.detach().contiguous()
+    if tensor.is_cuda and isinstance(like, jax.Array) and _are_alike(like, tensor.device):
+        with torch.cuda.device(tensor.device):  # PyTorch exports only from the current device
+            return jax.device_put(jnp.from_dlpack(tensor), like.sharding)
+    return tensor.numpy(force=True)
+
+
+def _are_alike(array: jax.Array, device: torch.device) -> bool:
+    return bool(next(iter(array.devices())).platform == {"cuda": "gpu"}.get(device.type, device.type))

@@ -17,10 +17,9 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from a3jax.pytorch import digests
 from a3jax.pytorch.failures import Unconvertible, described
-from a3jax.pytorch.recent import Recent
-from a3jax.pytorch.rules import find_rule
+from a3jax.pytorch.hashes import Recent, architecture
+from a3jax.pytorch.rules.table import find_rule
 from a3jax.pytorch.runner import setting
 
 _aten = torch.ops.aten
@@ -66,7 +65,7 @@ class Export:
 
 
 def exported(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops: bool) -> Export:
-    """It changes the network's attributes, so the network must be on loan.
+    """It changes the network's attributes, so its snapshot must be installed.
 
     An architecture that was exported lately is not exported again.
     """
@@ -79,7 +78,7 @@ def exported(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops
         except Exception as error:  # the user's code can raise anything
             return f"torch.export can't trace it ({described(error)})"
 
-    result = _recent.get((images.shape, keep_gradient_stops, digests.architecture(network)), attempt)
+    result = _recent.get((images.shape, keep_gradient_stops, architecture(network)), attempt)
     if isinstance(result, str):
         raise Unconvertible(result)
     return result
@@ -101,7 +100,7 @@ def _without_weights(program: Any, network: torch.nn.Module) -> Export:
 
 def _export(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops: bool) -> Any:
     # A distribution checks its arguments by branching on their values.
-    with _silenced(), setting([torch.distributions.Distribution], "_validate_args", False):
+    with _silenced(), setting(torch.distributions.Distribution, "_validate_args", False):
         program = torch.export.export(network, (images,), strict=False)
         if keep_gradient_stops:
             _mark_gradient_stops(program.graph_module)

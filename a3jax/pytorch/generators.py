@@ -1,22 +1,22 @@
 """Seeds the random generators that a module can reach, and puts their states back afterwards."""
 
 import contextlib
-import copy
+import functools
 import pickle
 import random
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-# Held while the global generators are seeded or a module is on loan. JAX calls back from any thread.
+# Held while the global generators are seeded or a snapshot is installed. JAX calls back from any thread.
 LOCK = threading.RLock()
 
 
 class Generators:
-    """The global generators of PyTorch, Python and NumPy, and those that the module can reach."""
+    """The global generators of PyTorch, Python and NumPy, and those that the module holds."""
 
     def __init__(self, held: Iterable[Any], device: torch.device) -> None:
         self._pytorchs = [torch.default_generator]
@@ -28,17 +28,17 @@ class Generators:
 
     def states(self) -> tuple[bytes, bytes]:
         """The state of PyTorch's global generators, whose draws an export records, and that of the rest."""
-        return _comparable(self._pytorchs), _comparable(self._others)
+        return b"".join(map(_state_bytes, self._pytorchs)), b"".join(map(_state_bytes, self._others))
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        generators = [*self._pytorchs, *self._others]
+        controls = list(map(_controls, self._pytorchs + self._others))
         # Each gets a seed of its own, since several of them run the same algorithm.
-        seeds = np.random.SeedSequence(seed).generate_state(len(generators)).tolist()
+        seeds = np.random.SeedSequence(seed).generate_state(len(controls)).tolist()
         with LOCK, contextlib.ExitStack() as stack:
-            for generator, own_seed in zip(generators, seeds, strict=True):
-                stack.callback(_restore, generator, _state(generator))
-                _seed(generator, own_seed)
+            for (get_state, set_state, set_seed), own_seed in zip(controls, seeds, strict=True):
+                stack.callback(set_state, get_state())
+                set_seed(own_seed)
             yield
 
 
@@ -46,36 +46,19 @@ def is_generator(value: Any) -> bool:
     return type(value) in (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
-def copy_of(generator: Any) -> Any:
-    return generator.clone_state() if isinstance(generator, torch.Generator) else copy.deepcopy(generator)
-
-
-def _comparable(generators: Sequence[Any]) -> bytes:
-    return b"".join(
-        state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
-        for state in map(_state, generators)
-    )
-
-
-def _state(generator: Any) -> Any:
+def _controls(generator: Any) -> tuple[Callable[..., Any], ...]:
+    """The functions that get its state, set its state, and seed it."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state, generator.set_state, generator.manual_seed
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+        bits = generator.bit_generator
+        set_state = functools.partial(setattr, bits, "state")
+        return lambda: bits.state, set_state, lambda seed: set_state(type(bits)(seed).state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate, generator.seed
+    return generator.get_state, generator.set_state, generator.seed
 
 
-def _restore(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "setstate"):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        _restore(generator, type(generator.bit_generator)(seed).state)
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    else:
-        generator.seed(seed)
+def _state_bytes(generator: Any) -> bytes:
+    state = _controls(generator)[0]()
+    return pickle.dumps(state.numpy() if isinstance(state, torch.Tensor) else state)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.pytorch.layout import Tensor, channels_last
@@ -50,14 +51,13 @@ class Inputs(NamedTuple):
         """One image's shape as the module takes it."""
         return self.shape if self.channels_first else (self.shape[-1], *self.shape[:-1])
 
-    def from_module(self, batch: Any) -> Any:
-        """A batch in the module's layout, as the classifier takes it."""
-        return Tensor.of(batch).laid(self.order)
+    def noise(self) -> np.ndarray:
+        """Three images as the module takes them, of which one has many pixels at 0 and 1."""
+        rng, ranges = np.random.default_rng(0), [(0, 1), (-0.5, 1.5), (0.1, 0.5)]
+        return np.array([rng.uniform(*limits, self.module_shape).clip(0, 1) for limits in ranges], np.float32)
 
     def read(self, images: jax.Array) -> Tensor:
-        if (
-            not self.channels_first and (*images.shape[1:], 1) == self.shape
-        ):  # greyscale, with no channel axis
+        if not self.channels_first and (*images.shape[1:], 1) == self.shape:  # no channel axis
             images = images[..., None]
         if images.shape[1:] != self.shape or not jnp.issubdtype(images.dtype, jnp.floating):
             sizes = ", ".join(map(str, self.shape))

@@ -1,110 +1,108 @@
-"""A module in its own training loop, which answers an attack's requests with the weights that it has now."""
+"""An attack on a module in its own training loop, with the weights that the module has now.
+
+The attack is traced once, with requests in place of the model. At each call the host runs its loops, and
+PyTorch answers the requests on the module's own device. So nothing is converted, and nothing goes stale.
+"""
 
 import contextlib
 import copy
-import functools
-from collections.abc import Iterator
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import torch
 
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
-from a3jax.core.outputs import OutputLayout, WholeOutput
-from a3jax.pytorch import callback
-from a3jax.pytorch.borrowing import Loan
-from a3jax.pytorch.conversion import runner_for
+from a3jax.pytorch.callback import Passes, as_function
+from a3jax.pytorch.hashes import Recent, digest
 from a3jax.pytorch.inputs import Inputs
-from a3jax.pytorch.original import as_array, as_tensor
-from a3jax.pytorch.recent import Recent
-from a3jax.pytorch.runner import Runner
+from a3jax.pytorch.probing import runner_for
+from a3jax.pytorch.reach import Reach
+from a3jax.pytorch.runner import Runner, computing_in
+from a3jax.pytorch.snapshot import Placement, Snapshot
 from a3jax.transforms import host_loop
 
-# How each of the latest models has to be run. These hold no weights.
-_habits: Recent[Runner] = Recent()
+T = TypeVar("T")
+# How each of the latest models has to be run. These runners have no snapshot, and so hold no weights.
+_probed: Recent[tuple[Runner, Placement]] = Recent()
+_attacks: Recent[tuple[Callable[..., Any], Reach]] = Recent()
 
 
-class LiveModel:
-    """It lasts for one attack.
+def runner_now(model: Any, image_shape: tuple[int, ...]) -> Runner:
+    """On a new snapshot. The model is probed again only if more than its weights has changed."""
 
-    Attributes:
-        traits: All that a traced attack knows of it.
-    """
+    def probe() -> tuple[Runner, Placement]:
+        runner = copy.copy(runner_for(model, Inputs(image_shape, channels_first=True)))
+        _ = runner.why_no_gradient
+        return runner, vars(runner).pop("snapshot").placement
 
-    def __init__(self, model: Any, image_shape: tuple[int, ...]) -> None:
-        self._inputs, loan = Inputs(image_shape, channels_first=True), Loan(model)
-        self._is_whole = isinstance(model, WholeOutput)
+    snapshot = Snapshot(model)
+    runner, placement = _probed.get((image_shape, *snapshot.reach.outline), probe)
+    return runner.on(snapshot if placement is snapshot.placement else Snapshot(model, placement))
 
-        def learn() -> Runner:
-            habits = copy.copy(runner_for(model, self._inputs))
-            _ = habits.why_no_gradient
-            del habits.loan
-            return habits
 
-        habits = _habits.get((image_shape, *loan.reach.outline), learn)
-        self.runner = habits.on(Loan(model, **habits.placement) if habits.placement else loan)
-        self.traits = self.runner.traits
-        self._graph: tuple[torch.Tensor, torch.Tensor] | None = None
+def run(
+    attack: Callable[..., T], runners: list[Runner], inputs: Any, settings: Any, precision: str, seed: int
+) -> T:
+    """`attack(model, surrogate, inputs, precision)`, which depends on nothing else but `settings`."""
 
-    def classifier(self, number: int) -> Classifier:
-        """For `host_loop.staged`. Its requests are named by this number and by a method of this class."""
+    def traced(inputs: Any) -> T:
+        model, *surrogates = map(_requesting, range(len(runners)), runners)
+        return attack(model, surrogates[0] if surrogates else None, inputs, precision)
 
-        def call(method: str, results: Any, *arrays: Any) -> Any:
-            return host_loop.request((number, method), results, *arrays)
+    # A loss may be a new lambda at each call, or the same one around a number that has changed.
+    code = Reach(_opened(settings))
+    leaves, structure = jax.tree.flatten(inputs)
+    models = [(runner.ending, runner.is_random, runner.output_layout) for runner in runners]
+    key = structure, *map(jax.typeof, leaves), precision, *models, *code.outline, digest(code.leaves)
+    # `code` is kept too, since its outline knows some objects by their addresses.
+    staged, _ = _attacks.get(key, lambda: (host_loop.staged(traced, inputs), code))
 
-        traits = self.traits
-        apply = callback.as_function(call, traits._replace(returns_vector=False), self._inputs)
-        if self._is_whole:
-            apply = functools.partial(_as_returned, apply, traits.output_layout)
-        elif traits.ending == "linear":
-            apply = functools.partial(_as_two_logits, apply)
-        return Classifier(apply, None, traits.is_random)
+    passes = [_LivePasses(runner, precision) for runner in runners]
+    with contextlib.ExitStack() as stack:
+        for runner in runners:
+            stack.enter_context(runner.running(seed))
+        return staged(lambda name, *arrays: getattr(passes[name[0]], name[1])(*arrays), inputs)
 
-    @contextlib.contextmanager
-    def attacked(self, seed: int, precision: str) -> Iterator[None]:
-        """Gradients are taken in that precision. Draws follow one another from the seed."""
-        self._precision = precision
-        with self.runner.running(seed):
-            yield
 
-    def _computing_in(self, precision: str) -> Any:
-        return contextlib.nullcontext() if precision == "float32" else self.runner.computing_in(precision)
+def _requesting(number: int, runner: Runner) -> Classifier:
+    """Its requests are named by this number and by a method of `Passes`."""
 
-    def logits(self, images: Any, _: Any) -> list[Any]:
-        return [as_array(self.runner(as_tensor(images, self.runner.loan.device), behind_ending=True), images)]
+    def call(method: str, results: Any, *arrays: Any) -> Any:
+        return host_loop.request((number, method), results, *arrays)
 
-    def forward(self, images: Any, _: Any) -> list[Any]:
+    function = as_function(call, runner, returns_vector=False)
+
+    def apply(*arguments: Any) -> Any:
+        outputs = function(*arguments)
+        if runner.snapshot.has_whole_output:
+            return jax.vmap(runner.output_layout.read)(outputs)
+        return outputs * np.array([-0.5, 0.5], np.float32) if runner.ending == "linear" else outputs
+
+    return Classifier(apply, None, runner.is_random)
+
+
+class _LivePasses(Passes):
+    """The runner is running for the whole attack, so its draws follow one another from the attack's seed."""
+
+    def running(self, seed: Any, precision: str) -> Any:
+        if precision == "float32":
+            return contextlib.nullcontext()
+        return computing_in(precision, self.runner.snapshot.device.type)
+
+    def forward(self, images: Any, seed: Any) -> list[Any]:
         if reason := self.runner.why_no_gradient:
             raise InputError(
                 f"PyTorch has no gradient for the module ({reason}). Give a surrogate, or use an attack that "
                 "needs no gradient, such as 'square'."
             )
-        self._graph = self.runner.in_working_precision(
-            self._precision, functools.partial(self._recorded, images)
-        )
-        return [as_array(self._graph[1], images), np.uint32(0)]
-
-    def backward(self, images: Any, _: Any, __: Any, slopes: Any) -> list[Any]:
-        """An attack asks for it straight after the forward pass, which is made again if this one fails."""
-
-        def work(precision: str) -> torch.Tensor:
-            (points, logits), self._graph = self._graph or self._recorded(images, precision), None
-            with self._computing_in(precision):
-                return self.runner.gradient(points, logits, as_tensor(slopes, logits.device))
-
-        return [as_array(self.runner.in_working_precision(self._precision, work), images)]
-
-    def _recorded(self, images: Any, precision: str) -> tuple[torch.Tensor, torch.Tensor]:
-        points = as_tensor(images, self.runner.loan.device).requires_grad_()
-        with self._computing_in(precision):
-            return points, self.runner(points, behind_ending=True)
+        return super().forward(images, seed)
 
 
-def _as_returned(apply: Any, layout: OutputLayout, *arguments: Any) -> Any:
-    return jax.vmap(layout.read)(apply(*arguments))
-
-
-def _as_two_logits(apply: Any, *arguments: Any) -> Any:
-    return apply(*arguments) * np.array([-0.5, 0.5], np.float32)
+def _opened(value: Any) -> Any:
+    """Attacks and kernels as nested tuples of their classes and fields."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))
+    return tuple(map(_opened, value)) if isinstance(value, tuple | list) else value

@@ -1,4 +1,4 @@
-"""A user's model as a module from images to a float32 matrix of logits."""
+"""A user's model as a module in inference mode, from images to a float32 matrix of logits."""
 
 import contextlib
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from a3jax.core.errors import InputError
 from a3jax.core.outputs import OutputLayout, WholeOutput, as_tree
+from a3jax.pytorch.reach import is_torchscript
 
 CPU = torch.device("cpu")
 _CASTS = {getattr(torch.Tensor, name) for name in ("half", "bfloat16", "double", "to", "type")}
@@ -18,6 +19,8 @@ _CASTS = {getattr(torch.Tensor, name) for name in ("half", "bfloat16", "double",
 
 class Network(nn.Module):
     """`module` may be any function of a tensor. Of a `WholeOutput`, the matrix holds all that it returns.
+
+    Saved runs hold a hash of this class's name and of its flags, so those must stay.
 
     Attributes:
         others: The modules that it calls and has not registered, so that an export knows their weights.
@@ -35,12 +38,8 @@ class Network(nn.Module):
         self.widened: frozenset[torch.dtype] = frozenset()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        with contextlib.ExitStack() as modes:
-            if self._on_cpu or self.widened:
-                modes.enter_context(_Float32(self.widened))
-            if self._on_cpu:
-                modes.enter_context(_OnCpu())
-                modes.enter_context(_TraceableData())
+        has_moved = self._on_cpu or self.widened
+        with _FollowingWeights(self._on_cpu, self.widened) if has_moved else contextlib.nullcontext():
             outputs = self.module(images.clone())  # the module may work in place
             logits = (self._flattened if self._is_whole else self._matrix)(outputs, len(images))
         # An older export records even a needless cast, which would hide a final softmax.
@@ -80,43 +79,18 @@ def _logits(outputs: Any) -> torch.Tensor:
     return logits.dequantize() if logits.is_quantized else logits
 
 
-class _Float32(TorchFunctionMode):
-    """Skips casts to the types that the weights had.
+class _FollowingWeights(TorchFunctionMode):
+    """Skips casts to the types that the weights had, and moves to a GPU if the weights are on the CPU.
 
     Any mode also turns off PyTorch's fused attention, which has no decomposition.
     """
 
-    def __init__(self, widened: frozenset[torch.dtype]) -> None:
+    def __init__(self, on_cpu: bool, widened: frozenset[torch.dtype]) -> None:
         super().__init__()
-        self._widened = widened
+        self._on_cpu, self._widened = on_cpu, widened
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if function in _CASTS and isinstance(result, torch.Tensor) and result.dtype in self._widened:
-            return args[0].float() if result.device == args[0].device else args[0].float().to(result.device)
-        return result
-
-
-class _OnCpu(TorchFunctionMode):
-    """Skips moves to a GPU."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.cuda:
-            return args[0]
-        options = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
-        return function(*map(_on_cpu, args), **options)
-
-
-def _on_cpu(value: Any) -> Any:
-    is_gpu = isinstance(value, str | torch.device) and str(value).partition(":")[0] in ("cuda", "mps")
-    return CPU if is_gpu else value
-
-
-class _TraceableData(TorchFunctionMode):
-    """Respells `.data` during the export, which can't follow it."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting():  # which can't follow `.data`
             if function == torch.Tensor.data.__get__:
                 return args[0].detach()
             if function == torch.Tensor.data.__set__:
@@ -124,4 +98,56 @@ class _TraceableData(TorchFunctionMode):
                     raise NotImplementedError("assigning to .data is supported only for parameters")
                 args[0].detach().copy_(args[1])
                 return None
-        return function(*args, **kwargs or {})
+        if self._on_cpu:
+            if function is torch.Tensor.cuda:
+                return args[0]
+            args = list(map(_cpu_for_gpu, args))
+            kwargs = {name: _cpu_for_gpu(value) for name, value in (kwargs or {}).items()}
+        result = function(*args, **kwargs or {})
+        if function in _CASTS and isinstance(result, torch.Tensor) and result.dtype in self._widened:
+            return args[0].float() if result.device == args[0].device else args[0].float().to(result.device)
+        return result
+
+
+def _cpu_for_gpu(value: Any) -> Any:
+    is_gpu = isinstance(value, str | torch.device) and str(value).partition(":")[0] in ("cuda", "mps")
+    return CPU if is_gpu else value
+
+
+def set_modes(network: Network) -> list[str]:
+    """Puts the model in inference mode, and returns the names of the layers that stay in training mode.
+
+    Those are the ones within a module that is already in inference mode, as in Monte Carlo dropout. That
+    holds inside a new wrapper too, which starts in training mode.
+    """
+    is_module = isinstance(network.module, nn.Module)
+    roots = [network.module, *network.others] if is_module else list(network.others)
+    settled = [module for root in roots for module in root.modules() if not _trains(module)]
+    if is_module and not _trains(network.module):
+        settled += network.others
+    deliberate = {id(layer): layer for module in settled for layer in module.modules() if _trains(layer)}
+    for root in filter(_trains, roots):
+        for layer in filter(_trains, root.modules()):
+            layer.training = False
+        with contextlib.suppress(NotImplementedError):  # an exported program's mode is fixed
+            root.eval()
+    for layer in deliberate.values():
+        layer.training = True
+    for layer in network.modules():
+        _bypass_wrapper(layer)
+    return sorted({type(layer).__name__ for layer in deliberate.values() if not layer._modules})
+
+
+def _trains(module: nn.Module) -> bool:
+    return getattr(module, "training", False)  # frozen TorchScript has no mode
+
+
+def _bypass_wrapper(layer: nn.Module) -> None:
+    """Makes `DataParallel` and `torch.compile` call straight through."""
+    if is_torchscript(layer):
+        return
+    vars(layer)["_compiled_call_impl"] = None
+    if isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        vars(layer)["forward"] = layer.module.__call__
+    elif "_orig_mod" in layer._modules:
+        vars(layer)["forward"] = layer._orig_mod.__call__

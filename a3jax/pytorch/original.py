@@ -1,20 +1,22 @@
 """A converted model, which can still be called in PyTorch: for the verdict, and from the host's loop."""
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
+from a3jax.core.errors import InputError
 from a3jax.core.original import Original
 from a3jax.core.outputs import OutputLayout
-from a3jax.pytorch import choices
-from a3jax.pytorch.inputs import Inputs
-from a3jax.pytorch.runner import Runner
+from a3jax.pytorch.callback import as_array, as_tensor
+from a3jax.pytorch.probing import ROUNDING, SEEDS_TRIED, gap
+from a3jax.pytorch.runner import Runner, gradient_of
+from a3jax.pytorch.watchers import ChoiceWatcher
 
 # A backward pass and cuDNN's workspace take about as much again as the tensors that the forward pass saves.
 _BYTES_PER_SAVED_BYTE = 2.5
@@ -26,7 +28,6 @@ class TorchOriginal(Original):
     in_evaluation: Callable[..., jax.Array]
     weights: list[Any]
     runner: Runner
-    inputs: Inputs
     is_translated: bool = False
     is_probability: bool = False
     keeps_ending: bool = False
@@ -48,16 +49,31 @@ class TorchOriginal(Original):
         return dataclasses.replace(self, keeps_ending=True)
 
     def outputs(self, points: np.ndarray, seed: int, draws: int) -> np.ndarray:
-        def work() -> np.ndarray:
-            images = as_tensor(points, self.runner.loan.device)
-            return torch.stack([self._outputs(images) for _ in range(draws)]).numpy(force=True)
+        runner, states = self.runner, self.runner.snapshot.generators.states
 
-        return self.runner.repeatable(seed, work)
+        def all_draws() -> np.ndarray:
+            images = as_tensor(points, runner.snapshot.device)
+            return torch.cat([self._outputs(images) for _ in range(draws)]).numpy(force=True)
+
+        with runner.running(seed):
+            before, outputs = states(), all_draws()
+            is_suspect = not runner.is_random and states() != before
+        # Some networks draw a number at every call and never use it, and must not pay dearly for that.
+        for other in range(1, 2 if runner.draws else SEEDS_TRIED) if is_suspect else ():
+            with runner.running(seed + other):
+                if gap(all_draws(), outputs) > ROUNDING:
+                    raise InputError(
+                        "The module is random on some inputs, though it was not on the first few, so it has "
+                        "to be evaluated as a randomised model. Pass `a3jax.from_torch(module, "
+                        "images.shape[1:], channels_first=True, stochastic=True)`, and a new folder if the "
+                        "run is saved."
+                    )
+        return outputs.reshape(draws, len(points), outputs.shape[1])
 
     def search_pass(
         self, points: Any, seed: int, precision: str, slopes_of: Callable[[Any], Any] | None
     ) -> tuple[Any, Any]:
-        runner, device = self.runner, self.runner.loan.device
+        runner, device = self.runner, self.runner.snapshot.device
         has_gradient = slopes_of is not None and not runner.why_no_gradient
 
         def work(precision: str) -> tuple[Any, Any]:
@@ -68,16 +84,35 @@ class TorchOriginal(Original):
                 if slopes_of is None:
                     return found, None
                 slopes = as_tensor(slopes_of(found), device)
-                return found, as_array(runner.gradient(images, outputs, slopes), points)
+                return found, as_array(gradient_of(outputs, images, slopes), points)
 
         return runner.in_working_precision(precision, work)
 
     def rows_that_fit(self, host_bytes: float) -> float:
-        device, free = self.runner.loan.device, host_bytes
+        runner, device, free = self.runner, self.runner.snapshot.device, host_bytes
         if device.type == "cuda":  # JAX has claimed its share, and PyTorch can reuse what it has reserved
             idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             free = torch.cuda.mem_get_info(device)[0] + idle
-        return free / (_BYTES_PER_SAVED_BYTE * self.runner.saved_bytes())
+        images = torch.from_numpy(runner.inputs.noise()[:2]).requires_grad_(not runner.why_no_gradient)
+        saved_bytes = {images.data_ptr(): images.nbytes}
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            is_weight = (tensor if tensor._base is None else tensor._base).is_leaf
+            if not is_weight and tensor.layout == torch.strided:
+                saved_bytes[tensor.data_ptr()] = tensor.nbytes
+            return tensor.detach()
+
+        # `torch.func` forbids these hooks. The batch is then halved if it turns out not to fit.
+        hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        with contextlib.suppress(RuntimeError), runner.running(0), hooks:
+            runner(images)
+        return free / (_BYTES_PER_SAVED_BYTE * sum(saved_bytes.values()) / len(images))
+
+    def makes_hard_choices(self) -> bool:
+        images = torch.from_numpy(self.runner.inputs.noise())
+        with self.runner.running(0), ChoiceWatcher(images) as watcher:
+            self.runner(images)
+        return watcher.saw_choice
 
     @property
     def output_layout(self) -> OutputLayout:
@@ -85,7 +120,7 @@ class TorchOriginal(Original):
 
     @property
     def is_on_host(self) -> bool:
-        return self.runner.loan.device.type == "cpu"
+        return self.runner.snapshot.device.type == "cpu"
 
     @property
     def precisions(self) -> set[str]:
@@ -116,40 +151,18 @@ class TorchOriginal(Original):
 
     @property
     def coarse_rounding(self) -> float:
-        return self.runner.coarse_rounding
-
-    def makes_hard_choices(self) -> bool:
-        return choices.makes_hard_choices(self.runner)
+        return self.runner.seen.coarse_rounding
 
     @property
     def kept_training(self) -> list[str]:
-        return self.runner.loan.kept_training
+        return self.runner.snapshot.kept_training
 
     def _outputs(self, images: torch.Tensor, behind_ending: bool = False) -> torch.Tensor:
-        images = images.reshape(len(images), *self.inputs.shape)  # greyscale may have no channel axis
-        outputs = self.runner(images if self.inputs.channels_first else images.movedim(-1, 1), behind_ending)
+        shape, channels_first = self.runner.inputs
+        images = images.reshape(len(images), *shape)  # greyscale may have no channel axis
+        outputs = self.runner(images if channels_first else images.movedim(-1, 1), behind_ending)
         if outputs.shape[1] > 1:
             return outputs
         if self.is_probability and not behind_ending:
             return torch.cat([1 - outputs, outputs], 1)
         return torch.cat([-outputs / 2, outputs / 2], 1)
-
-
-def as_tensor(array: Any, device: torch.device) -> torch.Tensor:
-    """On that device, and without a copy if the array is there already."""
-    if isinstance(array, jax.Array) and len(array.devices()) == 1 and _are_alike(array, device):
-        return torch.from_dlpack(array).to(device)
-    return torch.from_numpy(np.array(array)).to(device)
-
-
-def as_array(tensor: torch.Tensor, like: Any) -> Any:
-    """Placed as `like` is. Between two GPU libraries nothing passes through the host."""
-    tensor = tensor.detach().contiguous()
-    if tensor.is_cuda and isinstance(like, jax.Array) and _are_alike(like, tensor.device):
-        with torch.cuda.device(tensor.device):  # PyTorch exports only from the current device
-            return jax.device_put(jnp.from_dlpack(tensor), like.sharding)
-    return tensor.numpy(force=True)
-
-
-def _are_alike(array: jax.Array, device: torch.device) -> bool:
-    return bool(next(iter(array.devices())).platform == {"cuda": "gpu"}.get(device.type, device.type))

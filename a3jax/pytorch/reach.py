@@ -1,8 +1,4 @@
-"""Finds everything that a PyTorch model can reach: attributes, hooks, closures, globals and their contents.
-
-Containers, such as a dictionary or an object's attributes, are *places*, whose contents can be read and
-written back. Tensors, arrays, generators and TorchScript are *leaves*, which can be copied.
-"""
+"""Finds all that a PyTorch model can reach: attributes, hooks, closures, globals and their contents."""
 
 import collections
 import dis
@@ -15,15 +11,16 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from a3jax.core.foreign import ancestors_of
-from a3jax.pytorch import generators
+from a3jax.pytorch.generators import is_generator
+from a3jax.pytorch.places import SEQUENCES, ClassAttributes, Entries, Globals, Items, Place, Slot
 
 _PLAIN = {types.NoneType, str, bool}
 _ATOMS = (
@@ -40,31 +37,21 @@ _WRAPPED = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_LIBRARIES = (
-    sysconfig.get_path("stdlib") + os.sep,
-    str(pathlib.Path(__file__).parents[1]) + os.sep,
-    "<frozen",
-)
+_LIBRARIES = sysconfig.get_path("stdlib") + os.sep, str(pathlib.Path(__file__).parents[1]) + os.sep, "<frozen"
 # The standard library's other objects, such as loggers and locks, are shared with the rest of the program.
 _PLAIN_HOLDERS = {"argparse", "collections", "functools", "types"}
 _MACHINERY = ("a3jax.", "jax", "torch._", "torch.distributed", "torch.fx", "torch.utils.data")
 # An optimiser or a transform is opened, but not all that a training framework leads on to.
 _LIBRARY_DEPTH = 2
-_MISSING = object()
-_SEQUENCES = (list, set, collections.deque)
 _CACHED_FUNCTION = type(functools.cache(int))
-
-
-class Place(NamedTuple):
-    read: Callable[[Any], Any]  # gives a new dictionary or list
-    write: Callable[[Any, Any], None]
-    container: Any
 
 
 class Reach:
     """What `root` can reach, as far as its code names it.
 
     Attributes:
+        places: The containers, such as a dictionary or an object's attributes.
+        leaves: The tensors, arrays, generators and TorchScript, which can be copied.
         outline: All that was found, except the values in the leaves. Equal outlines mean equal code,
             attributes, hooks and globals.
         references: How many times each leaf was met, by its `id`.
@@ -82,25 +69,21 @@ class Reach:
         self._names: set[Any] = set(_IMPLICIT)
         # Classes and Python modules, and the members of each that have been followed.
         self._owners: list[tuple[Any, set[str]]] = []
-        self._globals: dict[int, set[str]] = {}
-        hooks = (
-            torch.nn.modules.module._global_forward_hooks,
-            torch.nn.modules.module._global_forward_pre_hooks,
-        )
-        self._waiting = collections.deque(
-            [(root, 0), (tuple(hook for kind in hooks for hook in kind.values()), 0)]
-        )
+        self._globals: dict[int, Globals] = {}
+        registry = nn.modules.module
+        hooks = (*registry._global_forward_hooks.values(), *registry._global_forward_pre_hooks.values())
+        self._waiting = collections.deque([(root, 0), (hooks, 0)])
         while self._waiting:
             while self._waiting:
                 self._visit(*self._waiting.popleft())
             self._follow_named_members()
 
     def read(self) -> list[Any]:
-        return [read(container) for read, _, container in self.places]
+        return [place.read() for place in self.places]
 
     def write(self, contents: list[Any]) -> None:
-        for (_, write, container), content in zip(self.places, contents, strict=True):
-            write(container, content)
+        for place, content in zip(self.places, contents, strict=True):
+            place.write(content)
 
     def names_in_code(self, users_only: bool = False) -> set[str]:
         codes = {part for part in self.outline if isinstance(part, types.CodeType)}
@@ -109,18 +92,17 @@ class Reach:
 
     def _follow(self, values: Iterable[Any], depth: int = 0) -> None:
         # Most of a module's attributes are flags and names, which need no visit.
-        plain = tuple(value if type(value) in _PLAIN else self._wait_for(value, depth) for value in values)
+        plain = tuple([value if type(value) in _PLAIN else ... for value in values])
+        self._waiting += [(value, depth) for value in values if type(value) not in _PLAIN]
         self.outline.append(plain)
         self._names.update(plain)  # for getattr(self, self.mode)
 
-    def _wait_for(self, value: Any, depth: int) -> Any:
-        self._waiting.append((value, depth))
-        return _MISSING
-
     def _add(self, place: Place, depth: int = 0) -> None:
         self.places.append(place)
-        if content := place.read(place.container):
+        if content := place.read():
             self._follow([*content, *content.values()] if isinstance(content, dict) else content, depth)
+        elif isinstance(place, Slot):
+            self.outline.append("empty")
 
     def _visit(self, value: Any, depth: int) -> None:
         kind = type(value)
@@ -139,19 +121,20 @@ class Reach:
         else:
             self._seen[id(value)] = len(self._seen), value
             self.references[id(value)] = 1
+            self.outline.append(kind.__qualname__)
             self._open(value, kind, depth)
 
     def _open(self, value: Any, kind: type, depth: int) -> None:
-        self.outline.append(kind.__qualname__)
         if issubclass(kind, torch.Tensor):
             self.leaves.append(value)
             self.outline += () if nn.parameter.is_lazy(value) else (value.shape, value.dtype, value.device)
             self._follow(vars(value).items(), depth)
-        elif kind is np.ndarray or generators.is_generator(value) or is_torchscript(value):
+        elif kind is np.ndarray:
             self.leaves.append(value)
-            self.outline += (value.shape, value.dtype) if kind is np.ndarray else ()
-            if kind is np.ndarray and value.dtype == object:
-                self._follow_modules_among(value.flat)
+            self.outline += value.shape, value.dtype
+            self._follow_modules_among(value.flat if value.dtype == object else ())
+        elif is_generator(value) or is_torchscript(value):
+            self.leaves.append(value)
         elif kind is types.FunctionType:
             self._open_function(value, depth)
         elif issubclass(kind, type):
@@ -161,10 +144,10 @@ class Reach:
             if not _is_library(value.__name__):
                 self._owners.append((value, set()))
         elif issubclass(kind, dict):
-            self._add(Place(dict.copy if kind is dict else _read_dict, _write_dict, value), depth)
-        elif issubclass(kind, _SEQUENCES):
-            self._add(Place(list if kind in _SEQUENCES else _read_items, _write_items, value), depth)
-            if kind not in _SEQUENCES and _holds_attributes(kind):
+            self._add(Entries(value), depth)
+        elif issubclass(kind, SEQUENCES):
+            self._add(Items(value), depth)
+            if kind not in SEQUENCES and _holds_attributes(kind):
                 self._open_instance(value, kind, depth)
         elif kind in (_CACHED_FUNCTION, weakref.ref):
             self.outline.append(id(value))
@@ -186,12 +169,14 @@ class Reach:
 
     def _open_instance(self, value: Any, kind: type, depth: int) -> None:
         members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-        if slots := [name for name, member in members if type(member) is types.MemberDescriptorType]:
-            self._add(Place(_read_attributes, _write_attributes, (value, slots)), depth)
+        slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
+        for name in slots:
+            self._add(Slot(value, name), depth)
+        self._follow([kind], depth)
         if kind.__dictoffset__:
             self.attribute_tables.add(id(vars(value)))
-        self._follow([kind, vars(value)] if kind.__dictoffset__ else [kind], depth)
-        if not (slots or kind.__dictoffset__):
+            self._follow([vars(value)], depth)
+        elif not slots:
             self.outline.append(id(value))
 
     def _open_function(self, function: Any, depth: int) -> None:
@@ -200,9 +185,9 @@ class Reach:
         self.outline.append(code)
         self._names |= names
         for cell in function.__closure__ or ():
-            self._add(Place(_read_attributes, _write_attributes, (cell, ["cell_contents"])), depth)
+            self._add(Slot(cell, "cell_contents"), depth)
         if not _is_library_file(code.co_filename):
-            self._add(Place(_read_attributes, _write_attributes, (function, ["__defaults__"])))
+            self._add(Slot(function, "__defaults__"))
             self._follow([function.__kwdefaults__, vars(function)])
             self._follow_globals(function.__globals__, global_names)
 
@@ -212,15 +197,13 @@ class Reach:
             self._owners.append((kind, set()))
             self._follow(kind.__bases__)
             if not _is_library(kind.__module__):
-                self.places.append(Place(_read_class, _write_class, kind))
+                self.places.append(ClassAttributes(kind))
 
     def _follow_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         if id(namespace) not in self._globals:
-            self._globals[id(namespace)] = set()
-            self.places.append(
-                Place(_read_globals, _write_globals, (namespace, self._globals[id(namespace)]))
-            )
-        self._globals[id(namespace)].update(names)
+            self._globals[id(namespace)] = Globals(namespace, set())
+            self.places.append(self._globals[id(namespace)])
+        self._globals[id(namespace)].names.update(names)
         self._follow([namespace.get(name) for name in sorted(names)])
 
     def _follow_named_members(self) -> None:
@@ -236,109 +219,9 @@ class Reach:
                 self._follow([members[name] for name in sorted(names)], _is_library(owner.__module__))
 
 
-def replaced(value: Any, copies: dict[int, Any]) -> Any:
-    """A place's content, or something in it, with the copies in place of the leaves that have those ids."""
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, tuple):
-        items = [replaced(item, copies) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if type(value) is functools.partial and (arguments := replaced(value.args, copies)) is not value.args:
-        return functools.partial(value.func, *arguments, **replaced_in(value.keywords, copies))
-    return value
-
-
-def replaced_in(content: Any, copies: dict[int, Any]) -> Any:
-    if isinstance(content, dict):
-        return {replaced(key, copies): replaced(item, copies) for key, item in content.items()}
-    return [replaced(item, copies) for item in content]
-
-
 def is_torchscript(value: Any) -> bool:
     """By name, since PyTorch is removing TorchScript."""
     return isinstance(value, nn.Module) and "torch.jit._script.ScriptModule" in ancestors_of(value)
-
-
-def _read_dict(mapping: Any) -> dict[Any, Any]:
-    return dict(_base_of(mapping).items(mapping)) if dict.__len__(mapping) else {}
-
-
-def _write_dict(mapping: Any, content: dict[Any, Any]) -> None:
-    if not (content or dict.__len__(mapping)):  # as nearly all of a module's tables of hooks are
-        return
-    if dict.keys(mapping) == content.keys():
-        dict.update(mapping, content)
-        return
-    base = _base_of(mapping)
-    base.clear(mapping)
-    for key, value in content.items():
-        base.__setitem__(mapping, key, value)
-
-
-def _base_of(mapping: Any) -> Any:
-    """A subclass may forbid changes, or do more than store them."""
-    return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
-
-
-def _read_items(items: Any) -> list[Any]:
-    return list(_sequence_base(items).__iter__(items))
-
-
-def _write_items(items: Any, content: list[Any]) -> None:
-    if type(items) is list:
-        items[:] = content
-    else:
-        base = _sequence_base(items)
-        base.clear(items)
-        (base.update if base is set else base.extend)(items, content)
-
-
-def _sequence_base(items: Any) -> Any:
-    return next(base for base in _SEQUENCES if isinstance(items, base))
-
-
-def _read_attributes(place: tuple[Any, list[str]]) -> list[Any]:
-    def read(name: str) -> Any:
-        try:
-            return object.__getattribute__(place[0], name)
-        except (AttributeError, ValueError):  # an empty slot or cell
-            return _MISSING
-
-    return list(map(read, place[1]))
-
-
-def _write_attributes(place: tuple[Any, list[str]], content: list[Any]) -> None:
-    for name, now, value in zip(place[1], _read_attributes(place), content, strict=True):
-        if value is _MISSING and now is not _MISSING:
-            object.__delattr__(place[0], name)
-        elif value is not now:
-            object.__setattr__(place[0], name, value)
-
-
-def _read_class(kind: type) -> dict[str, Any]:
-    return {name: value for name, value in vars(kind).items() if not name.startswith("__")}
-
-
-def _write_class(kind: type, content: dict[str, Any]) -> None:
-    now = _read_class(kind)
-    for name in now.keys() - content.keys():
-        type.__delattr__(kind, name)
-    for name, value in content.items():
-        if now.get(name, _MISSING) is not value:
-            type.__setattr__(kind, name, value)
-
-
-def _read_globals(place: tuple[dict[str, Any], set[str]]) -> dict[str, Any]:
-    namespace, names = place
-    return {name: namespace[name] for name in names if name in namespace}
-
-
-def _write_globals(place: tuple[dict[str, Any], set[str]], content: dict[str, Any]) -> None:
-    namespace, names = place
-    for name in names - content.keys():
-        namespace.pop(name, None)
-    namespace.update(content)
 
 
 @functools.lru_cache(maxsize=4096)

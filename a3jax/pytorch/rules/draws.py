@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import random
 
 from a3jax.pytorch.layout import Tensor
-from a3jax.pytorch.rules.table import rule
+from a3jax.pytorch.rules.table import in_pytorchs_order, rules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,49 +18,36 @@ class Draw:
 
     sample: Callable[..., jax.Array]
 
-    def __call__(self, key: jax.Array, shape: tuple[int, ...], *arguments: Any, **options: Any) -> Tensor:
-        arrays = [each.plain if isinstance(each, Tensor) else each for each in arguments]
-        return Tensor.of(jax.lax.stop_gradient(self.sample(key, shape, *arrays, **options)))
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        drawn = in_pytorchs_order(self.sample)(*arguments, **options)
+        return drawn.holding(jax.lax.stop_gradient(drawn.array))
 
 
 def _normal(key: jax.Array, shape: Any, mean: Any = 0.0, std: Any = 1.0, *_: Any) -> jax.Array:
-    return mean + std * jax.random.normal(key, shape, jnp.float32)
+    return mean + std * random.normal(key, shape, jnp.float32)
 
 
 def _uniform(key: jax.Array, shape: Any, low: float = 0.0, high: float = 1.0) -> jax.Array:
-    return jax.random.uniform(key, shape, jnp.float32, low, high)
+    return random.uniform(key, shape, jnp.float32, low, high)
 
 
-def _exponential(key: jax.Array, shape: Any, rate: float = 1.0) -> jax.Array:
+def _exponential(key: jax.Array, shape: Any, _: Any, rate: float = 1.0) -> jax.Array:
     # PyTorch never draws 0, and Gumbel noise takes the logarithm.
-    return jnp.maximum(jax.random.exponential(key, shape, jnp.float32), 2.0**-25) / rate
+    return jnp.maximum(random.exponential(key, shape, jnp.float32), 2.0**-25) / rate
 
 
-def _bernoulli(key: jax.Array, shape: Any, chance: Any) -> jax.Array:
-    return _uniform(key, shape) < chance
-
-
-def _integers(key: jax.Array, shape: Any, low: int, high: int) -> jax.Array:
-    return jax.random.randint(key, shape, low, high, jnp.int32)
-
-
-def _shaped_by_first(sample: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """For an operator whose first argument gives only the shape."""
-    return lambda key, shape, _, *arguments: sample(key, shape, *arguments)
-
-
-_SAMPLERS: dict[tuple[str, ...], Callable[..., jax.Array]] = {
-    ("rand", "rand_like", "uniform"): _shaped_by_first(_uniform),
-    ("randn", "randn_like", "normal_functional"): _shaped_by_first(_normal),
-    ("normal",): _normal,
-    ("exponential",): _shaped_by_first(_exponential),
-    ("bernoulli.default",): _bernoulli,
-    ("bernoulli.p", "bernoulli.Tensor"): _shaped_by_first(_bernoulli),
-    ("randint.default",): lambda key, shape, high, _: _integers(key, shape, 0, high),
-    ("randint.low",): lambda key, shape, low, high, _: _integers(key, shape, low, high),
-    ("randint_like.default",): lambda key, shape, _, high: _integers(key, shape, 0, high),
-    ("randint_like.low_dtype",): _shaped_by_first(_integers),
-    ("randperm",): lambda key, _, count: jax.random.permutation(key, count),
+# The argument `_` gives only the shape.
+_SAMPLERS = {
+    "rand rand_like uniform": lambda key, shape, _, *limits: _uniform(key, shape, *limits),
+    "randn randn_like normal_functional": lambda key, shape, _, *moments: _normal(key, shape, *moments),
+    "normal": _normal,
+    "exponential": _exponential,
+    "bernoulli.default": lambda key, shape, chance: _uniform(key, shape) < chance,
+    "bernoulli.p bernoulli.Tensor": lambda key, shape, _, chance: _uniform(key, shape) < chance,
+    "randint.default": lambda key, shape, high, _: random.randint(key, shape, 0, high, "int32"),
+    "randint.low": lambda key, shape, low, high, _: random.randint(key, shape, low, high, "int32"),
+    "randint_like.default": lambda key, shape, _, high: random.randint(key, shape, 0, high, "int32"),
+    "randint_like.low_dtype": lambda key, shape, _, low, high: random.randint(key, shape, low, high, "int32"),
+    "randperm": lambda key, _, count: random.permutation(key, count),
 }
-for _names, _sample in _SAMPLERS.items():
-    rule(*_names)(Draw(_sample))
+rules(Draw, _SAMPLERS)

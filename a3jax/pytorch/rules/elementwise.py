@@ -1,29 +1,19 @@
-"""Arithmetic and activations.
+"""Arithmetic, activations and fake quantisation.
 
 At a kink each has PyTorch's derivative, which matters because pixels of exactly 0 and 1 are common.
-Kinks are spelt in the ways that `runtime.smoothing` recognises.
+Kinks are spelt in the ways that `transforms.surrogates` recognises.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy import special
 
-from a3jax.pytorch.layout import Tensor, aligned
-from a3jax.pytorch.rules.table import rule
-
-
-def elementwise(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    """A function of arrays as one of tensors, which broadcast in whatever order the largest lies."""
-
-    def apply(*arguments: Any, **options: Any) -> Tensor:
-        arrays, order = aligned(arguments)
-        return Tensor(function(*arrays, **options), order)
-
-    return apply
+from a3jax.pytorch.layout import Tensor
+from a3jax.pytorch.rules.table import elementwise, rule, rules
 
 
 def absolute(x: Any) -> Any:
@@ -80,15 +70,14 @@ _SAME_IN_JAX_NUMPY = """
     logical_or logical_xor maximum minimum reciprocal remainder round sign sin sinh sqrt tan tanh trunc
 """
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(jnp, name) for name in _SAME_IN_JAX_NUMPY.split()}
-_FUNCTIONS |= {
+_FUNCTIONS = {
     "a3jax::stop_gradient": lax.stop_gradient,
     "abs": absolute,
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "mul": jnp.multiply,
     "div": _divide,
-    "neg": jnp.negative,
+    "neg _neg_view": jnp.negative,
     "pow": _power,
     "rsqrt": lambda x: lax.rsqrt(x * 1.0),
     "erf": special.erf,
@@ -108,8 +97,7 @@ _FUNCTIONS |= {
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
-    "leaky_relu": _leaky_relu,
-    "_prelu_kernel": _leaky_relu,
+    "leaky_relu _prelu_kernel": _leaky_relu,
     "threshold": lambda x, threshold, value: jnp.where(x <= threshold, value, x),
     "elu": _elu,
     "celu": lambda x, alpha=1.0: _elu(x, alpha, 1.0, 1 / alpha),
@@ -119,9 +107,12 @@ _FUNCTIONS |= {
     "silu": jax.nn.silu,
     "mish": jax.nn.mish,
     "softplus": _softplus,
+    "_conj _conj_physical": jnp.conj,
+    "complex": lambda real, imaginary: real + 1j * imaginary,
+    "polar": lambda length, angle: length * jnp.exp(1j * angle),
+    "angle": lambda x: jnp.angle(jnp.where(x == 0, 1, x)),  # whose derivative at 0 would be NaN
 }
-for _name, _function in _FUNCTIONS.items():
-    rule(_name)(elementwise(_function))
+rules(elementwise, _FUNCTIONS | {name: getattr(jnp, name) for name in _SAME_IN_JAX_NUMPY.split()})
 
 
 @rule("rrelu_with_noise_functional")
@@ -131,3 +122,33 @@ def _rrelu(
     if training:
         raise NotImplementedError("it is random, since training is True")
     return [x.holding(_leaky_relu(x.array, (lower + upper) / 2))]
+
+
+@elementwise
+def _quantised(x: Any, scale: Any, zero: Any, lowest: int, highest: int) -> Any:
+    """With PyTorch's straight-through gradient."""
+    if isinstance(scale, float):
+        scale = np.float32(scale)
+    # PyTorch multiplies by the inverse, and a division would round some ties the other way.
+    level = jnp.round(x * (1 / scale)) + zero
+    inside = (level >= lowest) & (level <= highest)
+    value = lax.stop_gradient((jnp.clip(level, lowest, highest) - zero) * scale)
+    return value + jnp.where(inside, x - lax.stop_gradient(x), 0)
+
+
+@rule("fake_quantize_per_tensor_affine_cachemask")
+def _quantised_per_tensor(x: Tensor, scale: Any, zero: Any, lowest: int, highest: int) -> list[Tensor]:
+    return [_quantised(x, scale, zero, lowest, highest)]
+
+
+@rule("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def _quantised_if_enabled(
+    x: Tensor, scale: Tensor, zero: Tensor, enabled: Tensor, *limits: int
+) -> list[Tensor]:
+    return [elementwise(jnp.where)(enabled, _quantised(x, scale, zero, *limits), x)]
+
+
+@rule("fake_quantize_per_channel_affine_cachemask")
+def _quantised_per_channel(x: Tensor, scale: Tensor, zero: Tensor, dim: int, *limits: int) -> list[Tensor]:
+    shape = [length if each == dim % x.ndim else 1 for each, length in enumerate(x.shape)]
+    return [_quantised(x, scale.reshaped(shape), zero.reshaped(shape), *limits)]

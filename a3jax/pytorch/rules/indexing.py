@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from a3jax.pytorch.layout import Tensor, aligned
-from a3jax.pytorch.rules.elementwise import elementwise
-from a3jax.pytorch.rules.table import rule
+from a3jax.pytorch.rules.table import elementwise, in_pytorchs_order, rule, rules
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -83,15 +82,15 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     return x.holding(jnp.roll(x.array, tuple(shifts), tuple(map(x.axis, dims))))
 
 
-@rule("diagonal")
-def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
-    return Tensor.of(jnp.diagonal(x.plain, offset, first, second))
+@rule("view_as_real")
+def _as_pairs(x: Tensor) -> Tensor:
+    return Tensor(jnp.stack([x.array.real, x.array.imag], -1), (*x.order, x.ndim))
 
 
-@rule("unfold")
-def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    windows = np.arange(0, x.shape[dim] - size + 1, step)[:, None] + np.arange(size)
-    return Tensor.of(jnp.moveaxis(jnp.take(x.plain, windows, dim), dim % x.ndim + 1, -1))
+@rule("view_as_complex")
+def _from_pairs(x: Tensor) -> Tensor:
+    x = x.with_last(-1)
+    return Tensor(lax.complex(x.array[..., 0], x.array[..., 1]), x.order[:-1])
 
 
 @rule("pad")
@@ -124,36 +123,8 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.holding(jnp.take(x.array, index.array.reshape(-1), x.axis(dim)))
 
 
-@rule("embedding")
-def _embedding(table: Tensor, index: Tensor, *_: Any) -> Tensor:
-    return Tensor.of(jnp.take(table.plain, index.plain, 0))
-
-
-def _along(index: Tensor, dim: int) -> tuple[Any, ...]:
-    """The places that `gather` reads and `scatter` writes."""
-    places: list[Any] = list(np.indices(index.shape, sparse=True))
-    places[dim] = index.plain
-    return tuple(places)
-
-
-@rule("gather")
-def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return Tensor.of(jnp.asarray(x.plain)[_along(index, dim)])
-
-
-@rule("scatter.src", "scatter.value")
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    values = source.plain[tuple(map(slice, index.shape))] if isinstance(source, Tensor) else source
-    return Tensor.of(jnp.asarray(x.plain).at[_along(index, dim)].set(values))
-
-
-def _places(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if index is None else index.plain for index in indices)
-
-
-@rule("index.Tensor", "_unsafe_index")
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    return Tensor.of(jnp.asarray(x.plain)[_places(indices)])
+def _places(indices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
 
 
 @rule("index_put", "_unsafe_index_put")
@@ -163,5 +134,33 @@ def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bo
         # As in x[x < 0] = 0, which JAX can't index by.
         mask = mask.reshaped(mask.shape + (1,) * (x.ndim - mask.ndim - len(skipped)))
         return elementwise(jnp.where)(mask, values.reshaped(()), x)
-    places = jnp.asarray(x.plain).at[_places(indices)]
+    places = jnp.asarray(x.plain).at[_places([index and index.plain for index in indices])]
     return Tensor.of(places.add(values.plain) if accumulate else places.set(values.plain))
+
+
+def _unfold(x: Any, dim: int, size: int, step: int) -> Any:
+    windows = np.arange(0, x.shape[dim] - size + 1, step)[:, None] + np.arange(size)
+    return jnp.moveaxis(jnp.take(x, windows, dim), dim % x.ndim + 1, -1)
+
+
+def _along(index: Any, dim: int) -> tuple[Any, ...]:
+    """The places that `gather` reads and `scatter` writes."""
+    places: list[Any] = list(np.indices(index.shape, sparse=True))
+    places[dim] = index
+    return tuple(places)
+
+
+@rule("scatter.src", "scatter.value")
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    values = source.plain[tuple(map(slice, index.shape))] if isinstance(source, Tensor) else source
+    return Tensor.of(jnp.asarray(x.plain).at[_along(index.plain, dim)].set(values))
+
+
+_GATHERS = {
+    "diagonal": jnp.diagonal,
+    "unfold": _unfold,
+    "embedding": lambda table, index, *_: jnp.take(table, index, 0),
+    "gather": lambda x, dim, index, sparse_grad=False: jnp.asarray(x)[_along(index, dim)],
+    "index.Tensor _unsafe_index": lambda x, indices: jnp.asarray(x)[_places(indices)],
+}
+rules(in_pytorchs_order, _GATHERS)

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from a3jax.pytorch.layout import Tensor, channels_last
-from a3jax.pytorch.rules.elementwise import elementwise
-from a3jax.pytorch.rules.table import Rule, per_axis, rule
+from a3jax.pytorch.rules.table import Rule, elementwise, in_pytorchs_order, per_axis, rule
 
 _add, _subtract, _multiply = map(elementwise, (jnp.add, jnp.subtract, jnp.multiply))
+_matmul = rule("matmul", "mm", "bmm")(in_pytorchs_order(jnp.matmul))
 
 
 def weight_order(layer: Rule | None, rank: int) -> tuple[int, ...]:
@@ -57,11 +57,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x = x.with_last(-1)
     result = x.holding(x.array @ weight.with_rank(2).laid((1, 0)))
     return result if bias is None else _add(result, bias)
-
-
-@rule("matmul", "mm", "bmm")
-def _matmul(x: Tensor, y: Tensor) -> Tensor:
-    return Tensor.of(jnp.matmul(x.plain, y.plain))
 
 
 @rule("addmm")

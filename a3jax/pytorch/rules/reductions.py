@@ -1,6 +1,7 @@
-"""Operators that work along axes: sums, extremes, norms, softmax and sorting."""
+"""Operators that work along axes: sums, extremes, norms, softmax, sorting and Fourier transforms."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,31 +11,18 @@ from jax import lax
 
 from a3jax.pytorch.layout import Tensor
 from a3jax.pytorch.rules.elementwise import absolute
-from a3jax.pytorch.rules.table import rule
+from a3jax.pytorch.rules.table import rule, rules
 
 Dims = int | Sequence[int] | None
 
 
-def _axes(x: Tensor, dims: Dims) -> tuple[int, ...]:
-    listed = [dims] if isinstance(dims, int) else dims
-    return tuple(map(x.axis, listed or x.order)) if x.ndim else ()
-
-
 def _reduce(function: Callable[..., Any], x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-    return x.holding(function(x.array, _axes(x, dims), keepdims=True))
+    listed = [dims] if isinstance(dims, int) else dims or x.order
+    return x.holding(function(x.array, tuple(map(x.axis, listed)) if x.ndim else (), keepdims=True))
 
 
-_REDUCTIONS: dict[tuple[str, ...], Callable[..., Any]] = {
-    ("sum",): jnp.sum,
-    ("mean",): jnp.mean,
-    ("prod",): jnp.prod,
-    ("any",): jnp.any,
-    ("amax", "max.default"): jnp.max,
-    ("amin", "min.default"): jnp.min,
-    ("logsumexp",): jax.nn.logsumexp,
-}
-for _names, _function in _REDUCTIONS.items():
-    rule(*_names)(functools.partial(_reduce, _function))
+def _along_axis(function: Callable[..., Any], x: Tensor, dim: int, *_: Any) -> Tensor:
+    return x.holding(function(x.array, x.axis(dim)))
 
 
 def _root(x: Any, degree: float) -> Any:
@@ -85,12 +73,6 @@ def _extreme(function: Callable[..., Any], x: Tensor, dim: int, keepdim: bool = 
     return _picked(x, dim, _place(function, x, dim).array)
 
 
-rule("argmax")(functools.partial(_place, jnp.argmax))
-rule("argmin")(functools.partial(_place, jnp.argmin))
-rule("max.dim")(functools.partial(_extreme, jnp.argmax))
-rule("min.dim")(functools.partial(_extreme, jnp.argmin))
-
-
 def _ranked(x: Tensor, dim: int, ranks: slice, descending: bool = False) -> list[Tensor]:
     places = jnp.argsort(lax.stop_gradient(x.array), x.axis(dim), descending=descending)
     return _picked(x, dim, places[(slice(None),) * x.axis(dim) + (ranks,)])
@@ -116,10 +98,42 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
     return _kth(x, (x.shape[dim] + 1) // 2, dim)
 
 
-def _along_axis(function: Callable[..., Any], x: Tensor, dim: int, *_: Any) -> Tensor:
-    return x.holding(function(x.array, x.axis(dim)))
+def _transformed(
+    function: Callable[..., Any], x: Tensor, dims: Sequence[int], scaling: int, last_length: int = 0
+) -> Tensor:
+    """`function` must not scale. PyTorch's `scaling` of 0, 1 or 2 divides by 1, √n or n."""
+    lengths = [*(x.shape[dim] for dim in dims[:-1]), last_length or x.shape[dims[-1]]]
+    result = function(x.array, lengths, [x.axis(dim) for dim in dims])
+    return x.holding(result / math.prod(lengths) ** (scaling / 2))
 
 
-softmax = rule("_softmax")(functools.partial(_along_axis, jax.nn.softmax))
-rule("_log_softmax")(functools.partial(_along_axis, jax.nn.log_softmax))
-rule("cumsum")(functools.partial(_along_axis, jnp.cumsum))
+@rule("_fft_c2c")
+def _complex_transform(x: Tensor, dims: Sequence[int], scaling: int, forward: bool) -> Tensor:
+    inverse = functools.partial(jnp.fft.ifftn, norm="forward")
+    return _transformed(jnp.fft.fftn if forward else inverse, x, dims, scaling)
+
+
+@rule("_fft_r2c")
+def _from_real(x: Tensor, dims: Sequence[int], scaling: int, one_sided: bool) -> Tensor:
+    return _transformed(jnp.fft.rfftn if one_sided else jnp.fft.fftn, x, dims, scaling)
+
+
+# Each operator's form, and the function of arrays that goes in it.
+_OPERATORS: dict[str, tuple[Any, ...]] = {
+    "sum": (_reduce, jnp.sum),
+    "mean": (_reduce, jnp.mean),
+    "prod": (_reduce, jnp.prod),
+    "any": (_reduce, jnp.any),
+    "amax max.default": (_reduce, jnp.max),
+    "amin min.default": (_reduce, jnp.min),
+    "logsumexp": (_reduce, jax.nn.logsumexp),
+    "argmax": (_place, jnp.argmax),
+    "argmin": (_place, jnp.argmin),
+    "max.dim": (_extreme, jnp.argmax),
+    "min.dim": (_extreme, jnp.argmin),
+    "_softmax": (_along_axis, jax.nn.softmax),
+    "_log_softmax": (_along_axis, jax.nn.log_softmax),
+    "cumsum": (_along_axis, jnp.cumsum),
+    "_fft_c2r": (_transformed, functools.partial(jnp.fft.irfftn, norm="forward")),
+}
+rules(lambda parts: functools.partial(*parts), _OPERATORS)

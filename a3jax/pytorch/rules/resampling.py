@@ -1,17 +1,26 @@
-"""Maximum and average pooling over one to three axes, with fixed or adaptive windows."""
+"""Pooling over fixed or adaptive windows, and interpolation, along one to three axes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 
 from a3jax.pytorch.layout import Tensor
-from a3jax.pytorch.rules.resizing import mixed_along
 from a3jax.pytorch.rules.table import per_axis, rule
+
+_INTERPOLATIONS = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
+"""
+_BYSTANDER = 2  # the length of the other axes while one is measured
 
 
 class _Axis(NamedTuple):
@@ -123,17 +132,45 @@ def _adaptive_average_pool(rank: int, x: Tensor, counts: Sequence[int]) -> Tenso
         rows = [
             np.isin(np.arange(length), window) / len(window) for window in _adaptive_windows(length, count)
         ]
-        x = mixed_along(x, dim, np.transpose(rows))
+        x = _mixed_along(x, dim, np.transpose(rows))
     return x
 
 
-for _rank in (1, 2, 3):
-    for _name, _function in {
-        "max_pool{}d": _max_pool,
-        "max_pool{}d_with_indices": _max_pool_with_places,
-        "adaptive_max_pool{}d": _adaptive_max_pool,
-        "avg_pool{}d": _average_pool,
-        "adaptive_avg_pool{}d": _adaptive_average_pool,
-        "_adaptive_avg_pool{}d": _adaptive_average_pool,
-    }.items():
-        rule(_name.format(_rank))(functools.partial(_function, _rank))
+def _mixed_along(x: Tensor, dim: int, matrix: np.ndarray) -> Tensor:
+    """Applies a matrix shaped (old length, new length) along one axis."""
+    mixed = jnp.tensordot(x.array, matrix.astype(x.array.dtype), (x.axis(dim), 0), precision="highest")
+    return x.holding(jnp.moveaxis(mixed, -1, x.axis(dim)))
+
+
+def _resize(name: str, x: Tensor, sizes: Any, *options: Any) -> Tensor:
+    """As one matrix for each axis, which comes from running PyTorch's own operator on an identity.
+
+    So it has PyTorch's conventions for corners, rounding and antialiasing without restating them.
+    """
+    *corners, scales = options
+    rank = x.ndim - 2
+    for axis, length in enumerate(x.shape[2:]):
+        only_sizes, only_scales = (
+            given and [given[axis] if other == axis else rest for other in range(rank)]
+            for given, rest in ((sizes, _BYSTANDER), (scales, 1.0))
+        )
+        identity = np.multiply.outer(np.eye(length), np.ones([_BYSTANDER] * (rank - 1))).astype(np.float32)
+        impulses = torch.from_numpy(np.moveaxis(identity, 1, 1 + axis)[:, None].copy())
+        responses = getattr(torch.ops.aten, name).vec(impulses, only_sizes, *corners, only_scales).numpy()
+        matrix = np.moveaxis(responses[:, 0], 1 + axis, 1)[(..., *[0] * (rank - 1))]
+        x = _mixed_along(x, 2 + axis, matrix)
+    return x
+
+
+for _name in _INTERPOLATIONS.split():
+    rule(f"{_name}.vec")(functools.partial(_resize, _name))
+_POOLS: dict[str, Callable[..., Any]] = {
+    "max_pool{}d": _max_pool,
+    "max_pool{}d_with_indices": _max_pool_with_places,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "avg_pool{}d": _average_pool,
+    "adaptive_avg_pool{}d": _adaptive_average_pool,
+    "_adaptive_avg_pool{}d": _adaptive_average_pool,
+}
+for _name, _rank in itertools.product(_POOLS, (1, 2, 3)):
+    rule(_name.format(_rank))(functools.partial(_POOLS[_name], _rank))
