@@ -1,5 +1,6 @@
 """Models by name, from a stand-in for the hub that holds tiny ones. Their own libraries give the answers."""
 
+import functools
 import json
 import os
 import re
@@ -92,14 +93,22 @@ def outputs(model):
     return model(images / np.float32(255))
 
 
-@pytest.mark.parametrize(("name", "save"), [("timm/tiny", save_timm), ("hf/owner/tiny", save_vit)])
-def test_a_classifier_has_its_librarys_logits_and_class_names(repository, name, save, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [("timm/tiny", save_timm), ("hf/owner/tiny", functools.partial(save_vit, max_shard_size="4KB"))],
+    ids=["timm", "transformers, in shards"],
+)
+def test_a_classifier_has_its_librarys_logits_and_class_names(repository, name, save):
     _, logits = save(repository)
+    assert (repository / "model.safetensors").exists() == name.startswith("timm")
     model = a3jax.load_model(name)
     images, labels = load_files("photos", preprocessing=model.preprocessing, classes=model.classes)
     assert (labels.tolist(), model.class_names, model.input_shape) == ([0, 1, 2], tuple(NAMES), (16, 16, 3))
     np.testing.assert_allclose(model(images[:] / np.float32(255)), logits, atol=1e-4)
 
+
+def test_a_run_records_the_models_name_so_that_verify_loads_it_again(repository, tmp_path):
+    name, (_, logits) = "timm/tiny", save_timm(repository)
     rows = [f"{folder}/a.png,{FOLDERS[best]}" for folder, best in zip(FOLDERS, logits.argmax(1), strict=True)]
     (tmp_path / "list.csv").write_text("\n".join(["file,label", *rows]))
     data = ["--data=photos", "--labels=list.csv"]
@@ -109,14 +118,10 @@ def test_a_classifier_has_its_librarys_logits_and_class_names(repository, name, 
     assert "at revision abc123" in "".join(report.notes)
     assert [main(["verify", "run"]), main(["verify", "run", *data])] == [0, 0]
 
+    model = a3jax.load_model(name)
+    images, _ = load_files("photos", preprocessing=model.preprocessing, classes=model.classes)
     a3jax.evaluate(model, images, logits.argmax(1), eps=0.3, attack="i-fgsm", out_dir="from-python")
     assert main(["verify", "from-python"]) == 0
-
-
-def test_weights_may_come_in_shards(repository):
-    _, logits = save_vit(repository, max_shard_size="4KB")
-    assert not (repository / "model.safetensors").exists()
-    np.testing.assert_allclose(outputs(a3jax.load_model("hf/owner/tiny")), logits, atol=1e-4)
 
 
 def test_clip_returns_its_image_embedding_and_serves_the_page_on_encoders(repository, monkeypatch):

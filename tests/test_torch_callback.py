@@ -16,9 +16,8 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from a3jax.pytorch import runner  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
-from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
+from tests.torch_modules import SHAPE, guarded, head, images, nchw  # noqa: E402
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"),
@@ -45,10 +44,6 @@ def reversing_hook(x):
     if x.requires_grad:
         x.register_hook(torch.neg)
     return x
-
-
-def guarded(x):
-    return x / 255 if x.max() > 2 else x
 
 
 def through_numpy(x):
@@ -267,16 +262,6 @@ def test_a_rare_random_branch_is_noticed():
 def test_a_module_built_on_its_batchs_statistics_gets_no_figure(layer):
     with pytest.raises(a3jax.InputError, match="other images in its batch"):
         a3jax.evaluate(head(layer), nchw(images(4)), [0, 1, 2, 0], eps=0.1)
-
-
-def test_tf32_is_off_only_within_a_call():
-    def setting():
-        cudnn = torch.backends.cudnn
-        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
-
-    with runner.computing_in("float32", "cuda"):
-        assert not setting()
-    assert setting()
 
 
 @pytest.mark.parametrize(

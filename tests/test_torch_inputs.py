@@ -22,34 +22,18 @@ from a3jax.core.batches import gathered  # noqa: E402
 from a3jax.core.images import Images  # noqa: E402
 from a3jax.engine import calibration, platform, verdict  # noqa: E402
 from a3jax.pytorch.rules import table  # noqa: E402
-from a3jax.pytorch.runner import Runner  # noqa: E402
 from a3jax.robustbench import protocol  # noqa: E402
 from a3jax.transforms import jumps  # noqa: E402
 from experiments import engine_costs  # noqa: E402
 from tests.torch_layers import Call  # noqa: E402
+from tests.torch_modules import LINEAR, autocasting, module_of, unconvertible  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
 
 
-def module_of(linear, *before):
-    """The linear model, which first checks that it was given its own layout."""
-    dense = nn.Linear(*linear.params["w"].shape)
-    dense.load_state_dict(
-        {"weight": torch.tensor(linear.params["w"].T), "bias": torch.tensor(linear.params["b"])}
-    )
-    channels = nn.GroupNorm(1, linear.images.shape[1])
-    return nn.Sequential(
-        *before, Call(lambda x, f: x + 0 * f(x), channels), nn.Dropout(), nn.Flatten(), dense
-    )
-
-
-def unconvertible():
-    return Call(lambda x: x / 255 if x.max() > 2 else x)
-
-
 @pytest.fixture(scope="module")
 def linear():
-    return Linear.make(n=16, shape=(3, 4, 5))
+    return LINEAR
 
 
 @pytest.fixture(scope="module")
@@ -159,10 +143,11 @@ def test_a_run_is_made_again_when_the_stand_in_is_caught_out(linear, monkeypatch
 
 def test_a_module_in_pytorch_searches_in_the_stated_precision_within_its_memory(linear, monkeypatch):
     calls = mock.Mock(return_value=None)
+    overflow = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory"))
 
     def cramped(x):
-        if len(x) > 8 and x.requires_grad:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+        if len(x) > 16 and x.requires_grad:
+            overflow()
         return calls(x.requires_grad, torch.is_autocast_enabled("cpu")) or x
 
     module = nn.Sequential(
@@ -171,12 +156,11 @@ def test_a_module_in_pytorch_searches_in_the_stated_precision_within_its_memory(
     model = a3jax.from_torch(module, (3, 4, 5), channels_first=True)
     # Each image saves at least itself and its probabilities, and a few times that at most.
     assert 4 * 70 < 1e6 / model.original.rows_that_fit(1e6) < 40 * 70
-    monkeypatch.setattr(Runner, "precisions", {"bfloat16", "tf32", "float32"})
-    monkeypatch.setattr(calibration._Sample, "tolerates", lambda *_: True)
     calls.reset_mock()
-    with platform.acting_as(dataclasses.replace(platform.CPU, precisions=platform.ACCELERATOR.precisions)):
+    with autocasting(monkeypatch):
         report = linear.evaluate(model, attack=QUICK)
     linear.assert_exact(report)
+    overflow.assert_called()
     seen = collections.Counter(call.args for call in calls.call_args_list)
     assert (
         report.precision == "bfloat16" and seen[True, True] > 10 * seen[True, False] and not seen[False, True]
@@ -194,9 +178,11 @@ def test_the_columns_that_are_suggested_for_an_unclear_output_work(linear):
     torch.testing.assert_close((logits.diff()[:, 0], probabilities[:, 1]), (module(x), module(x)))
 
 
-def test_subnormal_constants_raise_no_false_alarm(linear):
+def test_signals_are_exact_and_subnormal_constants_raise_no_false_alarm():
+    linear = Linear.make(n=8, shape=(3, 16))
+    images, labels = torch.tensor(linear.images, requires_grad=True), torch.tensor(linear.labels)
     module = nn.Sequential(module_of(linear), Call(lambda z: (20 * z).softmax(1).clamp(1e-40).log()))
-    report = linear.evaluate(module, attack=QUICK)
+    report = linear.evaluate(module, images=images, labels=labels, attack=QUICK)
     linear.assert_exact(report)
     assert report.findings == [] and "as small as the module's 1e-40" in report.notes[0]
 
@@ -212,16 +198,11 @@ def test_a_run_on_an_accelerator_compiles_no_float32_pass_and_a_second_one_nothi
     assert {precision for _, precision, _ in traffic.rows()} == {"bfloat16", "tf32"}
 
 
-def test_signals_are_exact():
-    linear = Linear.make(n=8, shape=(3, 16))
-    images, labels = torch.tensor(linear.images, requires_grad=True), torch.tensor(linear.labels)
-    linear.assert_exact(linear.evaluate(module_of(linear), images=images, labels=labels, attack=QUICK))
-
-
 @pytest.mark.parametrize("before", [[], [unconvertible()]], ids=["converted", "in PyTorch"])
 def test_faint_noise_makes_a_randomised_report_near_the_exact_one(linear, before):
     module = module_of(linear, *before, Call(lambda x: x + 1e-4 * torch.randn_like(x)))
-    report = linear.evaluate(module, attack=QUICK)
+    with platform.acting_as(dataclasses.replace(platform.CPU, batch_range=(32, 32), verdict_batch=16)):
+        report = linear.evaluate(module, attack=QUICK)
     assert report.stochastic
     np.testing.assert_array_equal(report.robust, linear.exact("Linf", report.eps))
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import a3jax
-from tests.linear import suggestions
+from tests.linear import QUICK, suggestions
 
 torch = pytest.importorskip("torch")
 
@@ -20,7 +20,9 @@ from torch import nn  # noqa: E402
 from a3jax.pytorch import exporting  # noqa: E402
 from experiments.torch_defences import DEFENCES  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
-from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
+from tests.torch_modules import LINEAR, SHAPE, guarded, head, images, module_of, nchw  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 SETTINGS = types.SimpleNamespace(gain=1.0)
 FEATURES = {}
@@ -186,10 +188,6 @@ class LikeCudnn(torch.autograd.Function):
         return 2 * slope
 
 
-def branching(x):
-    return x / 255 if x.max() > 2 else x
-
-
 @pytest.mark.parametrize(
     ("layer", "twin"),
     [
@@ -200,7 +198,7 @@ def branching(x):
     ids=["cuDNN's LSTM", "overwritten", "under no_grad"],
 )
 def test_a_gradient_is_found_wherever_pytorch_can_give_one(layer, twin):
-    original = a3jax.from_torch(head(branching, layer), SHAPE).original
+    original = a3jax.from_torch(head(guarded, layer), SHAPE).original
     _, gradient = original.search_pass(images(2), 0, "float32", np.ones_like)
     points = nchw(images(2)).requires_grad_()
     head(twin)(points).sum().backward()
@@ -212,13 +210,13 @@ def test_any_other_failure_of_the_backward_pass_is_the_refusal():
     def failing(x):
         if x.requires_grad:
             x.register_hook(mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory")))
-        return branching(x)
+        return guarded(x)
 
     with pytest.raises(a3jax.InputError, match="backward pass fails, with OutOfMemoryError: CUDA out"):
         a3jax.from_torch(head(failing), SHAPE)
 
 
-@pytest.mark.parametrize("before", [[], [branching]], ids=["translated", "in PyTorch"])
+@pytest.mark.parametrize("before", [[], [guarded]], ids=["translated", "in PyTorch"])
 def test_the_default_device_does_not_matter(before):
     module = head(*before, lambda x: x + torch.ones(5))
     torch.set_default_device("meta")
@@ -288,11 +286,14 @@ def test_an_export_is_reused_and_never_stale(monkeypatch, compilations):
         assert exports_again()
 
 
-@pytest.mark.parametrize("before", [[], [branching]], ids=["translated", "in PyTorch"])
-def test_nothing_keeps_a_copy_of_the_weights_after_an_evaluation(before):
-    model = a3jax.from_torch(head(*before), SHAPE)
-    a3jax.evaluate(model, images(4), own_logits(model, 4).argmax(1), eps=0.1, attack="i-fgsm", progress=False)
-    copies = [weakref.ref(leaf) for leaf in (*model.original.runner.snapshot.leaves, *model.params.values())]
-    del model
+def test_nothing_keeps_a_copy_of_the_weights_after_an_evaluation():
+    def copies_used(module):
+        model = a3jax.from_torch(module, (3, 4, 5), channels_first=True)
+        LINEAR.evaluate(model, attack=QUICK)
+        snapshot = model.original.runner.snapshot
+        with snapshot.installed() as network:
+            return list(map(weakref.ref, (*snapshot.leaves, *network.parameters(), *model.params.values())))
+
+    translated, in_pytorch = copies_used(module_of(LINEAR)), copies_used(module_of(LINEAR, Call(guarded)))
     gc.collect()
-    assert [copy() for copy in copies] == [None] * len(copies)
+    assert [copy() for copy in translated + in_pytorch] == [None] * len(translated + in_pytorch)

@@ -1,7 +1,6 @@
 """Modules that show a habit only on some inputs or some devices, or keep it where it is hard to see."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import types
@@ -11,17 +10,17 @@ import numpy as np
 import pytest
 
 import a3jax
-from a3jax.engine import calibration, platform
-from tests.linear import QUICK, Linear, suggestions
+from tests.linear import QUICK, suggestions
 
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 
 from a3jax.pytorch import runner  # noqa: E402
-from tests.test_torch_inputs import module_of, unconvertible  # noqa: E402
 from tests.torch_layers import Call  # noqa: E402
-from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
+from tests.torch_modules import LINEAR, SHAPE, autocasting, head, images, module_of, nchw, unconvertible  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 # No trial image has a first pixel of this value.
 MARK = 0.125
@@ -43,13 +42,17 @@ def test_a_modules_own_autocast_keeps_its_default_type():
 
 
 @pytest.mark.parametrize("allowed", [False, True])
-def test_a_module_may_use_the_older_tf32_flags(allowed):
+def test_tf32_is_set_only_within_a_call_and_a_module_may_use_the_older_flags(allowed):
+    def convolutions_use_tf32():
+        return cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     with runner.computing_in("tf32" if allowed else "float32", "cuda"):
+        assert convolutions_use_tf32() == allowed
         with cudnn.flags(enabled=False):
             pass
         assert cudnn.allow_tf32 == matmul.allow_tf32 == allowed
-    assert cudnn.allow_tf32 and not matmul.allow_tf32
+    assert convolutions_use_tf32() and cudnn.allow_tf32 and not matmul.allow_tf32
 
 
 def test_a_lack_of_memory_is_not_worked_round():
@@ -70,13 +73,11 @@ def test_a_failure_under_autocast_leads_to_the_next_precision(monkeypatch, good_
         out[torch.ones(len(x), dtype=torch.bool)] = expert(x)
         return out
 
-    linear = Linear.make(n=16, shape=(3, 4, 5))
+    linear = LINEAR
     module = Call(routed, module_of(linear, unconvertible()))
     x, y = torch.tensor(linear.images), torch.tensor(linear.labels)
     attack = functools.partial(a3jax.pgd, module, x, y, 0, eps=0.1, steps=2)
-    monkeypatch.setattr(runner.Runner, "precisions", {"bfloat16", "tf32", "float32"})
-    monkeypatch.setattr(calibration._Sample, "tolerates", lambda *_: True)
-    with platform.acting_as(dataclasses.replace(platform.CPU, precisions=platform.ACCELERATOR.precisions)):
+    with autocasting(monkeypatch):
         report = linear.evaluate(module, attack=QUICK)
     linear.assert_exact(report)
     assert report.precision == precision and "failed under torch.autocast" in " ".join(report.notes)
