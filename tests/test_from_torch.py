@@ -214,7 +214,9 @@ def without_gradient(x):
 
 
 def assert_same_passes(module, twin):
-    ours, theirs = torch_parity.both_passes(converted(module), twin, images(3))
+    with torch.inference_mode():  # which must not hide the module's gradient from the conversion
+        model = converted(module)
+    ours, theirs = torch_parity.both_passes(model, twin, images(3))
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 

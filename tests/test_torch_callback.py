@@ -171,7 +171,13 @@ def fixed_noise(x):
     return x + torch.randn_like(x)
 
 
+def sparsely_mixing():
+    matrix = torch.eye(60).roll(1, 0).to_sparse_csr()
+    return head(lambda x: (matrix @ x.flatten(1).T).T)
+
+
 SPECIAL = {
+    "compressed sparse matrix": (sparsely_mixing, "runs in PyTorch"),
     "numpy": (lambda: head(through_numpy), "no gradient"),
     "static int8": (statically_quantised, "no gradient"),
     "dynamic int8": (

@@ -25,7 +25,8 @@ from a3jax.pytorch.translation import translated
 def convert(model: Any, inputs: Inputs, stochastic: bool) -> Classifier:
     runner = runner_for(model, inputs, stochastic)
     try:
-        with jax.core.eval_context():  # the weights need values, also when the caller is being traced
+        # The weights need values and the checks need gradients, whatever mode the caller is in.
+        with jax.core.eval_context(), torch.inference_mode(False):
             classifier = translated(model, runner)
     except Unconvertible as obstacle:
         return _in_pytorch(runner, str(obstacle))

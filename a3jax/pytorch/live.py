@@ -5,7 +5,6 @@ PyTorch answers the requests on the module's own device. So nothing is converted
 """
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -34,9 +33,11 @@ def runner_now(model: Any, image_shape: tuple[int, ...]) -> Runner:
     """On a new snapshot. The model is probed again only if more than its weights has changed."""
 
     def probe() -> tuple[Runner, Placement]:
-        runner = copy.copy(runner_for(model, Inputs(image_shape, channels_first=True)))
-        _ = runner.why_no_gradient
-        return runner, vars(runner).pop("snapshot").placement
+        runner = runner_for(model, Inputs(image_shape, channels_first=True))
+        _ = runner.why_no_gradient  # which is found out only once
+        placement = runner.snapshot.placement
+        del runner.snapshot
+        return runner, placement
 
     snapshot = Snapshot(model)
     runner, placement = _probed.get((image_shape, *snapshot.reach.outline), probe)

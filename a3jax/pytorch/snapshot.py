@@ -226,7 +226,9 @@ def _copies(leaves: list[Any], device: Any = None, dtype: Any = None) -> dict[in
             for weight in script.parameters():
                 weight.detach_()
             return script.to(device, dtype)
-        tensor = copy.deepcopy(leaf.detach(), shared).to(device, dtype if leaf.is_floating_point() else None)
+        is_dense = leaf.layout == torch.strided  # `deepcopy` fails on compressed sparse tensors
+        tensor = copy.deepcopy(leaf.detach(), shared) if is_dense else leaf.detach().clone()
+        tensor = tensor.to(device, dtype if leaf.is_floating_point() else None)
         if isinstance(leaf, nn.Parameter):
             return nn.Parameter(tensor, leaf.requires_grad)
         return tensor.requires_grad_(leaf.requires_grad and leaf.is_leaf)
