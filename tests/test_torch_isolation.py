@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import threading
 import types
 import weakref
 from unittest import mock
@@ -217,7 +218,9 @@ def test_any_other_failure_of_the_backward_pass_is_the_refusal():
 
 
 @pytest.mark.parametrize("before", [[], [guarded]], ids=["translated", "in PyTorch"])
-def test_the_default_device_does_not_matter(before):
+def test_the_default_device_does_not_matter(before, monkeypatch):
+    # Once PyTorch 2.7 has had its default set back to None, transformers fails in later tests.
+    monkeypatch.setattr(torch, "_GLOBAL_DEVICE_CONTEXT", threading.local())
     module = head(*before, lambda x: x + torch.ones(5))
     torch.set_default_device("meta")
     try:
