@@ -63,11 +63,11 @@ def run(
 
         runners = [live.runner_now(WholeOutput(model) if whole_output else model, shape) for model in given]
         setting.check_classes(inputs, max(runners[0].classes, 2))
+        # The module may be on a GPU even where JAX is not.
         allowed = platform.ACCELERATOR.allowed(precision, allows_bfloat16)
         fastest = next(each for each in allowed if each in runners[-1].precisions)
-        result = live.run(
-            attack, runners, inputs, (settings, type(inputs.threat)), fastest, seed_of(inputs.key)
-        )
+        all_settings = settings, type(inputs.threat)
+        result = live.run(attack, runners, inputs, all_settings, fastest, seed_of(inputs.key))
     else:
         result = attack(*models, inputs, fastest)
     if not _is_tensor(like) or _is_traced(result):

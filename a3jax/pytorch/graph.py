@@ -129,6 +129,7 @@ def lower(
     weights, layouts, constants, subnormals = {}, {}, [], []
 
     def argument(given: Any) -> Any:
+        """A node if the value is known only when the graph runs, as a result or a weight. Else the value."""
         if isinstance(given, Node) and given in varying:
             return given
         value = values[given] if isinstance(given, Node) else given
@@ -141,10 +142,8 @@ def lower(
         if not (is_tensor and (value.is_floating_point() or value.is_complex())):
             constants.append(value)
             return _as_constant(value) if is_tensor else value
-        name, user = (
-            export.stored.get(given, f"folded.{given.name}").removeprefix("module."),
-            next(iter(given.users)),
-        )
+        name = export.stored.get(given, f"folded.{given.name}").removeprefix("module.")
+        user = next(iter(given.users))
         order = weight_order(find_rule(user.target) if given in user.args[1:2] else None, value.ndim)
         weights[name], layouts[given] = jnp.array(_as_constant(value).laid(order)), (name, order)
         return given

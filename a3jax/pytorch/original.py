@@ -24,6 +24,8 @@ _BYTES_PER_SAVED_BYTE = 2.5
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TorchOriginal(Original):
+    """`function` is the model in JAX, and `in_evaluation` takes its place in `for_evaluation`."""
+
     function: Callable[..., jax.Array]
     in_evaluation: Callable[..., jax.Array]
     weights: list[Any]

@@ -31,6 +31,10 @@ from a3jax.pytorch.watchers import Watcher, custom_functions
 _LOGIT_TOLERANCE = 1e-3  # of a logit's size; rounding gives about 1e-6
 _GRADIENT_TOLERANCE = 0.02  # in norm, since a ReLU near zero can flip
 _DERIVATIVE_TOLERANCE = 1e-3  # for the image that agrees best, in which few ReLUs have flipped
+_SUBNORMAL_NOTE = (
+    "JAX takes numbers as small as the module's {:.0e} for 0, so its translation uses 1e-38 there. Verdicts "
+    "come from the module."
+)
 # JAX finds the traces and the compiled code of these again.
 _functions: Recent[Callable[..., jax.Array]] = Recent()
 
@@ -40,7 +44,7 @@ def translated(model: Any, runner: Runner) -> Classifier:
     _refuse_untranslatable(runner)
     on_cpu, inputs = runner.on(Snapshot(model, Placement.ON_CPU)), runner.inputs
     on_cpu.input_type = torch.float32
-    group = 2 if runner.needs_two_images else 1
+    group = 2 if runner.needs_two_images else 1  # the export's batch size
     images = inputs.noise()[: group if runner.is_random else None]
     logits, batch = on_cpu.logits(images), Tensor.of(images).laid(inputs.order)
     export, values = _checked_export(on_cpu, images, logits, group)
@@ -64,19 +68,14 @@ def translated(model: Any, runner: Runner) -> Classifier:
             if not runner.is_random:
                 _check_in_jax(function, weights, batch, logits)
         except Unconvertible as obstacle:
-            warnings.warn(
-                f"The model runs in PyTorch, and ignores its params, because {obstacle}.", stacklevel=2
-            )
+            message = f"The model runs in PyTorch, and ignores its params, because {obstacle}."
+            warnings.warn(message, stacklevel=2)
             return calling_back(runner)
         return function
 
     apply = TorchOriginal(lambda *given: checked()(*given), function, jax.tree.leaves(weights), runner, True)
-    notes = tuple(
-        f"JAX takes numbers as small as the module's {number:.0e} for 0, so its translation uses 1e-38 "
-        "there. Verdicts come from the module."
-        for number in graph.subnormals[:1]
-    )
-    return Classifier(apply, weights, runner.is_random, notes)
+    notes = [_SUBNORMAL_NOTE.format(graph.subnormals[0])] if graph.subnormals else []
+    return Classifier(apply, weights, runner.is_random, tuple(notes))
 
 
 def _refuse_untranslatable(runner: Runner) -> None:
@@ -97,7 +96,7 @@ def _refuse_untranslatable(runner: Runner) -> None:
 
 def _checked_export(runner: Runner, images: np.ndarray, logits: np.ndarray, group: int) -> tuple[Export, Any]:
     """An export for `group` images that gives these logits, and the values of its nodes in its last run."""
-    for leaf in runner.snapshot.leaves:
+    for leaf in runner.snapshot.leaves:  # only the path from the images is to have a gradient
         if isinstance(leaf, torch.Tensor):
             leaf.requires_grad_(False)
     runner.snapshot.start_again(runner.changes_state)

@@ -22,7 +22,7 @@ _ENDINGS: dict[str, tuple[_Function, _Function]] = {
     "softmax": (lambda z: z.softmax(1), lambda p: p.clamp(_TINY).log()),
     "sigmoid": (torch.sigmoid, lambda p: p.clamp(_TINY).log() - (1 - p).clamp(_TINY).log()),
 }
-_HALF_PRECISION = 0.01
+_HALF_PRECISION = 0.01  # the share by which its rounding may move an output
 
 _LAYERS = "conv", "linear", "mm", "matmul", "einsum", "attention", "lstm", "gru", "rnn"
 _RANKINGS = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthvalue"}
@@ -67,6 +67,7 @@ class Watcher(TorchFunctionMode):
 
 
 def custom_functions(logits: torch.Tensor) -> set[str]:
+    """Those on the way to the logits that define their own gradient."""
     seen, waiting = set(), [logits.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -112,6 +113,8 @@ class LastLayer(TorchFunctionMode):
 
 
 class _Stage(enum.IntEnum):
+    """What a tensor comes from."""
+
     CONSTANT = 0
     PIXELS = 1  # a branch on these only guards or scales the input
     FEATURES = 2

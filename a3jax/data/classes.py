@@ -1,3 +1,0 @@
-from a3jax.data.text import composed
-
-__all__ = ["composed"]
