@@ -104,6 +104,7 @@ LEFT_ALONE = {
     "over-heads": by_head(lambda scores: jax.nn.softmax(scores, axis=1)),
     "reciprocal": by_head(lambda scores: jax.nn.softmax(1 / scores)),
     "scrambled": by_head(lambda scores: jax.nn.softmax(scores.mT.reshape(scores.shape))),
+    "shared-keys": lambda q, k, v: jax.nn.softmax(q.swapaxes(1, 2) @ k[0, :, 0].T) @ v.swapaxes(1, 2),
     "odd-width": lambda *operands: jax.nn.dot_product_attention(*(x[..., :6] for x in operands)),
     "narrow-values": lambda q, k, v: by_head(jax.nn.softmax)(q, k, v[..., :4]),
 }

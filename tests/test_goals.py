@@ -157,6 +157,15 @@ def test_the_host_and_the_device_read_logits_as_a_loop_does(rule):
     np.testing.assert_array_equal((margins > 0)[margins != 0], expected[margins != 0])
 
 
+@pytest.mark.parametrize("rule", [Rule(), Rule(reject_class=49)], ids=repr)
+def test_rivals_come_in_order_as_deep_as_is_asked_and_none_is_a_blocker(rule):
+    rng = np.random.default_rng(0)
+    logits, labels = rng.normal(size=(20, 50)).astype("f"), rng.integers(0, 49, 20)
+    for ranked, row, label in zip(Goal(labels, rule=rule).rivals(logits, 5), logits, labels, strict=True):
+        expected = [c for c in np.argsort(-row) if c not in (label, rule.reject_class)]
+        assert list(ranked[:5]) == expected[:5] and set(ranked) == set(expected)
+
+
 def test_a_goal_on_an_embedding_equals_its_closed_form(tmp_path):
     exact = THRESHOLDS / STRETCH
     eps = clear_eps(exact)
@@ -324,6 +333,9 @@ REFUSALS = {
     r"must return a scalar.*float32 shaped \(10,\)": {"goal": lambda z, y: z},
     "no gradient, since it returns bool": {"goal": lambda z, y: z.argmax() != y},
     "no gradient, so": {"goal": lambda z, y: jnp.where(z.argmax() != y, 1.0, -1.0)},
+    "no gradient .ValueError: Reverse-mode": {
+        "goal": lambda z, y: jax.lax.while_loop(jnp.isnan, jnp.sin, z[0])
+    },
     "write it in jax.numpy": {"goal": lambda z, y: np.linalg.norm(z)},
     r"output\[1\] is float32 shaped \(\)": {"goal": margin, "model": lambda x: (LINEAR.logits(x), x.sum())},
     "a row for each of 60": {"goal": moved, "labels": ROWS | {"far": THRESHOLDS[:5]}},

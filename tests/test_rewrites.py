@@ -21,7 +21,7 @@ def assert_same_both_ways(layer, images):
         outputs, pull_back = jax.vjp(layer, x)
         return outputs, pull_back(jnp.cos(jnp.arange(outputs.size, dtype="f")).reshape(outputs.shape))[0]
 
-    faster = jaxprs.rewritten(both, rewrites.faster_form)
+    faster = jaxprs.rewritten(both, frozen.with_nothing_frozen(rewrites.rule_for([])))
     assert str(jax.make_jaxpr(faster)(images)) != str(jax.make_jaxpr(both)(images))
     for ours, theirs in zip(jax.jit(faster)(images), jax.jit(both)(images), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-4)

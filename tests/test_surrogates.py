@@ -215,13 +215,28 @@ def top_two(z):
         (lambda z: jax.nn.one_hot(z.argmax(1), 11), True),
         (lambda z: jnp.tanh(200 * (z - top_two(z))), True),
         (lambda z: jax.nn.softmax(z.astype(jnp.bfloat16)), True),
+        (jax.nn.relu, True),
         (jax.nn.log_softmax, False),
         # These decide otherwise than the largest logit does, so the search has to see them.
         (lambda z: jnp.tanh(z).at[:, 3].set(-9), False),
         (lambda z: jnp.abs(z), False),
         (lambda z: jnp.tanh(200 * z), False),
+        (lambda z: jnp.column_stack([z, jnp.where(z.max(1) < -25, 1e4, -1e9)]), False),
+        (lambda z: jnp.where(z.max(1, keepdims=True) < -25, jnp.eye(10)[9], z), False),
     ],
-    ids=["one-hot", "wider", "tanh", "softmax", "log-softmax", "masked", "absolute", "ties"],
+    ids=[
+        "one-hot",
+        "wider",
+        "tanh",
+        "softmax",
+        "relu",
+        "log-softmax",
+        "masked",
+        "absolute",
+        "ties",
+        "rejects",
+        "abstains",
+    ],
 )
 def test_a_head_is_cut_off_only_if_it_keeps_the_winner(linear, head, cut_off):
     model = TracedModel(Classifier(lambda _, x: head(linear.logits(x)), None), (4, 4, 3), 0)

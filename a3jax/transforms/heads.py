@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from a3jax.transforms import graph, jaxprs, sigmoids, unstable
@@ -22,7 +23,7 @@ _HARMLESS = graph.RESHAPES | {
 }
 # A softmax and `logsumexp` guard their one number for each image with these, which changes no single logit.
 _GUARDS = {"max", "abs", "sign", "is_finite", "select_n"}
-_TRIALS, _SCALES, _LEAD = (256, 4096), (0.2, 2.0, 200.0), 0.1
+_TRIALS, _SCALES, _LEAD, _DROP = (256, 4096), (0.2, 2.0, 200.0), 0.1, 1e4
 
 
 @outside_mesh()
@@ -30,9 +31,12 @@ def find(program: Program, weights: Sequence[Any], key: Any) -> int | None:
     """Which of the model's cuts lies before a head that picks the largest logit and hides by how much."""
     if program.classes == 2 and sigmoids.without_sigmoid(program.jaxpr) is not None:
         return SIGMOID
-    for place, (cut, predict) in reversed(list(enumerate(_heads(program)))):
-        batches, winners = _narrow_wins(cut.aval)
-        if np.array_equal(np.ravel(predict(batches, weights, key)), winners):
+    for place, (cut, judge) in reversed(list(enumerate(_heads(program)))):
+        logits, winners = _narrow_wins(cut.aval)
+        wins, _ = judge(logits, winners, weights, key)
+        # Where all the logits are low, a head may flatten them into a tie. A defence may reject the image.
+        _, loses = judge(logits - _DROP, winners, weights, key)
+        if np.all(wins) and not np.any(loses):
             return place
     return None
 
@@ -90,18 +94,21 @@ def _narrow_wins(aval: Any) -> tuple[np.ndarray, np.ndarray]:
     winners, scales = np.resize(rng.permutation(classes), count), rng.choice(_SCALES, (count, 1))
     logits = rng.standard_normal((count, classes), np.float32)
     logits[np.arange(count), winners] = logits.max(axis=1) + _LEAD
-    return (logits * scales).astype(aval.dtype).reshape(-1, size, classes), winners
+    return (logits * scales).astype(np.float32).reshape(-1, size, classes), winners.reshape(-1, size)
 
 
 @cached_by_program
 def _heads(program: Program) -> list[tuple[Value, Any]]:
-    """Each cut, with a function from batches of its values to the model's predictions."""
+    """Each cut, with a function of batches of its values: where a class wins, and where it clearly loses."""
     jaxpr = jaxprs.inlined(program.jaxpr)
 
-    def predictions(cut: Value, batches: jax.Array, weights: Any, key: jax.Array) -> jax.Array:
+    def judge(cut: Value, batches: jax.Array, classes: jax.Array, weights: Any, key: jax.Array) -> Any:
         equations = [equation for equation in jaxpr.eqns if equation is not cut.equation]
         head = jaxprs.edited(jaxpr, invars=[cut.array, *jaxpr.invars], eqns=equations)
-        images = jax.numpy.zeros(program.images.shape, np.float32)  # which nothing reads
-        return jax.lax.map(lambda z: unstable.evaluate(head, z, *weights, images, key)[0].argmax(1), batches)
+        inputs = *weights, jnp.zeros(program.images.shape, np.float32), key  # nothing reads the images
+        batches = batches.astype(cut.aval.dtype)
+        outputs = jax.lax.map(lambda batch: unstable.evaluate(head, batch, *inputs)[0], batches)
+        own = jnp.take_along_axis(outputs, classes[..., None], 2)
+        return outputs.argmax(2) == classes, (outputs > own + _LEAD).any(2)
 
-    return [(cut, jax.jit(functools.partial(predictions, cut))) for cut in _cuts(jaxpr)]
+    return [(cut, jax.jit(functools.partial(judge, cut))) for cut in _cuts(jaxpr)]

@@ -31,25 +31,21 @@ _native = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC",
 
 
 def rule_for(weights: Sequence[Any]) -> frozen.Rule:
-    """`faster_form`, with Winograd for as many of the kernels, smallest first, as its memory allows."""
+    """It uses Winograd for as many of these kernels, smallest first, as its memory allows."""
     sizes = np.sort([weight.size for weight in weights if weight.shape.count(3) >= 2])
     largest = max(sizes[np.cumsum(sizes) <= _WINOGRAD_WEIGHTS], default=0)
 
-    def rule(equation: Any, is_frozen: tuple[bool, ...]) -> Callable[..., Any] | None:
-        return faster_form(equation, is_frozen == (False, True) and equation.invars[1].aval.size <= largest)
+    def faster_form(equation: Any, is_frozen: tuple[bool, ...]) -> Callable[..., Any] | None:
+        if equation.primitive.name != "conv_general_dilated":
+            return layers.pooling_gradient(equation)
+        if len(equation.params["window_strides"]) != 2 or equation.params["batch_group_count"] != 1:
+            return None
+        transforms_kernel = is_frozen == (False, True) and equation.invars[1].aval.size <= largest
+        # Even one that has no faster form: inside a loop, XLA emits naive code for other layouts.
+        form = functools.partial(_convolve, transforms_kernel)
+        return functools.partial(layers.with_channels_last, form, equation)
 
-    return rule
-
-
-def faster_form(equation: Any, transforms_kernel: bool = False) -> Callable[..., Any] | None:
-    params = equation.params
-    if equation.primitive.name != "conv_general_dilated":
-        return layers.pooling_gradient(equation)
-    if len(params["window_strides"]) != 2 or params["batch_group_count"] != 1:
-        return None
-    # Even one that has no faster form: inside a loop, XLA emits naive code for other layouts.
-    form = functools.partial(_convolve, transforms_kernel)
-    return functools.partial(layers.with_channels_last, form, equation)
+    return faster_form
 
 
 def _convolve(transforms_kernel: bool, equation: Any, images: jax.Array, kernel: jax.Array) -> jax.Array:
