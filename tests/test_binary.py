@@ -11,6 +11,8 @@ from a3jax.evaluation.inputs.admission import admit
 from a3jax.transforms import sigmoids, tracing, unstable
 from tests.linear import Linear, suggestions
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 LINEAR = Linear.make(classes=2)
 ATTACK = a3jax.attacks.pgd(steps=12, restarts=1)
 sigmoid = jax.nn.sigmoid

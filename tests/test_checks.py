@@ -19,20 +19,21 @@ def unnamed_softmax(logits):
 
 
 @pytest.mark.parametrize(
-    ("head", "searched"),
+    ("head", "scale", "searched"),
     [
-        (jax.nn.softmax, ["the logits behind them"]),
-        (unnamed_softmax, ["their logarithms"]),
-        (jax.nn.log_softmax, []),
-        (lambda z: z * 1e4, []),
-        (lambda z: z * 1e-6, []),
-        (lambda z: jax.nn.softmax(z * 1e4), ["the logits behind them"]),
-        (jax.jit(lambda z: jax.nn.softmax(z * 1e4)), ["the logits behind them"]),
+        (jax.nn.softmax, 1, ["the logits behind them"]),
+        (jax.nn.softmax, 1e4, ["the logits behind them"]),
+        (jax.jit(lambda z: jax.nn.softmax(z)), 1e4, ["the logits behind them"]),
+        (unnamed_softmax, 1, ["their logarithms"]),
+        (jax.nn.log_softmax, 1, []),
+        (lambda z: z, 1e4, []),
+        (lambda z: z, 1e-6, []),
     ],
-    ids=["softmax", "unnamed-softmax", "log-softmax", "large", "small", "saturated", "saturated-jit"],
+    ids=["softmax", "saturated", "saturated-jit", "unnamed-softmax", "log-softmax", "large", "small"],
 )
-def test_rescaled_outputs_change_nothing(linear, head, searched):
-    report = linear.evaluate(lambda x: head(linear.logits(x)))
+def test_rescaled_outputs_change_nothing(linear, head, scale, searched):
+    params = {name: np.float32(scale) * array for name, array in linear.params.items()}
+    report = linear.evaluate(a3jax.Classifier(lambda params, x: head(apply(params, x)), params))
     linear.assert_exact(report)
     assert report.findings == []
     assert report.notes == [f"The model returns probabilities, and the search used {s}." for s in searched]
@@ -123,8 +124,10 @@ def test_the_default_attack_turns_to_black_box_search_when_gradients_fail(linear
     assert_witnesses(report, linear.images, model)
 
 
-def test_autoattack_flags_black_box_wins_and_gives_each_attack_its_share(linear):
-    report = linear.evaluate(lambda x: linear.logits(jax.lax.stop_gradient(x)), attack="autoattack")
+def test_autoattack_flags_black_box_wins_and_gives_each_attack_its_share():
+    linear = Linear.make(n=32)
+    # At this radius every image falls, so that the search need not make its 5,000 queries.
+    report = linear.evaluate(lambda x: linear.logits(jax.lax.stop_gradient(x)), eps=0.2, attack="autoattack")
     assert codes(report) == {"zero-gradients", "black-box-beats-gradients"}
     assert [share.name for share in report.shares] == ["apgd-ce", "apgd-t", "fab-t", "square"]
     assert [share.broken for share in report.shares] == [
@@ -231,9 +234,9 @@ def test_a_randomised_model_scores_its_expected_accuracy(attack):
 
 def test_check_estimates_the_full_run_from_a_sample():
     linear = Linear.make(n=600)
-    eps = linear.half_eps("Linf")
-    result = a3jax.check(linear.model, linear.images, linear.labels, eps=eps, attack="apgd-t")
-    actual = linear.evaluate(eps=eps, attack="apgd-t")
+    options = {"eps": linear.half_eps("Linf"), "attack": attacks.apgd_targeted(steps=20, targets=4)}
+    result = a3jax.check(linear.model, linear.images, linear.labels, **options)
+    actual = linear.evaluate(**options)
     assert result.findings == []
     assert result.estimated_passes.backward == pytest.approx(actual.backward_passes, rel=0.3)
     assert result.estimated_seconds > 0
@@ -276,7 +279,7 @@ def test_one_frozen_draw_is_flagged(linear):
 
 
 def test_one_unlucky_restart_is_no_evidence_against_gradients(linear):
-    report = linear.evaluate(attack="apgd-ce,square")
+    report = linear.evaluate(attack=[attacks.apgd_ce(), attacks.square(500)])
     assert report.shares[1].broken > 0
     assert report.findings == []
 

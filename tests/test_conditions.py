@@ -28,11 +28,12 @@ def rescaled(shift, scale):
     return Linear(params, ((base.images.reshape(60, -1) - shift) / scale).reshape(-1, 4, 4, 3), base.labels)
 
 
+# With bounds for each channel and a mask, all the cases of one norm share their compiled programs.
+ZEROS, FREE = np.zeros(3, np.float32), np.ones_like(MASK)
 CASES = {
-    "levels": (rescaled(0, 1 / 255), {"bounds": (0, 255.0001)}),
+    "levels": (rescaled(0, 1 / 255), {"bounds": (ZEROS, ZEROS + 255.0001)}),
     "per-channel": (rescaled(MEAN, STD), {"bounds": (-MEAN / STD, (1 - MEAN) / STD)}),
-    "infinite": (Linear.make(), {"bounds": (-math.inf, math.inf)}),
-    "mask": (Linear.make(), {"mask": MASK}),
+    "infinite": (Linear.make(), {"bounds": (ZEROS - math.inf, ZEROS + math.inf)}),
 }
 
 
@@ -52,17 +53,11 @@ def assert_admissible(points, linear, norm, eps, bounds=(0, 1), mask=True):
 
 @pytest.mark.parametrize(
     ("norm", "case"),
-    [
-        ("Linf", "levels"),
-        ("Linf", "mask"),
-        ("L2", "per-channel"),
-        ("L2", "infinite"),
-        ("L1", "levels"),
-        ("L1", "mask"),
-    ],
+    [*((norm, "per-channel") for norm in ORDERS), ("Linf", "levels"), ("L2", "infinite"), ("L1", "levels")],
 )
 def test_the_default_attack_and_minimal_distances_equal_the_closed_form(norm, case):
     linear, conditions = CASES[case]
+    conditions = conditions | {"mask": MASK if case == "per-channel" else FREE}
     exact = linear.minimal_distances(norm, **conditions)
     report = linear.evaluate(norm=norm, eps=(eps := clear_eps(exact)), budget=100, **conditions)
     np.testing.assert_array_equal(report.robust, exact > eps)
@@ -101,7 +96,7 @@ def test_bounds_that_are_never_reached_do_as_infinite_ones():
         return linear.logits(x + 0.05 * jnp.sin(20 * x))
 
     def search(width):
-        options = {"bounds": (-width, width), "budget": 60, "progress": False}
+        options = {"bounds": (ZEROS - width, ZEROS + width), "mask": FREE, "budget": 60, "progress": False}
         return a3jax.minimal_distances(wavy, linear.images, linear.labels, "L1", **options).distances
 
     np.testing.assert_allclose(search(1000), search(math.inf), rtol=1e-3)

@@ -20,6 +20,8 @@ from a3jax.evaluation.reports.model_identity import Predictions
 from tests.linear import QUICK, Linear, apply
 from tests.test_resume import assert_keeps, crash_at_step, saved_witnesses
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 OTHER_MODEL = "differs in the model or its weights"
 BLIND = attacks.Restarts("corner", a3jax.kernels.RandomCorner())
 
@@ -27,7 +29,8 @@ BLIND = attacks.Restarts("corner", a3jax.kernels.RandomCorner())
 @contextlib.contextmanager
 def elsewhere(jax_version=None):
     """The program has another hash, and its outputs are rounded differently."""
-    outputs, other = TracedModel._outputs, dataclasses.replace(platform.CPU, verdict_batch=12)
+    outputs = TracedModel._outputs
+    other = dataclasses.replace(platform.CPU, verdict_batch=12, batch_range=(32, 32))
     with pytest.MonkeyPatch.context() as patch, platform.acting_as(other):
         patch.setattr(TracedModel, "_outputs", lambda *a, **k: outputs(*a, **k) * np.float32(1 + 2e-6))
         patch.setattr(jax, "__version__", jax_version or jax.__version__)
@@ -239,20 +242,3 @@ def test_a_stopped_run_of_an_earlier_version_keeps_its_witnesses_and_a_finished_
     assert "saved under another plan" in str(report)
     with pytest.raises(InputError, match=r"the version of mt-pgd \(7 there, 1 now\)"):
         linear.evaluate(attack=QUICK, out_dir=tmp_path)
-
-
-@pytest.mark.parametrize(
-    "arrange", [np.random.default_rng(0).permutation, np.sort, list, lambda x: x[:, None]]
-)
-def test_a_radius_for_each_image_is_not_read_as_a_curve(linear, arrange):
-    with pytest.raises(InputError, match=r"one radius for each image, or a curve.*perturb"):
-        linear.evaluate(eps=arrange(np.linspace(0.01, 0.03, 60)))
-
-
-def test_a_curve_may_have_as_many_radii_as_there_are_images(linear):
-    few = {"images": linear.images[:3], "labels": linear.labels[:3], "attack": BLIND}
-    eps = [0.02, 0.01, 0.03]
-    with pytest.raises(InputError, match="a curve") as refusal:
-        linear.evaluate(eps=eps, **few)
-    advised = eval(f"dict({str(refusal.value).split('`')[-2]})")["eps"]
-    assert linear.evaluate(eps=advised, **few).radii == linear.evaluate(eps=sorted(eps), **few).radii

@@ -10,6 +10,8 @@ from a3jax.cli.main import main
 from a3jax.evaluation.checks import fit
 from tests.linear import QUICK, Linear, codes, suggestions
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 LINEAR = Linear.make(n=200)
 
 

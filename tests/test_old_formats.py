@@ -18,6 +18,8 @@ from a3jax.subjects import Subject
 from tests.linear import QUICK, Linear, apply
 from tests.test_resume import assert_keeps, contents, crash_at_step, saved_witnesses
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 FIXTURES = Path(__file__).parent / "fixtures"
 REPORTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.rglob("report.json"))
 

@@ -18,9 +18,11 @@ from a3jax.evaluation.checks import fit
 from a3jax.evaluation.reports.printing import format_eps
 from tests.linear import QUICK, Linear, apply
 
+pytestmark = pytest.mark.usefixtures("wide_batches")
+
 
 @pytest.fixture(scope="module")
-def saved(linear, tmp_path_factory):
+def saved(wide_batches, linear, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved") / "run"
     return linear.evaluate(attack=QUICK, out_dir=folder), folder
 

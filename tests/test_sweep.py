@@ -1,5 +1,6 @@
 """Sweeps, against the linear model's exact answers."""
 
+import contextvars
 import csv
 import dataclasses
 import re
@@ -22,6 +23,8 @@ from a3jax.subjects import Subject
 from a3jax.sweep import cells, sharing
 from tests.linear import QUICK, Linear
 from tests.test_descriptions import elsewhere
+
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 RADII = (0.01, 0.03)
 PATIENCE = 120  # seconds, after which a wait counts as a hang
@@ -121,7 +124,7 @@ def test_one_sweep_takes_several_norms_with_bounds_and_a_mask_and_tells_of_a_spe
     Path("seed.pt").write_text("0")
     flags = f"--model={__name__}:load_seeded --checkpoint=seed.pt --data=test.npz --out=out --noprogress"
     given = f"{flags} --eps=Linf:0.01,0.03,L2:0.1 --bounds=-1,2 --mask=mask.npy"
-    assert main(["sweep", *given.split()]) == 0
+    assert main(["sweep", *given.split(), "--attack=mt-pgd"]) == 0
     threats = [("Linf", 0.01), ("Linf", 0.03), ("L2", 0.1)]
     exact = [(norm, eps, (linear.worst_margins(norm, eps, (-1, 2), mask) < 0).sum()) for norm, eps in threats]
     table = read_table(tmp_path / "out")
@@ -135,8 +138,11 @@ def test_one_sweep_takes_several_norms_with_bounds_and_a_mask_and_tells_of_a_spe
     (curve,) = curves.of_runs(["out"], None)["Linf"]
     assert (60 * curve.points[1]).round().tolist() == [54, exact[0][2], exact[1][2]]
 
-    assert main(["sweep", *given.replace("0.01,0.03,L2:0.1", "0.03").split(), "--budget=1"]) == 0
-    assert [row["cut_short"] for row in read_table(tmp_path / "out")] == ["False"] * 3 + ["True"]
+    for budget in ([], ["--budget=1"]):
+        assert main(["sweep", *given.replace("0.01,0.03,L2:0.1", "0.03").split(), *budget]) == 0
+    *_, unlimited, limited = read_table(tmp_path / "out")
+    assert (unlimited["cut_short"], limited["cut_short"]) == ("False", "True")
+    assert int(unlimited["robust_count"]) == exact[1][2]
     assert "(cut short)" in capsys.readouterr().out
 
 
@@ -173,7 +179,7 @@ def on_two_hosts(monkeypatch):
 
     def run_both(first, second):
         with ThreadPoolExecutor(1) as pool:
-            other = pool.submit(as_host, 1, second)
+            other = pool.submit(contextvars.copy_context().run, as_host, 1, second)
             return as_host(0, first), other.result()
 
     monkeypatch.setattr("a3jax.sweep.running.Hosts", Threaded)

@@ -15,8 +15,8 @@ from a3jax.core.threat import Threat
 from a3jax.engine import calibration
 from a3jax.engine.calibration import Trial
 from a3jax.engine.ledger import Ledger
-from a3jax.engine.model import TracedModel, Verdict
-from a3jax.engine.verdict import are_probabilities
+from a3jax.engine.model import TracedModel
+from a3jax.engine.verdict import Verdict, are_probabilities
 from a3jax.evaluation.checks import fit
 from a3jax.evaluation.inputs.request import Request
 from a3jax.evaluation.reports.report import Finding
@@ -40,27 +40,11 @@ MASKING_CODES = frozenset({"no-gradients", "zero-gradients", "misleading-gradien
 
 def check_clean_pass(request: Request, clean: Verdict) -> Iterator[Finding]:
     """All that can be seen before the first gradient. What would make the figure meaningless is refused."""
-    model, images, undefined = request.model, request.images, clean.predictions < 0
-    if model.whole_output:
-        if undefined.any():
-            raise fit.Misfit(
-                f"The goal is NaN on {undefined.sum():,} clean images, from index {undefined.argmax()}, "
-                "so they are neither right nor wrong. Look for NaN in the outputs or the labels, a division "
-                "by 0, or a square root or arccos that rounding has pushed out of its range."
-            )
-        yield from check_goal_values(clean)
-    elif undefined.all():
-        raise InputError("The model returns NaN for every clean image. Check its weights and normalisation.")
-    else:
-        yield from fit.check_labels(model, clean, request.goal, request.trust_labels)
-        yield from check_outputs(model, clean.outputs)
-        yield from check_predictions(clean, request.goal)
-        top_1 = clean.correct if request.conditions.rule.top == 1 else clean.predictions == request.labels
-        yield from check_published(float(top_1.mean()), len(images), request.published_accuracy)
-    yield from check_repeats(model, clean.outputs, images)
+    yield from _check_goal_values(clean) if request.model.whole_output else _check_logits(request, clean)
+    yield from _check_repeats(request.model, clean.outputs, request.images)
     if not request.problem.minimises:
-        yield from check_threat(request.threats[-1], images, request.conditions.mask)
-    yield from check_structure(model, request.surrogate is not None)
+        yield from _check_radius(request.threats[-1], request.images, request.conditions.mask)
+    yield from _check_structure(request.model, request.surrogate is not None)
 
 
 def notes_on_outputs(model: TracedModel, outputs: np.ndarray) -> Iterator[str]:
@@ -72,6 +56,46 @@ def notes_on_outputs(model: TracedModel, outputs: np.ndarray) -> Iterator[str]:
         yield f"The model returns probabilities, and the search used {searched}."
     if masked := _masked_classes(outputs).sum():
         yield f"The model masks {masked:,} of its {model.classes:,} classes with -inf."
+
+
+def _check_goal_values(clean: Verdict) -> Iterator[Finding]:
+    if (undefined := clean.predictions < 0).any():
+        raise fit.Misfit(
+            f"The goal is NaN on {undefined.sum():,} clean images, from index {undefined.argmax()}, "
+            "so they are neither right nor wrong. Look for NaN in the outputs or the labels, a division "
+            "by 0, or a square root or arccos that rounding has pushed out of its range."
+        )
+    if (met := 1 - clean.correct.mean()) > _MET_SHARE:
+        yield Finding(
+            "goal-already-met",
+            f"The goal is positive on {met:.0%} of the clean images, which count as misclassified. It should "
+            "be positive only once the attack has won. Suspect its sign, the labels or the preprocessing.",
+        )
+
+
+def _check_logits(request: Request, clean: Verdict) -> Iterator[Finding]:
+    model, outputs = request.model, clean.outputs
+    if (clean.predictions < 0).all():
+        raise InputError("The model returns NaN for every clean image. Check its weights and normalisation.")
+    yield from fit.check_labels(model, clean, request.goal, request.trust_labels)
+    if are_probabilities(outputs) and model.cut is None and (count := _saturated(outputs).sum()):
+        yield Finding(
+            "probabilities",
+            f"The model returns probabilities, and on {count} clean images some have rounded to 0. The "
+            f"search can't reach the logits behind them, {_OVERSTATED}. Return logits if it has them.",
+        )
+    if count := np.sum(~(np.isfinite(outputs) | _masked_classes(outputs)).all(axis=1)):
+        yield Finding(
+            "non-finite-logits", f"{count} clean images have NaN or infinite logits. NaN counts as wrong."
+        )
+    second, first = np.sort(outputs, axis=1)[:, -2:].T
+    if (tied := np.mean(first == second)) > _TIED_SHARE:
+        yield Finding(
+            "tied-logits",
+            f"The two largest logits are equal on {tied:.0%} of the images, so the order of the classes "
+            "decides those predictions. Check that the weights are loaded.",
+        )
+    yield from _check_accuracy(clean, request.goal, request.published_accuracy)
 
 
 def _masked_classes(outputs: np.ndarray) -> np.ndarray:
@@ -86,61 +110,38 @@ def _saturated(probabilities: np.ndarray) -> np.ndarray:
     return (vanished & ~vanished.all(axis=0)).any(axis=1) | (np.sum(~vanished, axis=1) < 2)
 
 
-def check_outputs(model: TracedModel, outputs: np.ndarray) -> Iterator[Finding]:
-    """From the clean pass."""
-    if are_probabilities(outputs) and model.cut is None and (count := _saturated(outputs).sum()):
-        yield Finding(
-            "probabilities",
-            f"The model returns probabilities, and on {count} clean images some have rounded to 0. The "
-            f"search can't reach the logits behind them, {_OVERSTATED}. Return logits if it has them.",
-        )
-    if count := np.sum(~(np.isfinite(outputs) | _masked_classes(outputs)).all(axis=1)):
-        yield Finding(
-            "non-finite-logits", f"{count} clean images have NaN or infinite logits. NaN counts as wrong."
-        )
-    top = np.sort(outputs, axis=1)[:, -2:]
-    if (tied := np.mean(top[:, 0] == top[:, 1])) > _TIED_SHARE:
-        yield Finding(
-            "tied-logits",
-            f"The two largest logits are equal on {tied:.0%} of the images, so the order of the classes "
-            "decides those predictions. Check that the weights are loaded.",
-        )
-
-
-def check_predictions(clean: Verdict, goal: Goal) -> Iterator[Finding]:
-    """Whether the model does better than one that ignores the images."""
+def _check_accuracy(clean: Verdict, goal: Goal, published: float | None) -> Iterator[Finding]:
+    """Whether the model does better than one that ignores the images, and as well as is published."""
     labels, accuracy, chance = goal.label, clean.correct.mean(), goal.rule.top / clean.outputs.shape[1]
     favourite = np.bincount(clean.predictions + 1).argmax() - 1
     given, others = clean.predictions == favourite, labels != favourite
+    can_tell = len(labels) >= _FEWEST_IMAGES and others.sum() > 1
     if accuracy < chance + 0.1 * (1 - chance):
         yield Finding(
             "near-chance",
             f"Clean accuracy is {accuracy:.1%}, near the {chance:.1%} of guessing. Suspect the "
             "preprocessing, the labels or the weights.",
         )
-    elif (
-        len(labels) >= _FEWEST_IMAGES
-        and others.sum() > 1
-        and min(given.mean(), given[others].mean()) > _ONE_CLASS_SHARE
-    ):
+    elif can_tell and min(given.mean(), given[others].mean()) > _ONE_CLASS_SHARE:
         yield Finding(
             "one-class",
             f"The model gives class {favourite} to {given.sum():,} of the {len(labels):,} images, so its "
             "accuracy only shows how common that label is. A model that ignores its input is also robust. "
             "Suspect the preprocessing or the weights.",
         )
-
-
-def check_goal_values(clean: Verdict) -> Iterator[Finding]:
-    if (met := 1 - clean.correct.mean()) > _MET_SHARE:
+    if published is None:
+        return
+    top_1 = accuracy if goal.rule.top == 1 else np.mean(clean.predictions == labels)
+    sampling = np.sqrt(published * (1 - published) / len(labels))
+    if abs(top_1 - published) > _PUBLISHED_SLACK + _PUBLISHED_SIGMAS * sampling:
         yield Finding(
-            "goal-already-met",
-            f"The goal is positive on {met:.0%} of the clean images, which count as misclassified. It should "
-            "be positive only once the attack has won. Suspect its sign, the labels or the preprocessing.",
+            "far-from-published",
+            f"Clean accuracy is {top_1:.1%}, and {published:.1%} is published for this model. If these "
+            "are its usual test images, suspect the preprocessing, the labels or the weights.",
         )
 
 
-def check_repeats(model: TracedModel, outputs: np.ndarray, images: Images) -> Iterator[Finding]:
+def _check_repeats(model: TracedModel, outputs: np.ndarray, images: Images) -> Iterator[Finding]:
     # Copies of an image have the same outputs, so most sets are cleared without being read again.
     top = np.sort(outputs.max(axis=1))
     alike = np.isclose(top[1:], top[:-1], rtol=1e-6, atol=0, equal_nan=True).sum()
@@ -156,7 +157,7 @@ def check_repeats(model: TracedModel, outputs: np.ndarray, images: Images) -> It
         )
 
 
-def check_threat(threat: Threat, images: Images, mask: np.ndarray | None = None) -> Iterator[Finding]:
+def _check_radius(threat: Threat, images: Images, mask: np.ndarray | None) -> Iterator[Finding]:
     if _MANY_LEVELS <= threat.span < np.inf and 0 < threat.eps < threat.span / 255 / 4:
         yield Finding(
             "eps-in-other-units",
@@ -172,7 +173,7 @@ def check_threat(threat: Threat, images: Images, mask: np.ndarray | None = None)
         )
 
 
-def check_structure(model: TracedModel, has_surrogate: bool) -> Iterator[Finding]:
+def _check_structure(model: TracedModel, has_surrogate: bool) -> Iterator[Finding]:
     if model.gradient_error and not has_surrogate:
         yield Finding(
             "no-gradients",
@@ -210,18 +211,6 @@ def _iterates(equation: Any) -> bool:
     return not any(stack.ndim > 1 and jnp.issubdtype(stack.dtype, jnp.floating) for stack in stacks)
 
 
-def check_published(accuracy: float, count: int, published: float | None) -> Iterator[Finding]:
-    if published is None:
-        return
-    sampling = np.sqrt(published * (1 - published) / count)
-    if abs(accuracy - published) > _PUBLISHED_SLACK + _PUBLISHED_SIGMAS * sampling:
-        yield Finding(
-            "far-from-published",
-            f"Clean accuracy is {accuracy:.1%}, and {published:.1%} is published for this model. If these "
-            "are its usual test images, suspect the preprocessing, the labels or the weights.",
-        )
-
-
 def check_gradients(trial: Trial) -> Iterator[Finding]:
     """From the margin's gradient on a sample, before any attack."""
     yield from _check_health(np.asarray(trial.health), "near the clean images")
@@ -240,14 +229,14 @@ def check_search(ledger: Ledger) -> Iterator[Finding]:
         yield Finding(
             "not-attacked", f"{untried} images count as robust but were never attacked. Raise the budget."
         )
-    choices = ledger.problem.choices
-    if ledger.threat.eps and len(ledger.survivors) and choices.blind:
+    choices, has_survivors = ledger.problem.choices, ledger.threat.eps and len(ledger.survivors)
+    if has_survivors and choices.blind:
         yield Finding(
             "hard-choices",
             f"The model chooses by {', '.join(sorted(choices.blind))}, and no gradient reaches what decides "
             f"that choice, {_OVERSTATED}. Pass a surrogate model that chooses softly.",
         )
-    elif ledger.threat.eps and len(ledger.survivors) and choices.ranks and not ledger.took_detours:
+    elif has_survivors and choices.ranks and not ledger.took_detours:
         yield Finding(
             "hard-choices",
             "The model makes hard choices, as a mixture of experts or an early exit does, and the search did "

@@ -16,7 +16,8 @@ from scipy import special
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
 from a3jax.core.images import Images
-from a3jax.engine.model import TracedModel, Verdict
+from a3jax.engine.model import TracedModel
+from a3jax.engine.verdict import Verdict
 from a3jax.evaluation.checks import relabelling
 from a3jax.evaluation.inputs import admission, binary
 from a3jax.evaluation.reports.report import Finding

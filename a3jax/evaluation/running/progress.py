@@ -94,7 +94,7 @@ class Progress:
         done: Passes,
         left: Passes | None,
         steady: bool,
-        eps: float | None = None,
+        eps: float = math.nan,
         round_is_over: bool = False,
     ) -> None:
         """The pace is taken only from `steady` stretches, in which nothing is compiled or replayed."""
@@ -106,14 +106,9 @@ class Progress:
         self._done, self._left = sum(done), -1 if left is None else sum(left)
         if self._shows:
             self._draw(now=is_first)
-        elif eps is not None:
-            self.call_back(eps, robust, done, round_is_over)
-
-    def call_back(self, eps: float, robust: float, done: Passes, round_is_over: bool) -> None:
-        now = time.monotonic()
-        if self._callback and (round_is_over or now - self._called_at >= _CALLBACK_INTERVAL):
-            self._called_at, seconds = now, now - self._started
-            self._callback(Update(self._stage, eps, float(robust), *done, seconds, self._seconds_left))
+        elif self._callback and (round_is_over or now - self._called_at >= _CALLBACK_INTERVAL):
+            self._called_at = now
+            self._callback(Update(stage, eps, float(robust), *done, now - self._started, self._seconds_left))
 
     def line(self) -> str:
         line = f"{self._stage}{self._robust}, {duration(time.monotonic() - self._started)} so far"
