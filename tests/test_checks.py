@@ -127,7 +127,7 @@ def test_the_default_attack_turns_to_black_box_search_when_gradients_fail(linear
 def test_autoattack_flags_black_box_wins_and_gives_each_attack_its_share():
     linear = Linear.make(n=32)
     # At this radius every image falls, so that the search need not make its 5,000 queries.
-    report = linear.evaluate(lambda x: linear.logits(jax.lax.stop_gradient(x)), eps=0.2, attack="autoattack")
+    report = linear.evaluate(lambda x: linear.logits(jax.lax.stop_gradient(x)), eps=0.14, attack="autoattack")
     assert codes(report) == {"zero-gradients", "black-box-beats-gradients"}
     assert [share.name for share in report.shares] == ["apgd-ce", "apgd-t", "fab-t", "square"]
     assert [share.broken for share in report.shares] == [
