@@ -1,5 +1,7 @@
-"""Reads a test set that comes in pieces, such as a `DataLoader`, into two arrays on the host."""
+"""Reads a test set that comes in pieces, such as a `DataLoader`, into two arrays. PyTorch is not imported."""
 
+import copy
+import inspect
 import itertools
 import math
 import os
@@ -8,10 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from a3jax.core import loaders
 from a3jax.core.errors import InputError
 from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import as_array
+
+_DATASET = "torch.utils.data.dataset.Dataset"
+_LOADER = "torch.utils.data.dataloader.DataLoader"
+_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
+_STREAM = "torch.utils.data.dataset.IterableDataset"
+_BATCH_SAMPLER = "torch.utils.data.sampler.BatchSampler"
+_SUBSET_SAMPLER = "torch.utils.data.sampler.SubsetRandomSampler"
+_DISTRIBUTED_SAMPLER = "torch.utils.data.distributed.DistributedSampler"
 
 _BATCHES_READ_AGAIN = 8
 _PAIRS = 'Pass pairs, as in ((batch["image"], batch["label"]) for batch in batches).'
@@ -27,8 +36,7 @@ def gathered(images: Any, labels: Any, beside: Sequence[Any] = ()) -> tuple[Any,
     A `DataLoader` is read whole and in its data set's order. `beside` holds the other arguments that may
     have a row for each image, such as a mask, with which an order that can't be mended is refused.
     """
-    ancestors = ancestors_of(images)
-    is_dataset = "torch.utils.data.dataset.Dataset" in ancestors
+    is_dataset, is_loader = _DATASET in ancestors_of(images), _LOADER in ancestors_of(images)
     if not (is_dataset or _is_stream(images)):
         return images, labels
     if labels is not None:
@@ -39,15 +47,14 @@ def gathered(images: Any, labels: Any, beside: Sequence[Any] = ()) -> tuple[Any,
             "array with the labels, or an iterable of (images, labels) batches and no labels."
         )
     source, shuffled = images, False
-    is_indexed = loaders.is_loader(source) and not isinstance(source.dataset, Iterable)
-    if loaders.is_loader(source):
-        source = loaders.in_order(source)
+    is_indexed = is_loader and not isinstance(source.dataset, Iterable)
+    if is_loader:
+        source = _in_order(source)
     elif is_dataset and not isinstance(source, Iterable):
         source = map(source.__getitem__, range(len(source)))
     else:
-        shuffled = loaders.shuffles_within(source)
-    image_parts, label_parts = _read(_batches(source, is_dataset))
-    images, labels = _joined(image_parts, "images"), _joined(label_parts, "labels")
+        shuffled = _shuffles_within(source)
+    images, labels = _read(_batches(source, is_dataset))
     has_rows = any(np.shape(x)[:1] == images.shape[:1] and np.ndim(x) in (1, images.ndim) for x in beside)
     if has_rows and not is_indexed and (shuffled or not _repeats(source, is_dataset, images)):
         raise InputError(
@@ -69,15 +76,14 @@ def _repeats(source: Iterable[Any], are_examples: bool, images: np.ndarray) -> b
 
 def _is_stream(images: Any) -> bool:
     first = images[0] if isinstance(images, list | tuple) and images else images
-    return (
-        isinstance(images, Iterable) and not isinstance(images, str | Mapping) and not hasattr(first, "shape")
-    )
+    is_collection = isinstance(images, Iterable) and not isinstance(images, str | Mapping)
+    return is_collection and not hasattr(first, "shape")
 
 
 def _batches(pieces: Iterable[Any], are_examples: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     for number, piece in enumerate(pieces):
         if isinstance(piece, Mapping):
-            remedy = _PAIRS_FROM_A_LOADER if loaders.is_loader(pieces) else _PAIRS
+            remedy = _PAIRS_FROM_A_LOADER if _LOADER in ancestors_of(pieces) else _PAIRS
             raise InputError(f"Batch {number} is a mapping with the keys {list(piece)}. {remedy}")
         if not (isinstance(piece, tuple | list) and len(piece) == 2):
             parts = f" of {len(piece)} parts" if isinstance(piece, tuple | list) else ""
@@ -97,7 +103,7 @@ def _batches(pieces: Iterable[Any], are_examples: bool) -> Iterator[tuple[np.nda
         yield images, labels
 
 
-def _read(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _read(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     image_parts, label_parts, room = [], [], _memory_bytes() / 2
     for images, labels in batches:
         image_parts.append(images)
@@ -110,7 +116,7 @@ def _read(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[list[np.nda
             )
     if not image_parts:
         raise InputError("There are no images: the iterable is empty. An iterator can be read only once.")
-    return image_parts, label_parts
+    return _joined(image_parts, "images"), _joined(label_parts, "labels")
 
 
 def _memory_bytes() -> float:
@@ -133,3 +139,99 @@ def _joined(parts: list[np.ndarray], name: str) -> np.ndarray:
         whole[end - len(part) : end] = part
         end -= len(part)
     return whole
+
+
+def _in_order(loader: Any) -> Any:
+    """A copy that yields each image once, in the data set's order. It keeps the loader's class."""
+    settings: dict[str, Any] = {"drop_last": False, "in_order": True, "persistent_workers": False}
+    if _STREAM in ancestors_of(loader.dataset):
+        # Several workers would each repeat the stream, or else interleave its parts.
+        settings["num_workers"] = min(loader.num_workers, 1)
+        if loader.batch_sampler is not None:
+            settings["batch_sampler"] = copy.copy(loader.batch_sampler)
+            vars(settings["batch_sampler"])["drop_last"] = False
+    else:
+        name = _sampler_name(loader)
+        settings[name] = _orderly_draws(getattr(loader, name), loader.dataset)
+    ordered = copy.copy(loader)
+    vars(ordered).update(settings)  # a DataLoader refuses to have these assigned
+    return ordered
+
+
+def _shuffles_within(source: Any) -> bool:
+    """Whether a loader that `source` wraps is shuffled. Only the wrapper can read it, so it can't be mended.
+
+    Raises:
+        InputError: That loader leaves images out or repeats them.
+    """
+    shuffles = False
+    for sampler, dataset in _wrapped_loaders(source):
+        drawn, meant = _drawn(sampler, dataset), _meant(sampler, dataset)
+        if sorted(drawn) != sorted(meant):
+            raise InputError(
+                f"The {type(source).__name__} reads a DataLoader that yields {len(set(drawn)):,} of its "
+                f"{len(meant):,} images, in {len(drawn):,} draws. Make that loader with drop_last=False "
+                "and no sampler."
+            )
+        shuffles |= drawn != meant
+    return shuffles
+
+
+def _wrapped_loaders(source: Any) -> Iterator[tuple[Any, Any]]:
+    """The sampler and data set of each loader that a generator or another object holds."""
+    is_generator = inspect.isgenerator(source)
+    held = inspect.getgeneratorlocals(source) if is_generator else getattr(source, "__dict__", {})
+    for value in (source, *held.values()):
+        if _LOADER in ancestors_of(value):
+            sampler, dataset = getattr(value, _sampler_name(value)), value.dataset
+        elif _ITERATOR in ancestors_of(value):
+            sampler, dataset = value._index_sampler, value._dataset
+        else:
+            continue
+        if _STREAM not in ancestors_of(dataset):
+            yield sampler, dataset
+
+
+def _sampler_name(loader: Any) -> str:
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def _orderly_draws(sampler: Any, dataset: Any) -> list[Any]:
+    """What stands in for the sampler: single indices or batches of them, as it yields."""
+    indices = _meant(sampler, dataset)
+    first = next(iter(sampler), indices)  # drop_last leaves no batch at all of a small set
+    if not (indices and _is_batch(first)):
+        return indices
+    return [indices[start : start + len(first)] for start in range(0, len(indices), len(first))]
+
+
+def _meant(sampler: Any, dataset: Any) -> list[Any]:
+    """The indices that the user listed, or else the whole data set's."""
+    ancestors = ancestors_of(sampler)
+    if _BATCH_SAMPLER in ancestors and hasattr(sampler, "sampler"):
+        return _meant(sampler.sampler, dataset)
+    if _SUBSET_SAMPLER in ancestors:
+        return _flattened(sampler.indices)
+    if isinstance(sampler, list | tuple | range) or hasattr(sampler, "shape"):
+        return _flattened(sampler)
+    everything = list(range(len(dataset)))
+    if _DISTRIBUTED_SAMPLER not in ancestors and sorted(drawn := _drawn(sampler, dataset)) != everything:
+        raise InputError(
+            f"The DataLoader's {type(sampler).__name__} yields {len(set(drawn)):,} of the data set's "
+            f"{len(dataset):,} images, in {len(drawn):,} draws. Pass `loader.dataset` for all of them, or "
+            "`torch.utils.data.Subset(loader.dataset, indices)` for some."
+        )
+    return everything
+
+
+def _drawn(sampler: Any, dataset: Any) -> list[Any]:
+    return _flattened(itertools.islice(sampler, len(dataset) + 1))  # a sampler may go on for ever
+
+
+def _flattened(draws: Any) -> list[Any]:
+    indices = itertools.chain.from_iterable(draw if _is_batch(draw) else [draw] for draw in draws)
+    return [index.item() if hasattr(index, "item") else index for index in indices]
+
+
+def _is_batch(draw: Any) -> bool:
+    return isinstance(draw, list | range) or getattr(draw, "ndim", 0) > 0

@@ -35,7 +35,8 @@ class Classifier:
     @property
     def original(self) -> Original | None:
         """The PyTorch model behind this classifier, unless its weights have since been replaced."""
-        return self.apply if isinstance(self.apply, Original) and self.apply.has(self.params) else None
+        apply: Any = self.apply
+        return apply if Original in type(apply).__mro__ and apply.has(self.params) else None
 
 
 Model = Callable[..., Any]
