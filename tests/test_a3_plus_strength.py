@@ -33,14 +33,12 @@ def test_the_secants_of_relus_do_better_than_the_true_gradient(default):
 def test_the_endgame_breaks_the_nearest_misses(reference_dir):
     # Each of these has been broken, by a margin of about 0.01, and 20-step tries hardly ever get there.
     setting, ids = Setting("cifar10_resnet20_pgd_at", "Linf", "8/255", 10_000), [3772, 4595, 9608]
-    images, labels = (array[ids] for array in setting.data(reference_dir))
-    report = a3jax.evaluate(
-        setting.load(reference_dir), images, labels, eps=8 / 255, budget=700, progress=False
-    )
+    images, labels = (array[ids] for array in setting.data())
+    report = a3jax.evaluate(setting.load(), images, labels, eps=8 / 255, budget=700, progress=False)
     assert report.robust_count <= 1
 
 
 def test_it_keeps_up_with_fab_where_l2_gradients_mislead(reference_dir):
     # Here APGD leaves 81 images, and pyautoattack's targeted FAB leaves 9.
     setting = Setting("mnist_madry_tiny", "L2", "1.5", 100)
-    assert setting.evaluate(reference_dir).robust_count <= 9
+    assert setting.evaluate().robust_count <= 9

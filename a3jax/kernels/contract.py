@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core import keys, losses
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.threat import Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task
-from a3jax.transforms.tracing import first_line
 
 
 class _KeyData(NamedTuple):

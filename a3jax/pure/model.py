@@ -17,7 +17,7 @@ from a3jax.evaluation.inputs.admission import failure_on
 from a3jax.evaluation.inputs.binary import SAY_WHICH, as_two_probabilities
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation
-from a3jax.transforms import frozen, jaxprs, sigmoids, tracing, unstable
+from a3jax.transforms import frozen, goals, jaxprs, sigmoids, tracing, unstable
 from a3jax.transforms.accelerator import attention
 from a3jax.transforms.precision import Precision, at_highest
 
@@ -93,7 +93,7 @@ class PureModel:
             draws=self.draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
             takes_log=False,
             for_cpu=devices.are_cpus,
-            own_losses=tuple(map(losses.own_loss, self.functions)),
+            own_losses=tuple(map(goals.own_loss, self.functions)),
             guide=next(iter(guides), None),
             may_reroute=False,
             # The caller's jit may spread the batch over devices, which cuDNN's token counts don't follow.
@@ -114,7 +114,7 @@ class PureModel:
             is_sure = seen.margin > _DOUBT[self.precision] * jnp.abs(seen.logits.max(axis=1))
             seen = seen._replace(misclassified=seen.misclassified * is_sure)
         if self.functions:  # the worst point is then the one with the highest loss
-            seen = seen._replace(margin=jax.vmap(losses.own_loss(self.functions[0]))(seen.logits, goal)[0])
+            seen = seen._replace(margin=jax.vmap(goals.own_loss(self.functions[0]))(seen.logits, goal)[0])
         return seen
 
     def _program(self, jaxpr: Any) -> tracing.Program:
