@@ -21,6 +21,7 @@ from torch import nn  # noqa: E402
 
 from a3jax.pytorch import translation  # noqa: E402
 from experiments import torch_parity  # noqa: E402
+from experiments.reference import Setting  # noqa: E402
 from tests import torch_layers  # noqa: E402
 from tests.torch_layers import Call, randomised  # noqa: E402
 from tests.torch_modules import SHAPE, head, images, nchw  # noqa: E402
@@ -76,7 +77,8 @@ def test_reshapes_keep_pytorchs_element_order_in_any_layout():
 
 
 def test_a_reference_model_gives_pytorchs_logits(reference_dir):
-    module, batch = torch_parity.reference_model(torch_parity.REFERENCE_MODELS[-1], reference_dir, 3)
+    setting = Setting("cifar10_cnn_a_adv", n=3)
+    module, batch = setting.module(), setting.data()[0] / np.float32(255)
     with jax.default_matmul_precision("highest"):
         logits = converted(module, batch.shape[1:])(batch)
     expected = module(nchw(batch)).detach().numpy()
@@ -389,7 +391,7 @@ def test_without_pytorch_the_extra_is_named(monkeypatch):
         a3jax.from_torch(None, SHAPE)
 
 
-def test_the_manuals_example_runs(capsys):
+def test_the_manuals_example_runs(capsys, wide_batches):
     page = (Path(__file__).parents[1] / "docs" / "pytorch.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
     assert "Robust accuracy" in capsys.readouterr().out
