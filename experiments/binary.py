@@ -8,6 +8,7 @@ from typing import Any
 from absl import flags
 
 import a3jax
+from a3jax.cli import options
 from a3jax.cli.command import Flag
 from a3jax.engine.hosts import Hosts
 from a3jax.output import folders, tables
@@ -29,8 +30,7 @@ class Binary:
     def define_flags(self, values: flags.FlagValues) -> None:
         subjects.define_flags(values)
         flags.DEFINE_string("out", self.default_out, "A folder or a URL for the results.", flag_values=values)
-        for name, (definer, default, text) in self.own_flags.items():
-            definer(name, default, text, flag_values=values)
+        options.define(self.own_flags, values)
 
     def run(self, values: flags.FlagValues) -> None:
         chosen, folder = subjects.chosen(values), folders.as_folder(values.out)

@@ -16,8 +16,7 @@ Row = dict[str, Any]
 
 
 def run(main: Callable[[], None]) -> None:
-    for name, (definer, default, text) in process.POD_FLAGS.items():
-        definer(name, default, text)
+    options.define(process.POD_FLAGS, flags.FLAGS)
 
     def parse(argv: list[str]) -> list[str]:
         if others := options.parse(flags.FLAGS, argv[1:]):

@@ -15,6 +15,7 @@ from pathlib import Path
 from absl import flags
 
 import a3jax
+from a3jax.cli import options
 from a3jax.cli import subjects as named
 from a3jax.subjects import Subject
 from experiments import reference
@@ -23,8 +24,7 @@ REFERENCE_MODELS = reference.MODELS
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    for name, (definer, default, text) in named.FLAGS.items():
-        definer(name, default, text, flag_values=values)
+    options.define(named.FLAGS, values)
     text = "The folder from which a reference model without --checkpoint gets its weights and data."
     flags.DEFINE_string("reference_dir", reference.default_folder(), text, flag_values=values)
 

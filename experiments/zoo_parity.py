@@ -21,7 +21,7 @@ from flax import nnx
 
 import a3jax
 from a3jax import models, zoo
-from a3jax.zoo.files import checkpoint_paths
+from a3jax.zoo.loading import checkpoint_paths
 from experiments import launch, zoo_weights
 
 sys.modules["autoattack"] = pyautoattack  # RobustBench imports its dependency under another name.

@@ -59,7 +59,7 @@ def named_sets(flag: flags.Flag, stand_ins: Mapping[str, Maker]) -> dict[str, Ma
 
 
 def _loaded(arguments: Sequence[str]) -> Maker:
-    values = options.define(options.shared(*options.DATA))
+    values = options.define(options.DATA)
     options.parse(values, arguments)
     data = sources.load_data(options.given(values))
     return lambda images, labels: data

@@ -1,3 +1,0 @@
-from a3jax.zoo.loading import checkpoint_paths
-
-__all__ = ["checkpoint_paths"]
