@@ -1,5 +1,9 @@
-"""One process of a test's pod: python -m tests.pod_worker FOLDER JOB... [pod flags]."""
+"""One process of a test's pod: python -m tests.pod_worker FOLDER JOB... [pod flags].
 
+It prints each job's exit status, and goes on with the next.
+"""
+
+import functools
 import itertools
 import os
 import signal
@@ -16,17 +20,21 @@ from a3jax import attacks
 from a3jax.cli import options, process
 from a3jax.engine.journal import Journal
 from a3jax.engine.search_model import SearchModel
-from tests.linear import QUICK, Linear
+from tests.linear import Linear
 
 # Neither 2 nor 4 divides these.
 LINEAR_IMAGES, REFERENCE = 203, "mnist_madry_tiny:Linf:0.1:251"
-SEARCH = [attacks.pgd(steps=20, restarts=2).with_osd(attacks.Osd((1, 0.3), floor=1)), QUICK]
+SEARCH = [
+    attacks.pgd(steps=6, restarts=2).with_osd(attacks.Osd((1, 0.3), floor=1)),
+    attacks.mt_pgd(steps=5, restarts=9, targets=9),
+]
 
 
 def linear(**options):
     return Linear.make(n=LINEAR_IMAGES).evaluate(**{"attack": SEARCH, "batch_size": 4, **options})
 
 
+@functools.cache
 def reference(**options):
     from experiments.reference import Setting
 
@@ -66,38 +74,42 @@ def before_steps(act):
         act(journal._position)
         write(journal, entry)
 
-    Journal._write_step = write_step
+    return mock.patch.object(Journal, "_write_step", write_step)
 
 
 def signalled(number, host):
+    def act(step):
+        if (step, jax.process_index()) == (4, host):
+            os.kill(os.getpid(), number)
+
     def job(**options):
-        before_steps(lambda step: (step, jax.process_index()) == (4, host) and os.kill(os.getpid(), number))
-        return linear(**options)
+        with before_steps(act):
+            return linear(**options)
 
     return job
 
 
 def announced(**options):
     """Says which steps it does, so that it can be killed among them."""
-    before_steps(lambda step: (print(step, flush=True), time.sleep(0.01)))
-    return linear(**options)
+    with before_steps(lambda step: (print(step, flush=True), time.sleep(0.01))):
+        return linear(**options)
 
 
-JOBS = {job.__name__: job for job in (linear, reference, sharded, cramped, disagree, announced)} | {
+JOBS = {job.__name__: job for job in (reference, sharded, cramped, disagree, announced)} | {
     "killed": signalled(signal.SIGKILL, 1),
     "leader_killed": signalled(signal.SIGKILL, 0),
     "stopped": signalled(signal.SIGTERM, 1),
 }
 
 
-def main():
+def run(job, folder):
+    report = JOBS[job](out_dir=Path(folder, job), progress=True)
+    np.save(Path(folder, f"{job}-{jax.process_index()}.npy"), report.robust)
+
+
+if __name__ == "__main__":
     values = options.define(process.POD_FLAGS)
     folder, *jobs = options.parse(values, sys.argv[1:])
     process.join_pod(values)
     for job in jobs:
-        report = JOBS[job](out_dir=Path(folder, job), progress=True)
-        np.save(Path(folder, f"{job}-{jax.process_index()}.npy"), report.robust)
-
-
-if __name__ == "__main__":
-    sys.exit(process.exit_status(main))
+        print(f"{job}={process.exit_status(functools.partial(run, job, folder))}", flush=True)

@@ -17,8 +17,8 @@ from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import Verdict
 from a3jax.evaluation.reports.code_digest import code_digest
 from a3jax.evaluation.reports.model_identity import Predictions
+from tests.crashes import assert_keeps, crash_at_step, saved_witnesses
 from tests.linear import QUICK, Linear, apply
-from tests.test_resume import assert_keeps, crash_at_step, saved_witnesses
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
 

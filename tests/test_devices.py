@@ -1,5 +1,6 @@
 """An accelerator's sizes and precision acted out on the CPU, a lack of memory, and private clients."""
 
+import gc
 import os
 import re
 import sys
@@ -21,8 +22,8 @@ from a3jax.engine.search import Search
 from a3jax.engine.search_model import SearchModel
 from a3jax.transforms import precision, unstable
 from a3jax.transforms.precision import Precision
+from tests.crashes import on_call
 from tests.linear import QUICK, Linear, assert_witnesses
-from tests.test_resume import on_call
 
 
 @pytest.mark.parametrize(
@@ -165,27 +166,35 @@ def test_a_few_rows_of_an_array_are_fetched_alone(monkeypatch):
     assert [row for _, row in copies] == [7, 3]
 
 
-def run_out_above(monkeypatch, fitting, error):
-    run = Executable.__call__
+@pytest.fixture
+def run_out_above(monkeypatch):
+    """Makes larger batches of the search fail, with each of JAX's two errors in turn."""
+    run, errors = Executable.__call__, [jax.errors.JaxRuntimeError, ValueError]
 
-    def call(executable, *arguments, on=None):
-        if executable.role == "model" and len(arguments[-1]) > fitting:
-            raise error("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
-        return run(executable, *arguments, on=on)
+    def limit(fitting):
+        def call(executable, *arguments, on=None):
+            if executable.role == "model" and (rows := len(arguments[-1])) > fitting:
+                raise errors[rows.bit_length() % 2]("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
+            return run(executable, *arguments, on=on)
 
-    monkeypatch.setattr(Executable, "__call__", call)
+        monkeypatch.setattr(Executable, "__call__", call)
+
+    gc.freeze()  # each retry collects garbage, which is slow with the earlier tests' objects
+    yield limit
+    gc.unfreeze()
 
 
-@pytest.mark.parametrize("error", [jax.errors.JaxRuntimeError, ValueError], ids=["first-call", "later-call"])
-def test_the_batch_shrinks_until_it_fits(linear, monkeypatch, error):
-    run_out_above(monkeypatch, 4, error)
+def test_the_batch_shrinks_until_it_fits(linear, run_out_above, monkeypatch):
+    monkeypatch.setattr("a3jax.engine.devices.cores", lambda: 2)
+    halvings = on_call(monkeypatch, BatchSizes, "halved", -1, None)
+    run_out_above(4)
     report = linear.evaluate(attack=QUICK)
     linear.assert_exact(report)
-    assert report.batch_size == 4
+    assert [sizes.large for (sizes,) in halvings] + [report.batch_size] == [16, 8, 4]
 
 
-def test_a_model_that_never_fits_is_refused(linear, monkeypatch):
-    run_out_above(monkeypatch, 0, ValueError)
+def test_a_model_that_never_fits_is_refused(linear, run_out_above):
+    run_out_above(0)
     with pytest.raises(a3jax.InputError, match="out of memory with a batch of one"):
         linear.evaluate(attack=QUICK, batch_size=4)
 

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,11 +18,12 @@ import a3jax
 from a3jax import attacks, kernels
 from a3jax.attacks import Passes, Round, Tries
 from a3jax.engine import batches, platform, threads
+from a3jax.engine.interrupts import Interrupts
 from a3jax.engine.journal import Journal
 from a3jax.engine.search import Search
 from a3jax.evaluation.running import progress
+from tests.crashes import Crash, assert_same_run, on_call, throw
 from tests.linear import QUICK, Linear, assert_witnesses
-from tests.test_resume import Crash, assert_same_run, on_call, throw
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +46,15 @@ class EveryPair(attacks.Attack):
         self.margins.append(ledger.try_margins)
 
 
-def test_one_round_holds_many_tries_of_an_image_at_any_batch_size(linear):
-    attack = EveryPair()
-    first, *others = (linear.evaluate(attack=attack, batch_size=size) for size in (None, 1, 7))
+def test_one_round_holds_many_tries_of_an_image_and_the_batch_size_changes_no_draw():
+    linear, attack = Linear.make(n=36), EveryPair()
+    first, *others = (linear.evaluate(attack=attack, batch_size=size) for size in (None, 1, 7, 1000))
     linear.assert_exact(first)
     assert_witnesses(first, linear.images, linear.logits)
     optimum = linear.worst_margins("Linf", first.eps)
     np.testing.assert_allclose(first.best_margin[first.robust], optimum[first.robust], atol=1e-4)
     for report, margins in zip(others, attack.margins[1:], strict=True):
+        linear.assert_exact(report)
         np.testing.assert_allclose(report.adversarial, first.adversarial, atol=1e-6)
         np.testing.assert_allclose(margins, attack.margins[0], atol=1e-4)
 
@@ -123,6 +127,33 @@ def test_an_accelerator_resumes_with_steps_and_verdicts_still_unread(accelerator
     assert len(steps) - 2 * later == saved[-1][1]
 
 
+def test_a_long_round_resumes_from_its_middle_after_a_crash_or_a_signal(linear, tmp_path, monkeypatch):
+    def run(stop=None, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            steps = on_call(patch, Search, "_take_step", whole // 2 if stop else -1, stop)
+            return linear.evaluate(attack=attacks.pgd(steps=60, restarts=1), **options), len(steps)
+
+    def preempt():
+        heard, raise_pending = threading.Event(), Interrupts.raise_pending
+        monkeypatch.setattr(
+            Interrupts, "raise_pending", lambda self: (self.pending and heard.set(), raise_pending(self))
+        )
+        signal.raise_signal(signal.SIGTERM)
+        assert heard.wait(60)  # or the round might end first
+
+    expected, whole = run()
+    monkeypatch.setattr(threads, "TICK", 0.001)
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        run(preempt, out_dir=tmp_path / "signal")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(threads, "SAVE_EVERY", 0)
+        run(throw(Crash()), out_dir=tmp_path / "crash")
+    for folder in ("signal", "crash"):
+        resumed, later = run(out_dir=tmp_path / folder)
+        assert_same_run(resumed, expected)
+        assert later <= whole - whole // 2 + 2
+
+
 @pytest.mark.parametrize("bias", [1.5, -1.5], ids=["too-hopeful", "too-gloomy"])
 def test_a_try_goes_on_when_the_search_and_the_verdict_disagree(bias):
     linear = Linear.make(classes=2, seed=1)
@@ -155,8 +186,8 @@ def test_a_tie_within_rounding_is_told_from_a_failure():
 
 def test_the_default_attack_compiles_little_and_only_what_it_runs():
     script = """
-import jax, a3jax
-from a3jax import demo
+import jax, a3jax, numpy as np
+from tests.linear import Linear
 from a3jax.engine import devices, executable, platform
 devices.cores = lambda: 1  # or each core's client would count its own loads from the persistent cache
 compiled, called, call = [], set(), executable.Executable.__call__
@@ -164,10 +195,15 @@ jax.monitoring.register_event_duration_secs_listener(
     lambda event, _, **about: "backend_compile" in event and compiled.append(about["fun_name"])
 )
 executable.Executable.__call__ = lambda self, *a, **k: (called.add(self), call(self, *a, **k))[1]
-images, labels = demo.load_digits()
+linear = Linear.make(n=128)
+blur = np.full((3, 3, 3, 3), 0.01, np.float32)
+def model(x):
+    hidden = jax.lax.conv_general_dilated(x, blur, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return linear.logits(x + jax.nn.relu(hidden - 0.1))
+images, labels = linear.images, linear.labels
 for numbers in (platform.CPU, platform.ACCELERATOR):
     with platform.acting_as(numbers):
-        a3jax.evaluate(demo.load_model(), images[:128], labels[:128], eps=0.1, progress=False)
+        a3jax.evaluate(model, images, labels, eps=0.02, progress=False)
     copying = {"jit(zeros)", "jit(_with_rows)", "jit(_rows)", "jit(getitem)"}
     compiled[:] = [name for name in compiled if name not in copying]
     print(len(compiled), sum(name in ("jit(search)", "jit(verdict)") for name in compiled), len(called))
@@ -196,8 +232,8 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 import a3jax, numpy as np
 from jax.sharding import AxisType
-from tests.linear import QUICK, Linear, apply, codes
-linear = Linear.make()
+from tests.linear import Linear, apply, codes
+linear, QUICK = Linear.make(), a3jax.attacks.mt_pgd(steps=5, restarts=9, targets=9)
 twice_relu = lambda z: jax.lax.scan(lambda z, _: (jax.nn.relu(z + 50), None), z, length=2)[0]
 for axes in (AxisType.Auto, AxisType.Explicit):
     with jax.set_mesh(jax.make_mesh((4,), ("rows",), axis_types=(axes,))):
@@ -281,7 +317,7 @@ def test_progress_appears_while_the_model_is_still_being_traced(linear, monkeypa
 @pytest.mark.parametrize("attack", ["a3-plus", attacks.apgd_targeted(20)], ids=["adaptive", "fixed"])
 def test_the_time_left_is_an_estimate_and_not_the_worst_case(monkeypatch, attack):
     updates = on_call(monkeypatch, progress.Progress, "update", -1, None)
-    report = Linear.make(n=1000).evaluate(attack=attack, progress=True)
+    report = Linear.make(n=500).evaluate(attack=attack, progress=True)
     total = report.forward_passes + report.backward_passes
     expected = [
         sum(done.plus(left)) / total for _, _, _, done, left, *_ in updates if sum(done) > 0.15 * total

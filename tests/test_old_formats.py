@@ -15,8 +15,8 @@ from a3jax.core.images import Images
 from a3jax.evaluation.reports import old_formats, storage
 from a3jax.evaluation.reports.description import AttackDescription
 from a3jax.subjects import Subject
+from tests.crashes import assert_keeps, contents, crash_at_step, saved_witnesses
 from tests.linear import QUICK, Linear, apply
-from tests.test_resume import assert_keeps, contents, crash_at_step, saved_witnesses
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
 

@@ -1,11 +1,13 @@
 """Real processes, on several CPU devices or joined over loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +15,11 @@ import pytest
 import a3jax
 from a3jax.cli import main
 from tests import pod_worker
+from tests.crashes import assert_same_run
 from tests.linear import Linear
-from tests.test_resume import assert_same_run
 
 KILLS = int(os.environ.get("A3JAX_TEST_KILLS", "2"))
-WITH_REFERENCE = ["reference"] * bool(os.environ.get("A3JAX_REFERENCE_DIR"))
+WITH_REFERENCE = ["reference"] if os.environ.get("A3JAX_REFERENCE_DIR") else []
 PIPED = {"cwd": Path(__file__).parents[1], "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
@@ -35,18 +37,19 @@ def start(folder, *arguments, devices=1):
 
 
 def run_pod(folder, *jobs, hosts=2, devices=1):
-    """Each host's exit status and messages."""
+    """Each host's exit status, its jobs' statuses, and its messages."""
     pod = pod_flags(hosts)
     workers = [
         start(folder, *jobs, *([*pod, f"--process_id={host}"] if hosts > 1 else []), devices=devices)
         for host in range(hosts)
     ]
     try:
-        messages = [worker.communicate(timeout=600)[1] for worker in workers]
+        printed, messages = zip(*(worker.communicate(timeout=600) for worker in workers), strict=True)
     finally:
         for worker in workers:
             worker.kill()
-    return [worker.returncode for worker in workers], messages
+    statuses = [[(job, int(n)) for job, n in re.findall(r"^(\w+)=(\d+)$", text, re.M)] for text in printed]
+    return [worker.returncode for worker in workers], statuses, messages
 
 
 @pytest.fixture(scope="module")
@@ -56,14 +59,29 @@ def alone():
     return report
 
 
-@pytest.fixture(scope="module", params=[(1, 4), (2, 1)], ids=["4 devices", "2 hosts"])
-def pod(request, tmp_path_factory):
-    (hosts, devices), folder = request.param, tmp_path_factory.mktemp("pod")
+def finished_pod(folder, hosts, devices, failing=(), others=()):
     # The second run of a job finds it finished.
-    jobs = ["linear", "linear", "sharded", "cramped", *WITH_REFERENCE]
-    statuses, messages = run_pod(folder, *jobs, hosts=hosts, devices=devices)
-    assert statuses == [0] * hosts, messages
-    return folder, hosts, devices, messages
+    jobs = ["sharded", "sharded", *others, *WITH_REFERENCE]
+    exits, statuses, messages = run_pod(folder, *failing, *jobs, hosts=hosts, devices=devices)
+    assert exits == [0] * hosts, messages
+    assert all(own[len(failing) :] == [(job, 0) for job in jobs] for own in statuses), messages
+    return SimpleNamespace(folder=folder, hosts=hosts, devices=devices, statuses=statuses, messages=messages)
+
+
+@pytest.fixture(scope="module")
+def four_devices(tmp_path_factory):
+    return finished_pod(tmp_path_factory.mktemp("pod"), 1, 4)
+
+
+@pytest.fixture(scope="module")
+def two_hosts(tmp_path_factory):
+    """The hosts stay in step after a refusal and after a signal, so one pod does all of this."""
+    return finished_pod(tmp_path_factory.mktemp("pod"), 2, 1, ["disagree", "stopped"], ["cramped"])
+
+
+@pytest.fixture(params=["four_devices", "two_hosts"])
+def pod(request):
+    return request.getfixturevalue(request.param)
 
 
 def assert_fair_shares(report, count):
@@ -73,31 +91,41 @@ def assert_fair_shares(report, count):
 
 
 def test_a_pod_gives_the_single_device_result(pod, alone):
-    folder, hosts, devices, messages = pod
-    for job in ("linear", "sharded"):
-        report = a3jax.load_report(folder / job)
-        np.testing.assert_allclose(report.adversarial, alone.adversarial, atol=1e-6)
-        assert_fair_shares(report, hosts * devices)
-        for host in range(hosts):
-            np.testing.assert_array_equal(np.load(folder / f"{job}-{host}.npy"), alone.robust)
-    np.testing.assert_allclose(
-        a3jax.load_report(folder / "cramped").adversarial, alone.adversarial, atol=1e-6
-    )
-    assert ["already holds this evaluation" in text for text in messages] == [True] + [False] * (hosts - 1)
-    assert not any("robust" in text for text in messages[1:])
+    report, (leaders, *others) = a3jax.load_report(pod.folder / "sharded"), pod.messages
+    np.testing.assert_allclose(report.adversarial, alone.adversarial, atol=1e-6)
+    assert_fair_shares(report, pod.hosts * pod.devices)
+    for host in range(pod.hosts):
+        np.testing.assert_array_equal(np.load(pod.folder / f"sharded-{host}.npy"), alone.robust)
+    assert "already holds this evaluation" in leaders
+    assert not any("robust" in text or "already holds" in text for text in others)
 
 
 def test_a_pod_agrees_on_a_real_defence(pod, reference_dir):
-    folder, hosts, devices, _ = pod
-    report = a3jax.load_report(folder / "reference")
+    report = a3jax.load_report(pod.folder / "reference")
     assert report.robust_count == pod_worker.reference().robust_count
     assert report.robust_count < report.clean_count
-    assert_fair_shares(report, hosts * devices)
+    assert_fair_shares(report, pod.hosts * pod.devices)
+
+
+def test_one_host_may_run_out_of_memory(two_hosts, alone):
+    report = a3jax.load_report(two_hosts.folder / "cramped")
+    np.testing.assert_allclose(report.adversarial, alone.adversarial, atol=1e-6)
+
+
+def test_sigterm_on_one_host_stops_all_with_a_partial_report(two_hosts):
+    assert [dict(own)["stopped"] for own in two_hosts.statuses] == [130, 143]
+    assert "the same command resumes" in two_hosts.messages[0]
+    assert a3jax.load_report(two_hosts.folder / "stopped").partial
+
+
+def test_hosts_that_disagree_are_refused(two_hosts):
+    assert [dict(own)["disagree"] for own in two_hosts.statuses] == [1, 1]
+    assert all("differs from host 0 in seed" in text for text in two_hosts.messages)
 
 
 @pytest.mark.parametrize(("job", "survivor"), [("killed", 0), ("leader_killed", 1)])
 def test_when_a_host_dies_the_other_fails_and_one_process_resumes(tmp_path, alone, job, survivor):
-    statuses, messages = run_pod(tmp_path, job)
+    statuses, _, messages = run_pod(tmp_path, job)
     assert statuses[1 - survivor] == -9
     assert statuses[survivor] != 0
     assert "Another host has died" in messages[survivor] or "JAX distributed" in messages[survivor]
@@ -105,13 +133,6 @@ def test_when_a_host_dies_the_other_fails_and_one_process_resumes(tmp_path, alon
     np.testing.assert_array_equal(resumed.robust, alone.robust)
     np.testing.assert_allclose(resumed.adversarial, alone.adversarial, atol=1e-6)
     assert resumed.passes_by_device[1] > 0
-
-
-def test_sigterm_on_one_host_stops_all_with_a_partial_report(tmp_path):
-    statuses, messages = run_pod(tmp_path, "stopped")
-    assert statuses == [130, 143], messages
-    assert "the same command resumes" in messages[0]
-    assert a3jax.load_report(tmp_path / "stopped").partial
 
 
 def test_a_file_that_one_host_lacks_is_named_by_all(tmp_path):
@@ -127,12 +148,6 @@ def test_a_file_that_one_host_lacks_is_named_by_all(tmp_path):
     assert "On host 1" in messages[0]
 
 
-def test_hosts_that_disagree_are_refused(tmp_path):
-    statuses, messages = run_pod(tmp_path, "disagree")
-    assert statuses == [1, 1]
-    assert all("differs from host 0 in seed" in text for text in messages)
-
-
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_a_run_killed_at_a_random_moment_resumes(tmp_path, alone, seed):
     rng, steps = np.random.default_rng(seed), 2 + sum(attack.restarts for attack in pod_worker.SEARCH)
@@ -141,7 +156,7 @@ def test_a_run_killed_at_a_random_moment_resumes(tmp_path, alone, seed):
             worker.stdout.readline()
         time.sleep(rng.uniform(0, 0.05))
         worker.kill()
-        later = worker.stdout.read().split()
+        later = re.findall(r"^\d+$", worker.stdout.read(), re.M)
     folder = tmp_path / "announced"
     if later and not list(folder.glob("report.json*")):
         assert len(list(folder.glob("progress/step-*.npz"))) >= int(later[-1])

@@ -2,88 +2,28 @@
 
 import dataclasses
 import errno
-import io
 import os
-import shutil
 import signal
 
-import fsspec
 import jax
-import numpy as np
 import pytest
-from etils.epath import backend
-from fsspec.implementations.memory import MemoryFileSystem
 
 import a3jax
 from a3jax import attacks
-from a3jax.engine import archive, threads
 from a3jax.engine.journal import Journal
-from a3jax.engine.search import Search
-from a3jax.evaluation.reports import storage
-from a3jax.output import folders
+from tests.crashes import (
+    Crash,
+    assert_keeps,
+    assert_same_run,
+    contents,
+    crash_at_step,
+    on_call,
+    saved_witnesses,
+    throw,
+)
 from tests.linear import QUICK, Linear, apply
-from tests.saved_runs import changed
 
-
-class Crash(BaseException):
-    """Like a kill, it is nothing that a3jax handles."""
-
-
-def on_call(patch, owner, name, number, act):
-    """Acts before that call of a function, counted from 0. Returns the list of calls."""
-    original, calls = getattr(owner, name), []
-
-    def counted(*arguments, **options):
-        calls.append(arguments)
-        if len(calls) == number + 1:
-            act()
-        return original(*arguments, **options)
-
-    patch.setattr(owner, name, counted)
-    return calls
-
-
-def throw(error):
-    def act():
-        raise error
-
-    return act
-
-
-def crash_at_step(linear, folder, step, **options):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        on_call(patch, Journal, "_write_step", step, throw(Crash()))
-        linear.evaluate(out_dir=folder, **options)
-
-
-def assert_same_run(resumed, unbroken):
-    assert not resumed.partial
-    for name in ("robust", "adversarial", "broken_by", "best_margin", "robust_accuracy", "backward_passes"):
-        np.testing.assert_array_equal(getattr(resumed, name), getattr(unbroken, name), name)
-
-
-def saved_witnesses(folder):
-    """By image, from the files themselves."""
-    found = {}
-    for path in sorted(folder.glob("progress/*.npz")):
-        arrays = archive.unpack(path.read_bytes())
-        for part in archive.unnest(arrays) or [arrays]:
-            if "witnesses" in part:
-                ids = part["worse"] if "worse" in part else part["ids"][part["has_witness"]]
-                found |= zip(ids.tolist(), part["witnesses"], strict=True)
-    return found
-
-
-def assert_keeps(report, witnesses):
-    assert witnesses
-    assert not report.partial
-    assert (report.status[list(witnesses)] == "broken").all()
-    kept = [np.array_equal(report.adversarial[image], point) for image, point in witnesses.items()]
-    assert all(kept)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.rglob("*.*") if path.name != ".lock"}
+pytestmark = pytest.mark.usefixtures("wide_batches")
 
 
 @pytest.fixture(scope="module")
@@ -127,21 +67,6 @@ def test_a_randomised_model_resumes_with_the_same_draws(linear, tmp_path):
     options = {"model": model, "attack": attacks.pgd(4, 3), "batch_size": 4}
     crash_at_step(linear, tmp_path, 3, **options)
     assert_same_run(linear.evaluate(out_dir=tmp_path, **options), linear.evaluate(**options))
-
-
-def test_a_long_round_resumes_from_its_middle(linear, tmp_path):
-    long = attacks.pgd(steps=400, restarts=1)
-    with pytest.MonkeyPatch.context() as patch:
-        steps = on_call(patch, Search, "_take_step", -1, None)
-        expected = linear.evaluate(attack=long)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(threads, "SAVE_EVERY", 0)
-        on_call(patch, Search, "_take_step", len(steps) // 2, throw(Crash()))
-        linear.evaluate(attack=long, out_dir=tmp_path)
-    with pytest.MonkeyPatch.context() as patch:
-        later = on_call(patch, Search, "_take_step", -1, None)
-        assert_same_run(linear.evaluate(attack=long, out_dir=tmp_path), expected)
-    assert len(later) < len(steps)
 
 
 @pytest.fixture
@@ -241,99 +166,6 @@ def test_a_full_disk_keeps_the_last_good_state(linear, unbroken, crashed):
         linear.evaluate(attack=QUICK, out_dir=crashed)
     assert contents(crashed) == before
     assert_same_run(linear.evaluate(attack=QUICK, out_dir=crashed), unbroken)
-
-
-@pytest.mark.parametrize("renames", range(6))
-def test_a_kill_while_a_report_is_replaced_leaves_one_whole_report(unbroken, tmp_path, renames):
-    with storage.claim(tmp_path) as folder:
-        storage.save_report(unbroken, folder)
-        other = changed(unbroken, seed=1, adversarial=unbroken.adversarial * 0, labels=unbroken.labels * 0)
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-            on_call(patch, type(folder), "replace", renames, throw(Crash()))
-            storage.save_report(other, folder)
-    found = a3jax.load_report(tmp_path)
-    assert (found.seed == 0) == found.adversarial.any() == found.labels.any() == (renames < 3)
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    """An object store in memory, in the place of S3."""
-
-    class Store(MemoryFileSystem):
-        store, pseudo_dirs, protocol = {}, [""], "s3"
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(str(path).removeprefix("s3://"))
-
-    store = Store()
-    monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: store if "://" in str(path) else local)
-    local = fsspec.filesystem("file")
-    monkeypatch.setattr(folders, "LEASE_SECONDS", 0.05)
-    return store
-
-
-def test_a_run_in_an_object_store_resumes_and_loads(linear, unbroken, bucket, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    url = "s3://bucket/run"
-    crash_at_step(linear, url, 5, attack=QUICK)
-    assert len(bucket.ls(f"{url}/progress")) == 5
-    bucket.pipe(f"{url}/.lock", b"the lease of a run that was killed")
-    assert_same_run(linear.evaluate(attack=QUICK, out_dir=url), unbroken)
-    assert_same_run(a3jax.load_report(url), unbroken)
-    assert not list(tmp_path.iterdir())
-
-
-def test_two_runs_cannot_share_a_folder_in_an_object_store(bucket, monkeypatch):
-    monkeypatch.setattr(folders, "_LEASE_MISSES", 1000)
-    with (
-        storage.claim("s3://bucket/run"),
-        pytest.raises(a3jax.InputError, match="Another evaluation"),
-        storage.claim("s3://bucket/run"),
-    ):
-        pass
-
-
-def test_other_urls_are_refused(linear):
-    with pytest.raises(a3jax.InputError, match="gs://"):
-        linear.evaluate(attack=QUICK, out_dir="https://localhost/run")
-
-
-def test_an_object_store_needs_no_seeking(linear, unbroken, bucket, monkeypatch):
-    """Where TensorFlow is installed, etils opens such files through it, and those can't seek."""
-
-    class Forwards(io.RawIOBase):
-        def __init__(self, file):
-            self.read, self.write, self.close = file.read, file.write, file.close
-
-        def tell(self):
-            return 0
-
-    opened = backend.fsspec_backend.open
-    monkeypatch.setattr(backend.fsspec_backend, "open", lambda *given: Forwards(opened(*given)))
-    crash_at_step(linear, "s3://bucket/run", 5, attack=QUICK)
-    linear.evaluate(attack=QUICK, out_dir="s3://bucket/run")
-    assert_same_run(a3jax.load_report("s3://bucket/run"), unbroken)
-
-
-@pytest.mark.parametrize(
-    "moment", [(Journal, "_write_step", 3), (storage, "save_report", 0)], ids=["midway", "end"]
-)
-def test_a_run_whose_folder_was_taken_over_leaves_the_other_runs_report(
-    linear, tmp_path, monkeypatch, moment
-):
-    folder, other = tmp_path / "run", tmp_path / "other"
-    linear.evaluate(attack=QUICK, out_dir=other, seed=1)
-    before = contents(other)
-
-    def take_over():
-        shutil.rmtree(folder)
-        shutil.copytree(other, folder)
-
-    on_call(monkeypatch, *moment, take_over)
-    with pytest.raises(a3jax.InputError, match="taken over by another run"):
-        linear.evaluate(attack=QUICK, out_dir=folder)
-    assert contents(folder) == before
 
 
 def test_minimal_distances_resume_keep_to_their_budget_and_give_the_curve(linear, tmp_path):

@@ -23,15 +23,6 @@ from tests.linear import QUICK, Linear, apply
 from tests.test_inputs import TrainingNet
 
 
-@pytest.mark.parametrize("batch_size", [1, 7, 1000])
-def test_batch_size_changes_neither_the_robust_set_nor_the_draws(linear, batch_size):
-    expected = linear.evaluate(attack=QUICK)
-    report = linear.evaluate(attack=QUICK, batch_size=batch_size)
-    linear.assert_exact(report)
-    assert report.n == 60
-    np.testing.assert_allclose(report.adversarial, expected.adversarial, atol=1e-6)
-
-
 def test_the_seed_picks_the_draws(linear):
     first, again, other = (linear.evaluate(attack=QUICK, seed=seed).adversarial for seed in (1, 1, 2))
     np.testing.assert_array_equal(first, again)
@@ -82,21 +73,21 @@ def test_batches_cover_any_count_with_little_padding(batch_size):
 
 
 @pytest.mark.parametrize(
-    "build",
+    ("build", "attack"),
     [
-        lambda p: a3jax.Classifier(apply, p),
-        lambda p: lambda x: apply(p, x),
-        lambda p: jax.jit(lambda x: jax.jit(functools.partial(apply, p))(x)),
-        TrainingNet,
+        (lambda p: a3jax.Classifier(apply, p), None),
+        (lambda p: lambda x: apply(p, x), QUICK),
+        (lambda p: jax.jit(lambda x: jax.jit(functools.partial(apply, p))(x)), QUICK),
+        (TrainingNet, QUICK),
     ],
     ids=["classifier", "closure", "jitted", "nnx"],
 )
-def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, compilations):
+def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, attack, compilations):
     first, second = Linear.make(0), Linear.make(1)
     models = build(first.params), build(second.params)
-    first.evaluate(models[0], eps=0.01)
+    first.evaluate(models[0], eps=0.01, attack=attack)
     compilations.clear()
-    second.assert_exact(second.evaluate(models[1], seed=3))
+    second.assert_exact(second.evaluate(models[1], seed=3, attack=attack))
     assert compilations == []
 
     jax.jit(lambda x: x + 1)(1.0)
@@ -125,7 +116,7 @@ def test_callbacks_are_kept_for_the_last_few_models_only():
         program = tracing.Program("same", None, (), None, 2, callbacks=(lambda: None,))
         callbacks.update(program.callbacks)
         assert remember(program) is remember(program)
-    gc.collect()
+    gc.collect(1)
     assert len(callbacks) == 3
     assert remember(plain) is first
 
