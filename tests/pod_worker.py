@@ -23,7 +23,7 @@ from a3jax.engine.search_model import SearchModel
 from tests.linear import Linear
 
 # Neither 2 nor 4 divides these.
-LINEAR_IMAGES, REFERENCE = 203, "mnist_madry_tiny:Linf:0.1:251"
+LINEAR_IMAGES, REFERENCE = 203, "mnist_madry_tiny:Linf:0.1:123"
 SEARCH = [
     attacks.pgd(steps=6, restarts=2).with_osd(attacks.Osd((1, 0.3), floor=1)),
     attacks.mt_pgd(steps=5, restarts=9, targets=9),

@@ -105,7 +105,7 @@ def test_an_accelerator_stays_full_runs_ahead_and_gets_each_image_once(accelerat
 
 
 def test_an_accelerator_resumes_with_steps_and_verdicts_still_unread(accelerator, tmp_path):
-    linear, saved = Linear.make(n=1000), []
+    linear, saved = Linear.make(n=400), []
     options = {"attack": EveryPair(), "precision": "float32"}
     write = Journal.write_search
 

@@ -20,6 +20,7 @@ from tests.linear import Linear
 
 KILLS = int(os.environ.get("A3JAX_TEST_KILLS", "2"))
 WITH_REFERENCE = ["reference"] if os.environ.get("A3JAX_REFERENCE_DIR") else []
+SOUND_JOBS = ["sharded", "sharded", *WITH_REFERENCE]  # the second run finds the job finished
 PIPED = {"cwd": Path(__file__).parents[1], "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
@@ -37,7 +38,7 @@ def start(folder, *arguments, devices=1):
 
 
 def run_pod(folder, *jobs, hosts=2, devices=1):
-    """Each host's exit status, its jobs' statuses, and its messages."""
+    """The result has each host's exit status, the statuses of its jobs, and its messages."""
     pod = pod_flags(hosts)
     workers = [
         start(folder, *jobs, *([*pod, f"--process_id={host}"] if hosts > 1 else []), devices=devices)
@@ -49,7 +50,10 @@ def run_pod(folder, *jobs, hosts=2, devices=1):
         for worker in workers:
             worker.kill()
     statuses = [[(job, int(n)) for job, n in re.findall(r"^(\w+)=(\d+)$", text, re.M)] for text in printed]
-    return [worker.returncode for worker in workers], statuses, messages
+    exits = [worker.returncode for worker in workers]
+    return SimpleNamespace(
+        folder=folder, hosts=hosts, devices=devices, exits=exits, statuses=statuses, messages=messages
+    )
 
 
 @pytest.fixture(scope="module")
@@ -59,24 +63,25 @@ def alone():
     return report
 
 
-def finished_pod(folder, hosts, devices, failing=(), others=()):
-    # The second run of a job finds it finished.
-    jobs = ["sharded", "sharded", *others, *WITH_REFERENCE]
-    exits, statuses, messages = run_pod(folder, *failing, *jobs, hosts=hosts, devices=devices)
-    assert exits == [0] * hosts, messages
-    assert all(own[len(failing) :] == [(job, 0) for job in jobs] for own in statuses), messages
-    return SimpleNamespace(folder=folder, hosts=hosts, devices=devices, statuses=statuses, messages=messages)
-
-
 @pytest.fixture(scope="module")
 def four_devices(tmp_path_factory):
-    return finished_pod(tmp_path_factory.mktemp("pod"), 1, 4)
+    pod = run_pod(tmp_path_factory.mktemp("pod"), *SOUND_JOBS, hosts=1, devices=4)
+    assert (pod.exits, pod.statuses) == ([0], [[(job, 0) for job in SOUND_JOBS]]), pod.messages
+    return pod
 
 
 @pytest.fixture(scope="module")
 def two_hosts(tmp_path_factory):
     """The hosts stay in step after a refusal and after a signal, so one pod does all of this."""
-    return finished_pod(tmp_path_factory.mktemp("pod"), 2, 1, ["disagree", "stopped"], ["cramped"])
+    jobs = [*SOUND_JOBS, "cramped"]
+    pod = run_pod(tmp_path_factory.mktemp("pod"), "disagree", "stopped", *jobs, "killed")
+    assert all(own[2:] == [(job, 0) for job in jobs] for own in pod.statuses), pod.messages
+    return pod
+
+
+@pytest.fixture
+def leader_killed(tmp_path):
+    return run_pod(tmp_path, "leader_killed")
 
 
 @pytest.fixture(params=["four_devices", "two_hosts"])
@@ -114,7 +119,7 @@ def test_one_host_may_run_out_of_memory(two_hosts, alone):
 
 def test_sigterm_on_one_host_stops_all_with_a_partial_report(two_hosts):
     assert [dict(own)["stopped"] for own in two_hosts.statuses] == [130, 143]
-    assert "the same command resumes" in two_hosts.messages[0]
+    assert "has a partial report, and the same command resumes" in two_hosts.messages[0]
     assert a3jax.load_report(two_hosts.folder / "stopped").partial
 
 
@@ -123,13 +128,15 @@ def test_hosts_that_disagree_are_refused(two_hosts):
     assert all("differs from host 0 in seed" in text for text in two_hosts.messages)
 
 
-@pytest.mark.parametrize(("job", "survivor"), [("killed", 0), ("leader_killed", 1)])
-def test_when_a_host_dies_the_other_fails_and_one_process_resumes(tmp_path, alone, job, survivor):
-    statuses, _, messages = run_pod(tmp_path, job)
-    assert statuses[1 - survivor] == -9
-    assert statuses[survivor] != 0
-    assert "Another host has died" in messages[survivor] or "JAX distributed" in messages[survivor]
-    resumed = pod_worker.linear(out_dir=tmp_path / job)
+@pytest.mark.parametrize(
+    ("fixture", "job", "survivor"), [("two_hosts", "killed", 0), ("leader_killed", "leader_killed", 1)]
+)
+def test_when_a_host_dies_the_other_fails_and_one_process_resumes(request, alone, fixture, job, survivor):
+    pod = request.getfixturevalue(fixture)
+    assert pod.exits[1 - survivor] == -9
+    assert pod.exits[survivor] != 0
+    assert "Another host has died" in pod.messages[survivor] or "JAX distributed" in pod.messages[survivor]
+    resumed = pod_worker.linear(out_dir=pod.folder / job)
     np.testing.assert_array_equal(resumed.robust, alone.robust)
     np.testing.assert_allclose(resumed.adversarial, alone.adversarial, atol=1e-6)
     assert resumed.passes_by_device[1] > 0
