@@ -150,10 +150,9 @@ def test_every_spelling_of_relu_is_smoothed_and_no_output_changes(relu, leak):
         return relu(x - 1)
 
     assert surrogates.RELU in surrogates.replaced(traced(shifted)[0])
-    for width in (0.0, 0.5):
-        found = slope(shifted, smoothing=[width] * 2, points=ACTIVATIONS + 1)
-        ramp = np.clip(0.5 + ACTIVATIONS / (2 * width * SCALE), 0, 1) if width else ACTIVATIONS > 0
-        np.testing.assert_allclose(found, leak + (1 - leak) * ramp, atol=1e-6)
+    found = slope(shifted, smoothing=[0, 0.5], points=ACTIVATIONS + 1)
+    ramps = np.stack([ACTIVATIONS[0] > 0, np.clip(0.5 + ACTIVATIONS[1] / SCALE[1], 0, 1)])
+    np.testing.assert_allclose(found, leak + (1 - leak) * ramps, atol=1e-6)
 
 
 @jax.custom_jvp
