@@ -23,7 +23,9 @@ _HARMLESS = graph.RESHAPES | {
 }
 # A softmax and `logsumexp` guard their one number for each image with these, which changes no single logit.
 _GUARDS = {"max", "abs", "sign", "is_finite", "select_n"}
-_TRIALS, _SCALES, _LEAD, _DROP = (256, 4096), (0.2, 2.0, 200.0), 0.1, 1e4
+# The made-up logits on which a head is tried: how many rows, their scales, and the winner's lead.
+_TRIALS, _SCALES, _LEAD = (256, 4096), (0.2, 2.0, 200.0), 0.1
+_DROP = 1e4
 
 
 @outside_mesh()
@@ -65,7 +67,9 @@ def _cuts(jaxpr: Any) -> list[Value]:
     # A head may add classes of its own, such as one for images that it rejects.
     widths = range(min(classes, 3), classes + 1)
     needed, cuts, since_last_cut = {output}, [], set[str]()
-    for value in filter(needed.__contains__, reversed(values)):
+    for value in reversed(values):
+        if value not in needed:
+            continue
         shape = value.aval.shape
         if len(needed) == 1 and len(shape) == 2 and shape[0] == size and shape[1] in widths:
             # Of two cuts that only scaling and shifting separate, the later one has the biases.

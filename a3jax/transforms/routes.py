@@ -56,21 +56,22 @@ def rerouted(jaxpr: Any) -> Any | None:
     def model(routes: jax.Array, *arguments: Any) -> jax.Array:
         leads, turns = [], list(routes.swapaxes(0, 1))
 
+        def force(how: Callable[..., Any], number: int, *operands: jax.Array) -> jax.Array:
+            forced, lead, turns[number] = _exactly(how, sites[number])(turns[number], *operands)
+            leads.append(lead)
+            return forced
+
         def step(equation: Any, inputs: list[Any]) -> list[Any]:
             own = [number for number, site in enumerate(sites) if site.equation is equation]
             if not own:
                 return jaxprs.apply(equation, inputs)
-            is_ranking = equation.primitive.name in RANKINGS
-            results = [] if is_ranking else jaxprs.apply(equation, inputs)
-            for number in own:
-                force = _force_ranking if is_ranking else _force_step
-                forced, lead, turns[number] = _exactly(force, sites[number])(turns[number], *inputs)
-                leads.append(lead)
-                if is_ranking:
-                    inputs = [forced, *inputs[1:]]
-                else:  # the operation stays outside, to keep its surrogate
-                    results = [results[0] ^ forced if forced.dtype == bool else results[0] + forced]
-            return results or _exactly(jaxprs.apply, equation)(inputs)
+            if equation.primitive.name in RANKINGS:
+                for number in own:
+                    inputs[0] = force(_force_ranking, number, inputs[0])
+                return _exactly(jaxprs.apply, equation)(inputs)
+            # The operation itself is not exempt, and so keeps its surrogate.
+            (result,), change = jaxprs.apply(equation, inputs), force(_force_step, own[0], *inputs)
+            return [result ^ change if change.dtype == bool else result + change]
 
         (logits,) = jaxprs.interpret(jaxpr, arguments, step)
         return _exactly(_packed)(logits, leads, turns)
@@ -86,15 +87,17 @@ def _packed(logits: jax.Array, leads: list[jax.Array], turns: list[jax.Array]) -
 
 def unpacked(outputs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The logits, the lead, which is infinite with no route, and the routes with their options fixed."""
-    logits, lead, routes = jnp.split(outputs, [outputs.shape[1] - NO_ROUTE.size + n for n in (-1, 0)], axis=1)
+    classes = outputs.shape[1] - 1 - NO_ROUTE.size
+    logits, lead, routes = jnp.split(outputs, [classes, classes + 1], axis=1)
     return logits, lead[:, 0], routes.astype(np.int32).reshape(-1, *NO_ROUTE.shape)
 
 
 def _exactly(function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
+    """`function(*settings, ...)`, as a call that gets no surrogate."""
     return jax.jit(jaxprs.named(surrogates.EXEMPT, function, *settings))
 
 
-def _force_ranking(site: Site, turn: jax.Array, operand: jax.Array, *_: Any) -> tuple[jax.Array, ...]:
+def _force_ranking(site: Site, turn: jax.Array, operand: jax.Array) -> tuple[jax.Array, ...]:
     """The operand with one score moved just across the boundary, the lead, and the turn."""
     moved = jnp.moveaxis(operand, choices.axis_of(site.equation), -1)
     scores = site.sign * moved.reshape(len(turn), -1)
