@@ -106,6 +106,7 @@ def test_a_computed_index_is_moved_by_a_level(level, edge):
         jax.nn.log_softmax,
         jnp.nan_to_num,
         jnp.sort,
+        lambda x: jnp.linalg.solve(x @ x.T, x),
         lambda x: x * (x > 0),
         lambda x: x - jnp.median(x, 1, keepdims=True),
         lambda x: lax.top_k(x, 2)[0],

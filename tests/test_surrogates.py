@@ -196,10 +196,14 @@ def test_logsumexp_is_neither_a_masking_nor_a_head(linear, options):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda a: (a[:, :, None] > a[:, None, :]).sum(-1), lambda a: jnp.searchsorted(LEVELS, a)],
-    ids=["pairwise-ranks", "search"],
+    [
+        lambda a: (a[:, :, None] > a[:, None, :]).sum(-1),
+        lambda a: jnp.searchsorted(LEVELS, a),
+        lambda a: lax.custom_linear_solve(lambda x: x, a, lambda _, b: jnp.floor(b), symmetric=True),
+    ],
+    ids=["pairwise-ranks", "search", "within-a-solver"],
 )
-def test_any_way_from_floats_to_integers_can_jump(function):
+def test_a_step_in_an_unusual_spelling_can_jump(function):
     assert jumps.can_jump(tracing.make_program(traced(lambda a: 1.0 * function(a))[0]))
 
 

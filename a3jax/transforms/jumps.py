@@ -37,8 +37,8 @@ def _outputs_jump(program: Any, varying: slice) -> bool:
 
 def _is_step(value: Value) -> bool:
     name, equation = value.made_by, value.equation
-    if name in ("scan", "cond"):
-        return any(_outputs_jump(inner, varying=slice(None)) for inner in jaxprs.inner_programs(equation))
+    if any(_outputs_jump(inner, varying=slice(None)) for inner in jaxprs.inner_programs(equation)):
+        return True
     if name in ("sort", "top_k"):  # sorted values move continuously, and what is sorted with them does not
         return value.array is not equation.outvars[0]
     if name == "convert_element_type" and value.inputs[0].is_float:

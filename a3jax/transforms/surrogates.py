@@ -32,7 +32,8 @@ _COMPARISONS = {name: sign for name, sign in choices.COMPARISONS.items() if sign
 _UNARY = dict.fromkeys(("sign", "tanh", "logistic", "erf", "erfc", "atan", "sin", "cos", "rem"), 0.0)
 _UNARY |= {"reduce_precision": 0.0, "custom_jvp_call": 0.0, "round": 0.5, "floor": 0.5, "ceil": 0.5}
 _REARRANGING = graph.REARRANGEMENTS | {"slice"}
-_NO_CHOICES = {"is_finite", "bitcast_convert_type", "while"}  # though they turn floats into integers
+# These choose if they give integers or booleans. From JAX 0.12, `searchsorted` is the last of them.
+_CHOOSERS = {*choices.COMPARISONS, *choices.RANKINGS, "convert_element_type", "call_hi_primitive"}
 _BRIDGE_LENGTH = 8  # equations
 _PLUMBING = {"jit", "broadcast_in_dim", "convert_element_type"}
 
@@ -169,7 +170,7 @@ class _Interpreter:
             return ""
         discretises = any(x.has_derivative for x in inputs) and not value.is_inexact
         is_guard = name in ("eq", "ne") and (inputs[0] is inputs[1] or not all(x.varies for x in inputs))
-        if discretises and not (is_guard or name in _NO_CHOICES or "callback" in value.equation.params):
+        if name in _CHOOSERS and discretises and not is_guard:
             return name
         return next((x.chooser for x in inputs if x.chooser), "")
 
