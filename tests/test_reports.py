@@ -249,6 +249,10 @@ def test_verify_catches_other_figures_weights_and_data(linear, saved):
     assert nudged.passed
     assert "same weights?" in str(nudged)
     assert "given images" in str(a3jax.verify(report, linear.model, other.images, other.labels))
+    assert [bool(a3jax.verify(report, linear.model, labels=own.labels)) for own in (linear, other)] == [
+        True,
+        False,
+    ]
 
 
 def test_large_arrays_are_mapped_from_a_file_and_hold_the_same(linear, monkeypatch):

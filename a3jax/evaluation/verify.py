@@ -165,8 +165,8 @@ def _listed(ids: Sequence[int]) -> str:
 def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iterator[str]:
     if saved.fingerprint(report.labels) != report.data_fingerprint:
         yield "The saved clean images or labels are not those that were evaluated."
-    if images is not None:
-        given = Images(images, saved.bounds)
+    if images is not None or labels is not None:
+        given = saved if images is None else Images(images, saved.bounds)
         truth, rows = report.labels, report.goal_labels
         if labels is not None and report.has_goal_function:
             truth, rows = read_goal_labels(labels, len(given))

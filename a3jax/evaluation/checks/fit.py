@@ -7,7 +7,7 @@ be far more accurate than the given one and than guessing, by more than luck can
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -80,7 +80,8 @@ class _Comparison(NamedTuple):
         is_skilled = skill >= _LUCKY_SKILL / np.count_nonzero(shares)
         if is_skilled and gain >= _CERTAIN_GAIN and log_luck <= math.log(_CERTAIN_RISK):
             return _Evidence.CERTAIN
-        return _Evidence(int(gain >= _LIKELY_GAIN and log_luck <= math.log(_LIKELY_RISK)))
+        is_likely = gain >= _LIKELY_GAIN and log_luck <= math.log(_LIKELY_RISK)
+        return _Evidence.LIKELY if is_likely else _Evidence.NONE
 
     def __str__(self) -> str:
         return (
@@ -216,7 +217,8 @@ def _compare(
 ) -> _Comparison:
     """Runs `model` on a sample as it is given, and `other` on the same images rearranged."""
     tried = _Comparison(np.zeros(0, bool), labels[:0], labels[:0])
-    for ids in _blocks(len(images), max(_BLOCK, model.verdict_size * len(model.devices))):
+    sample, size = _shuffled(len(images))[:_MOST_IMAGES], max(_BLOCK, model.verdict_size * len(model.devices))
+    for ids in map(np.sort, np.split(sample, range(size, len(sample), size))):
         batch, truth = images[ids], labels[ids]
         right = model.verdict(batch, truth).predictions == truth
         predictions = other.verdict(rearrange(batch), truth, model.meter).predictions
@@ -224,11 +226,6 @@ def _compare(
         if tried.right.sum() - tried.right_as_given.sum() < _CERTAIN_GAIN * len(tried.labels) - _PATIENCE:
             break
     return tried
-
-
-def _blocks(count: int, size: int) -> Iterator[np.ndarray]:
-    ids = _shuffled(count)[:_MOST_IMAGES]
-    return (np.sort(ids[start : start + size]) for start in range(0, len(ids), size))
 
 
 def _shuffled(count: int) -> np.ndarray:

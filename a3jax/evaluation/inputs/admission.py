@@ -122,7 +122,7 @@ def _refuse_other_bounds(model: Any, images: Images) -> None:
 
 def _sample(images: Images) -> np.ndarray:
     """Some of the images. Every other one is moved to a corner of a small box, as an attack would move it."""
-    sample = images[np.linspace(0, len(images) - 1, _SAMPLE).astype(int)]
+    sample = images[images.spaced_ids(_SAMPLE)]
     signs = np.random.default_rng(0).choice([-1, 1], sample[1::2].shape)
     sample[1::2] = np.clip(sample[1::2] + _NOISE * np.ptp(sample) * signs, *limits(images.bounds))
     return sample
@@ -199,7 +199,7 @@ def _with_channel_axis(classifier: Classifier) -> Classifier:
 def _refuse_unstable(model: TracedModel, images: Images) -> None:
     """An image's logits must depend on that image alone, and on the key if the model takes one."""
     size = model.authority_size
-    batch = images[np.linspace(0, len(images) - 1, size).astype(int)]
+    batch = images[images.spaced_ids(size)]
     # A second trace, because noise from NumPy or from a stateful generator is frozen into the first.
     first = model.outputs(batch, retrace=True, same_key=True)
     if _differ(first, model.outputs(batch, same_key=True)):

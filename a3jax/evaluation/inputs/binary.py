@@ -76,10 +76,9 @@ def _read_output(model: TracedModel, images: Images) -> tuple[bool, str]:
 
 def _probes(images: Images) -> np.ndarray:
     """Test images, and corners of the pixel range from black to white, which drive a logit far from 0."""
-    ids = np.linspace(0, len(images) - 1, min(len(images), _SAMPLE)).astype(int)
     rng = np.random.default_rng(0)
     corners = [rng.random(images.shape[1:]) < white for white in np.linspace(0, 1, _EXTREME_IMAGES)]
-    sample, (low, high) = images[ids], limits(images.bounds)
+    sample, (low, high) = images[images.spaced_ids(min(len(images), _SAMPLE))], limits(images.bounds)
     low, high = np.where(np.isinf(low), sample.min(), low), np.where(np.isinf(high), sample.max(), high)
     return np.concatenate([sample, np.where(corners, high, low).astype(np.float32)])
 

@@ -30,7 +30,7 @@ def with_traced_goal(conditions: Conditions, model: TracedModel, labels: np.ndar
 
 def refuse_flat_goal(goal: Goal, model: TracedModel, images: Images) -> None:
     """A goal such as max(score, 0) has a gradient only where the attack has already won."""
-    ids = np.linspace(0, len(images) - 1, model.authority_size).astype(int)
+    ids = images.spaced_ids(model.authority_size)
     values, _, has_slope = measure_goal(model.outputs(images[ids])[0], goal[ids])
     if (unmet := values <= 0).any() and not has_slope[unmet].any():
         raise InputError(NO_GRADIENT.format(name=goal.rule.function.name, where=" near the clean outputs"))
