@@ -1,8 +1,12 @@
 """`python -m experiments.accelerator`, with an accelerator acted out on the CPU."""
 
 import importlib.util
+import inspect
 import multiprocessing
 import os
+import pickle
+import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +18,7 @@ from flax import nnx
 
 import a3jax
 from a3jax.engine import platform
+from experiments.accelerator import __main__ as command
 from experiments.accelerator import absent_gpu, checks, estimates
 from experiments.accelerator.runner import Runner
 from experiments.linear import Linear
@@ -64,6 +69,37 @@ def test_the_command_checks_and_times_both_sides():
     assert min(float(row["Gradients/s"]), int(row["Compilations"])) > 0
     assert ("Faster ×" in row) == bool(importlib.util.find_spec("torch"))
     assert ("Faster ×" in cells("Seconds")) == bool(importlib.util.find_spec("pyautoattack"))
+
+
+@pytest.mark.parametrize(("its_robust", "fails"), [(56, False), (55, True)])
+def test_a_gpu_gets_the_full_sizes(its_robust, fails, capsys):
+    """The parts only answer here, since they would take hours."""
+    pytest.importorskip("torch")
+    runner, asked = Runner(0, {}), {}
+    answers = {
+        "timing.ours:steps": {"Gradients/s": 20_000.0},
+        "timing.ours:answer": {"Seconds": 10.0, "Robust": 56},
+        "timing.pytorch:hardware": {"platform": "gpu", "description": "PyTorch"},
+        "timing.pytorch:gradients": {"PyTorch's gradients/s": 8_000.0},
+        "timing.pytorch:autoattack": {"pyautoattack's seconds": 35.0, "Its robust": its_robust},
+    }
+
+    def run(part, function, *arguments):
+        signature = inspect.signature(pkgutil.resolve_name(f"experiments.{function}"))
+        asked[part] = signature.bind(*pickle.loads(pickle.dumps(arguments))).arguments
+        return dict(answers[function])
+
+    runner.run = run
+    command.time_both_sides(runner, "gpu")
+    assert asked["autoattack"] == {"setting": Untrained("wrn-28-10", n=56), "attack": "autoattack"}
+    assert asked["autoattack in PyTorch"] == {
+        "setting": asked["autoattack"]["setting"],
+        "steps": None,
+        "batch_size": 56,
+    }
+    assert asked["vit in PyTorch"] == {"setting": Untrained("vit-s", n=512), "seconds": 3, "batch_size": 128}
+    assert re.findall(r"(\d\.\d\d) +\|$", capsys.readouterr().out, re.M) == ["2.50", "2.50", "2.50", "3.50"]
+    assert bool(runner.failures) is fails
 
 
 def test_a_part_that_overruns_is_ended():

@@ -31,6 +31,7 @@ _NETWORKS = {
     "resnet": Untrained("resnet50", n=512),
     "vit": Untrained("vit-s", n=512),
 }
+_CUT_DOWN = {part: Untrained(f"{network.model}, cut down", n=2) for part, network in _NETWORKS.items()}
 # pyautoattack takes about as long for each image as so many of our gradients, if it has half our speed.
 _AUTOATTACK_GRADIENTS = 10_000
 
@@ -47,39 +48,30 @@ def _shares() -> dict[str, float]:
     return shares
 
 
-def _time_both_sides(runner: Runner, platform: str) -> None:
-    networks, batches, seconds, least_steps, attack_steps = _NETWORKS, _TORCH_BATCHES, 3.0, 32, None
-    attack: Any = "autoattack"
-    if platform == "cpu":
-        networks = {part: Untrained(f"{network.model}, cut down", n=2) for part, network in networks.items()}
-        batches, seconds, least_steps, attack_steps = dict.fromkeys(batches, 2), 0.02, 2, 3
-        makers = attacks.apgd_ce, attacks.apgd_targeted, attacks.fab_targeted, attacks.square
-        attack = [make(attack_steps) for make in makers]
-
+def time_both_sides(runner: Runner, platform: str) -> None:
+    small = platform == "cpu"
+    networks = _CUT_DOWN if small else _NETWORKS
+    seconds, least_steps = (0.02, 2) if small else (3.0, 32)
     steps = {
         part: runner.run(part, "timing.ours:steps", network, "a3-plus", seconds, least_steps)
         for part, network in networks.items()
     }
-    attacked = networks["wrn"]
-    if platform != "cpu":
-        attacked = dataclasses.replace(attacked, n=_autoattack_images(steps["wrn"].get("Gradients/s", 0)))
-    answer = runner.run("autoattack", "timing.ours:answer", attacked, attack)
+    images, cut_to = (2, 3) if small else (_autoattack_images(steps["wrn"].get("Gradients/s", 0)), None)
+    attacked = dataclasses.replace(networks["wrn"], n=images)
+    answer = runner.run("autoattack", "timing.ours:answer", attacked, _autoattack(cut_to))
 
     runner.end_process()  # JAX holds most of a GPU's memory for as long as it lives
     torch = runner.run("PyTorch", "timing.pytorch:hardware")
     if torch.get("platform") == platform:
         print(f"\n{torch['description']}, at its defaults.", flush=True)
         for part, network in networks.items():
-            steps[part] |= runner.run(
-                f"{part} in PyTorch", "timing.pytorch:gradients", network, seconds, batches[part]
-            )
-        answer |= runner.run(
-            "autoattack in PyTorch", "timing.pytorch:autoattack", attacked, attack_steps, batches["wrn"]
-        )
+            arguments = network, seconds, min(_TORCH_BATCHES[part], network.n)
+            steps[part] |= runner.run(f"{part} in PyTorch", "timing.pytorch:gradients", *arguments)
+        answer |= runner.run("autoattack in PyTorch", "timing.pytorch:autoattack", attacked, cut_to, images)
     elif torch:
         print(f"\n{torch['description']} would not use the {platform.upper()}, so its side is skipped.")
 
-    if {answer.get(column, attacked.n) for column in ("Robust", "Its robust")} != {attacked.n}:
+    if min(answer.get("Robust", images), answer.get("Its robust", images)) < images:
         runner.failures["autoattack"] = "Some images fell, so the two sides did not do the same work."
     rows = [{"Network": networks[part].model} | row for part, row in steps.items() if row]
     _print_table(
@@ -90,6 +82,12 @@ def _time_both_sides(runner: Runner, platform: str) -> None:
         f"autoattack on {attacked.model}, from start to end with compilation",
         [_with_ratio(answer, "pyautoattack's seconds", "Seconds")],
     )
+
+
+def _autoattack(steps: int | None) -> Any:
+    """The standard version, or its four attacks with so many steps each."""
+    makers = attacks.apgd_ce, attacks.apgd_targeted, attacks.fab_targeted, attacks.square
+    return [make(steps) for make in makers] if steps else "autoattack"
 
 
 def _autoattack_images(gradients_per_second: float) -> int:
@@ -120,7 +118,7 @@ def main() -> None:
                 print("An accelerator is acted out at small sizes, so the times mean little.")
             checked = [runner.run(part, f"accelerator.checks:{part}") for part in _CHECKS]
             _print_table("Checks that passed", [row for rows in checked for row in rows])
-            _time_both_sides(runner, hardware["platform"])
+            time_both_sides(runner, hardware["platform"])
     finally:
         runner.end_process()
     _print_table("Failed", [{"Part": part, "Why": why} for part, why in runner.failures.items()])
