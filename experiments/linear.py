@@ -84,21 +84,8 @@ class Linear:
             eps *= 1.06
         return eps
 
-    def evaluate(
-        self,
-        model: Any = None,
-        *,
-        norm: str = "Linf",
-        eps: Any = None,
-        images: Any = None,
-        labels: Any = None,
-        **options: Any,
-    ) -> a3jax.Report:
-        return a3jax.evaluate(
-            self.model if model is None else model,
-            self.images if images is None else images,
-            self.labels if labels is None else labels,
-            norm=norm,
-            eps=self.half_eps(norm) if eps is None else eps,
-            **{"progress": False, **options},
-        )
+    def evaluate(self, model: Any = None, *, eps: Any = None, **options: Any) -> a3jax.Report:
+        """With its own model and data unless others are given, and by default at `half_eps`."""
+        eps = self.half_eps(options.get("norm", "Linf")) if eps is None else eps
+        defaults: dict[str, Any] = {"images": self.images, "labels": self.labels, "progress": False}
+        return a3jax.evaluate(self.model if model is None else model, eps=eps, **defaults | options)

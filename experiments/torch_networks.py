@@ -1,4 +1,4 @@
-"""PyTorch twins of `a3jax.models.ARCHITECTURES`, and of the larger families that are timed.
+"""PyTorch twins of `a3jax.models.ARCHITECTURES`, and the networks that are timed.
 
 Each takes NCHW images in [0, 1]. A reference model's state dict has the names of its published checkpoint.
 """
@@ -191,6 +191,17 @@ def _cifar_resnet18() -> nn.Module:
 def _bottleneck_resnet(depths: dict[int, int], classes: int) -> nn.Module:
     stem = [_conv(3, 64, 7, 2), *_norm_and_relu(64), nn.MaxPool2d(3, 2, 1)]
     return nn.Sequential(*stem, *_stages(_bottleneck, 64, depths), *_pooled_head(max(depths), classes))
+
+
+def for_digits(width: int, depth: int) -> nn.Module:
+    """Two convolutions of stride 2, with `depth` more between them."""
+
+    def layer(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    middle = [part for _ in range(depth) for part in layer(width, width, 1)]
+    ends = [*layer(width, 2 * width, 2), nn.Flatten(), nn.Linear(2 * width * 7 * 7, 10)]
+    return nn.Sequential(*layer(1, width, 2), *middle, *ends)
 
 
 _BUILDERS: dict[str, Callable[[], nn.Module]] = {

@@ -13,12 +13,6 @@ from a3jax import data, hub
 from experiments import launch, reference
 
 _LOGIT_LIMIT, _GRADIENT_LIMIT = 1e-4, 1e-2
-REFERENCE_MODELS = tuple(reference.MODELS)
-
-
-def reference_model(name: str, _: Any, count: int) -> tuple[nn.Module, np.ndarray]:
-    setting = reference.Setting(name, n=count)
-    return setting.module(), setting.data()[0] / np.float32(255)
 
 
 def both_passes(model: a3jax.Classifier, network: nn.Module, images: np.ndarray) -> tuple[Any, Any]:

@@ -9,23 +9,13 @@ from torch import nn
 
 import a3jax
 from a3jax import demo
-from experiments import launch, reference
+from experiments import launch, reference, torch_networks
 from experiments.timing.pytorch import plain_pgd
 from experiments.timing.workers import peak_megabytes
 
 EPS, STEPS, BATCH, HELD_OUT = 0.1, 10, 64, 100
 # Each network's width, its further layers and its steps of training. Only the first learns anything.
 RUNS = ((8, 0, 200), (32, 0, 20), (64, 8, 4))
-
-
-def network(width: int, depth: int) -> nn.Module:
-    def layer(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
-
-    torch.manual_seed(0)
-    middle = [part for _ in range(depth) for part in layer(width, width, 1)]
-    ends = [*layer(width, 2 * width, 2), nn.Flatten(), nn.Linear(2 * width * 7 * 7, 10)]
-    return nn.Sequential(*layer(1, width, 2), *middle, *ends)
 
 
 def by_hand(module: nn.Module, x: torch.Tensor, y: torch.Tensor, _: int) -> torch.Tensor:
@@ -38,7 +28,9 @@ def ours(module: nn.Module, x: torch.Tensor, y: torch.Tensor, step: int) -> torc
 
 
 def train(attack: Callable[..., torch.Tensor], width: int, depth: int, steps: int) -> launch.Row:
-    (images, labels), module = reference.as_tensors(*demo.load_digits()), network(width, depth)
+    torch.manual_seed(0)
+    module = torch_networks.for_digits(width, depth)
+    images, labels = reference.as_tensors(*demo.load_digits())
     optimiser, order = torch.optim.Adam(module.parameters(), 3e-3), np.random.default_rng(0)
     seconds, peaks = [], []
     for step in range(steps):

@@ -49,7 +49,7 @@ def test_a_wrong_answer_fails_a_check(accelerator, monkeypatch):
 
 def test_the_command_checks_and_times_both_sides():
     # The allowances are far away, so that a busy machine can't fail this.
-    arguments = ["--minutes=120", "--parts=memory,wrn,autoattack"]
+    arguments = ["--minutes=120", "--parts=memory,wrn"]
     run = subprocess.run(
         [sys.executable, "-m", "experiments.accelerator", *arguments],
         cwd=Path(__file__).parents[1],
@@ -68,7 +68,15 @@ def test_the_command_checks_and_times_both_sides():
     assert row["Precision"] == "bfloat16"
     assert min(float(row["Gradients/s"]), int(row["Compilations"])) > 0
     assert ("Faster ×" in row) == bool(importlib.util.find_spec("torch"))
-    assert ("Faster ×" in cells("Seconds")) == bool(importlib.util.find_spec("pyautoattack"))
+
+
+def test_both_autoattacks_leave_a_timed_network_standing():
+    pytest.importorskip("pyautoattack", reason="needs the oracle extra")
+    from experiments.timing import ours, pytorch
+
+    network = Untrained("wrn-28-10, cut down", n=2)
+    assert ours.answer(network, command.autoattack(steps=3)[0])["Robust"] == 2
+    assert pytorch.autoattack(network, steps=3, batch_size=2)["Its robust"] == 2
 
 
 @pytest.mark.parametrize(("its_robust", "fails"), [(56, False), (55, True)])

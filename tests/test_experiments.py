@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import json
 import re
 import runpy
 import sys
@@ -41,10 +40,12 @@ def table_of(monkeypatch, tmp_path, reference_dir):
     flags.FLAGS.unparse_flags()
 
 
-def test_strength_gives_the_certified_count(table_of, reference_dir):
-    truth = json.loads((reference_dir / "truth/mnist_wk17a_first500.json").read_text())
-    (row,) = table_of("strength", "--settings=mnist_wk17a:Linf:0.1:64", "--seeds=0")
-    assert (int(row["Robust"]), row["Cut short"]) == (sum(i < 64 for i in truth["certified_robust"]), "0")
+def test_strength_has_a_count_for_each_seed(table_of):
+    (row,) = table_of("strength", "--settings=mnist_wk17a:Linf:0.15:64", "--attack=pgd-20", "--seeds=0,1")
+    first, second = (SETTING.evaluate(attack="pgd-20", seed=seed) for seed in (0, 1))
+    assert row["Robust"] == f"{first.robust_count}, {second.robust_count}"
+    passes = sum(report.forward_passes + report.backward_passes for report in (first, second))
+    assert int(row["Median cost"]) == pytest.approx(passes / 4, abs=1)
 
 
 def test_compare_peers_runs_the_rows_of_one_peer(table_of, reference_dir, tmp_path):

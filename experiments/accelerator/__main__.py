@@ -58,7 +58,7 @@ def time_both_sides(runner: Runner, platform: str) -> None:
     }
     images, cut_to = (2, 3) if small else (_autoattack_images(steps["wrn"].get("Gradients/s", 0)), None)
     attacked = dataclasses.replace(networks["wrn"], n=images)
-    answer = runner.run("autoattack", "timing.ours:answer", attacked, _autoattack(cut_to))
+    answer = runner.run("autoattack", "timing.ours:answer", attacked, autoattack(cut_to))
 
     runner.end_process()  # JAX holds most of a GPU's memory for as long as it lives
     torch = runner.run("PyTorch", "timing.pytorch:hardware")
@@ -84,7 +84,7 @@ def time_both_sides(runner: Runner, platform: str) -> None:
     )
 
 
-def _autoattack(steps: int | None) -> Any:
+def autoattack(steps: int | None) -> Any:
     """The standard version, or its four attacks with so many steps each."""
     makers = attacks.apgd_ce, attacks.apgd_targeted, attacks.fab_targeted, attacks.square
     return [make(steps) for make in makers] if steps else "autoattack"
