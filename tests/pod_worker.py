@@ -38,8 +38,7 @@ def linear(**options):
 def reference(**options):
     from experiments.reference import Setting
 
-    folder = Path(os.environ["A3JAX_REFERENCE_DIR"])
-    return Setting.parse(REFERENCE).evaluate(folder, attack=SEARCH, batch_size=16, **options)
+    return Setting.parse(REFERENCE).evaluate(attack=SEARCH, batch_size=16, **options)
 
 
 def sharded(**options):

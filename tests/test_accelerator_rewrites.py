@@ -206,7 +206,7 @@ def test_a_transformer_lowers_for_a_device_without_cudnn(target):
     jaxpr, _ = tracing.trace(Classifier(transformer, [normal(24, 3, 2, 2), normal(24, 24)]), (2, 3, 14, 14))
     program, notes = tracing.unnamed(jaxpr), set()
     devices = Devices((types.SimpleNamespace(platform=target),), ACCELERATOR)
-    search_pass = passes.SearchPass(program, devices, True, True, Precision.BFLOAT16, 1, False, for_cpu=False)
+    search_pass = passes.SearchPass(program, devices, True, True, Precision.BFLOAT16, 1, False)
     arguments = margin_query(program.images, 24), Goal(np.zeros(2, np.int32)), KEY
     function, recipes = passes.rewritten(search_pass, *arguments, notes=notes)
     traced = jax.jit(function).trace([recipe.aval for recipe in recipes], *arguments)

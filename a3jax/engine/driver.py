@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.images import Images
 from a3jax.engine import archive, batches, judge
 from a3jax.engine.archive import Arrays
@@ -28,7 +28,6 @@ from a3jax.engine.search_model import SearchModel
 from a3jax.engine.threads import Threads
 from a3jax.engine.timetable import Timetable
 from a3jax.transforms.precision import Precision
-from a3jax.transforms.tracing import first_line
 
 T = TypeVar("T")
 # Told the run's passes so far, and about how many images the round in progress has broken.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from a3jax.core.goal import Goal
@@ -120,7 +119,7 @@ class Judge:
 
     def review(
         self, places: np.ndarray, rows: Rows, ending: np.ndarray, steps: np.ndarray
-    ) -> tuple[Any, Any]:
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Judges a batch of tries that have stopped after so many `steps`. A place of -1 is padding.
 
         Returns:
@@ -149,7 +148,7 @@ class Judge:
         results.health[own] = record.health[live]
         return ending | results.clear[places], margin
 
-    def _judge(self, places: np.ndarray, record: Any, offers: list[tuple[jax.Array, Any]]) -> np.ndarray:
+    def _judge(self, places: np.ndarray, record: Any, offers: list[tuple[Any, np.ndarray]]) -> np.ndarray:
         """Keeps the points that are better witnesses. Returns each row's best margin, or -inf if it had none.
 
         `offers` are batches of points, each with a mask of the rows that are to be judged.

@@ -14,7 +14,7 @@ from jax.extend import core
 
 from a3jax.core import keys
 from a3jax.core.classifier import Classifier
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.goal import Goal
 from a3jax.core.outputs import OutputLayout
 from a3jax.engine import batches
@@ -207,7 +207,7 @@ class TracedModel:
             except Exception as error:  # the user's code can raise anything
                 raise InputError(
                     f"The model works on a batch of {self.verdict_size} but not on every other size: "
-                    f"{tracing.first_line(error)}\n"
+                    f"{first_line(error)}\n"
                     "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
                 ) from error
             jaxpr = jaxpr if self.cut is None else heads.without_head(jaxpr, self.cut)
@@ -223,7 +223,7 @@ class TracedModel:
         try:
             return heads.find(self.program, self.weights, FIXED_KEY)
         except Exception as error:  # the model can hold any operation
-            self.add_note(f"The model's last operations could not be examined ({tracing.first_line(error)}).")
+            self.add_note(f"The model's last operations could not be examined ({first_line(error)}).")
             return None
 
     @functools.cached_property
@@ -252,7 +252,7 @@ class TracedModel:
         try:
             return _examined(program, examine)
         except Exception as error:  # the model can hold any operation
-            self.add_note(f"{failure} ({tracing.first_line(error)}).")
+            self.add_note(f"{failure} ({first_line(error)}).")
             return default
 
     def _outputs(
@@ -296,7 +296,7 @@ class TracedModel:
         except (ValueError, TypeError, NotImplementedError) as error:
             self.add_note(
                 f"The evaluation used one of {len(self.devices)} devices, because the model can't be copied "
-                f"to each. It may place arrays by itself. ({tracing.first_line(error)})"
+                f"to each. It may place arrays by itself. ({first_line(error)})"
             )
             self.devices = self.devices.only(self.devices.members[0])
 

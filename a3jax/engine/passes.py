@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from a3jax.core import losses
+from a3jax.core.errors import first_line
 from a3jax.core.goal import ANY_WRONG_CLASS, Goal, Rule
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable, Types
@@ -20,7 +21,9 @@ from a3jax.transforms.accelerator import rewrites as accelerator_rewrites
 from a3jax.transforms.cpu import rewrites as cpu_rewrites
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.precision import Precision
-from a3jax.transforms.tracing import KEY_TYPE, Program, cached_by_program, first_line
+from a3jax.transforms.tracing import KEY_TYPE, Program, cached_by_program
+
+_Losses = tuple[losses.OwnLoss, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +37,8 @@ class SearchPass:
     precision: Precision
     draws: int
     takes_log: bool
-    for_cpu: bool
     rule: Rule = ANY_WRONG_CLASS
-    own_losses: tuple[losses.OwnLoss, ...] = ()
+    own_losses: _Losses = ()
     # The user's surrogate model, whose weights follow the model's, and whether it needs the logarithm.
     guide: Program | None = None
     guide_takes_log: bool = False
@@ -90,13 +92,13 @@ def rewritten(
         notes: Gets lines for the report.
         in_mesh: Whether the arrays' types name a mesh. The weights are then taken as they are.
     """
-    weights = search_pass.weights
+    weights, for_cpu = search_pass.weights, search_pass.devices.are_cpus
     unprepared = [frozen.Recipe(place, aval=weight) for place, weight in enumerate(weights)]
     try:
         function: Any = search_pass if in_mesh else _leaner_pass(search_pass, notes)
         shape = search_pass.program.images.shape
-        function = precision.lowered(function, search_pass.precision, shape, emulate=search_pass.for_cpu)
-        rule = cpu_rewrites.rule_for(weights) if search_pass.for_cpu else accelerator_rewrites.faster_form
+        function = precision.lowered(function, search_pass.precision, shape, emulate=for_cpu)
+        rule = cpu_rewrites.rule_for(weights) if for_cpu else accelerator_rewrites.faster_form
         if in_mesh:
             return jaxprs.rewritten(function, frozen.with_nothing_frozen(rule)), unprepared
         return frozen.split(function, rule, weights, *arguments)
@@ -156,14 +158,14 @@ def prepared(recipes: tuple[frozen.Recipe, ...], weights: Any) -> list[Any]:
     return [frozen.compute(recipe, weights) for recipe in recipes]
 
 
-def slopes_of_loss(takes_log: bool, own_losses: Any, _: Any, query: Query, goal: Goal) -> Any:
+def slopes_of_loss(takes_log: bool, own_losses: _Losses, _: Any, query: Query, goal: Goal) -> Any:
     """For a module to pull back. The query's point is the module's outputs."""
     as_logits = functools.partial(losses.logits_of, probabilities=takes_log)
     return observe(as_logits, query, goal, True, own_losses).gradient
 
 
 def observation_of(
-    takes_log: bool, own_losses: Any, _: Any, query: Query, goal: Goal, outputs: Any, gradient: Any
+    takes_log: bool, own_losses: _Losses, _: Any, query: Query, goal: Goal, outputs: Any, gradient: Any
 ) -> Observation:
     """What `observe` makes of a model that has these outputs and, unless it is None, this gradient."""
     logits = losses.logits_of(outputs, takes_log)

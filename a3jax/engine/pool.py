@@ -218,13 +218,13 @@ def _compile(
 ) -> Executable:
     """`kind` has the types of the kernel and of the threat, for the programs that run one."""
     rows, pool = row.tree(size), row.tree(capacity)
-    (task, record, query), numbers = rows, rows.record.margin
-    types: Any = {_admit: ((task, query.point), pool), _take: ((), pool), _withdraw: (numbers, pool.record)}
+    (task, record, query), floats = rows, rows.record.margin
+    types: Any = {_admit: ((task, query.point), pool), _take: ((), pool), _withdraw: (floats, pool.record)}
     shared: Any = ()
     if kind:
         shared = kind[1].tree(), jax.ShapeDtypeStruct((), np.float32)
         running = _running_types(x64, row, *kind)
-        scores = numbers, numbers, numbers, record.clearly_misclassified
+        scores = floats, floats, floats, record.clearly_misclassified
         seen = Observation(record.logits, *scores, record.health, query.point, query.route)
         keys = jax.ShapeDtypeStruct((size, *KEY_TYPE.shape), KEY_TYPE.dtype)
         types[_begin] = (running.tree(size).kernel, keys), (pool, running.tree(capacity))

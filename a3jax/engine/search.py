@@ -72,19 +72,19 @@ class Search:
         model: SearchModel,
         images: ResidentImages,
         ledger: Ledger,
-        times: Timetable,
+        timetable: Timetable,
         numbers: np.ndarray,
     ) -> None:
-        round_, on_host, sizes = times.round, model.traced.devices.platform.on_host, model.sizes
+        round_, on_host, sizes = timetable.round, model.traced.devices.platform.on_host, model.sizes
         names = ledger.problem.radii_done, round_.attack, round_.restart, int(numbers[0])
         self.numbers, self.finished, self._meter = numbers, False, Meter(names)
         self.judge = Judge(model, images.images, ledger, round_, numbers, Meter((*names, "judge")))
-        self._model, self._images, self._ledger, self._times = model, images, ledger, times
-        self._groups, self._lengths = round_.groups[numbers], times.lengths[numbers]
+        self._model, self._images, self._ledger, self._timetable = model, images, ledger, timetable
+        self._groups, self._lengths = round_.groups[numbers], timetable.lengths[numbers]
         self._smooths, self._devices = any(k.smooths for k in round_.kernels), len(model.traced.devices)
 
         # A large batch is one more program to compile, which forward passes and the endgame rarely repay.
-        forward_passes = self._lengths.sum() - times.wants_gradient.sum(axis=1)[self._groups].sum()
+        forward_passes = self._lengths.sum() - timetable.wants_gradient.sum(axis=1)[self._groups].sum()
         repays = forward_passes >= model.traced.devices.platform.passes_per_program
         self._largest = {
             True: sizes.small if round_.precise and not on_host else sizes.large,
@@ -93,7 +93,7 @@ class Search:
         runs_ahead = not (on_host or model.has_callbacks)  # which may not be safe to call from two threads
         self._news_delay, self._verdict_delay = (_NEWS_DELAY, _VERDICT_DELAY) if runs_ahead else (0, 0)
 
-        self._pool = Pool(model, ledger.problem, times.kinds)
+        self._pool = Pool(model, ledger.problem, timetable.kinds)
         self._slots = Slots(*np.zeros((len(Slots._fields), self._pool.capacity), np.int32))
         self._admitted = self._launches = 0
         self._news: list[News] = []
@@ -108,7 +108,7 @@ class Search:
         """Runs the tries to their end, and yields between launches, where it can be saved or dropped."""
         self._on = on
         self._pool.open(on)
-        with ThreadPoolExecutor(1, "a3jax-judge") as self._court:
+        with ThreadPoolExecutor(1, "a3jax-judge") as self._judges_thread:
             while self._waiting or (self._slots.status != FREE).any():
                 self._admit()
                 if launch := self._next_launch():
@@ -133,7 +133,7 @@ class Search:
 
     def _admit(self) -> None:
         """Gives slots to the next tries of the queue, a large batch at a time."""
-        table, ledger, round_, large = self._slots, self._ledger, self._times.round, self._model.sizes.large
+        table, ledger, large = self._slots, self._ledger, self._model.sizes.large
         if not 0 < min(self._waiting, large) <= np.count_nonzero(table.status == FREE):
             return
         # The last tries go to the devices that hold the fewest.
@@ -150,6 +150,7 @@ class Search:
         self._admitted += len(new)
 
         numbers = self.numbers[table.place[np.where(chosen >= 0, chosen, new[0])]]
+        round_ = self._timetable.round
         ids = round_.ids[numbers]
         clean = self._images.batch(ids)
         masks = ledger.conditions.masks(ids, clean.shape[1:])
@@ -160,7 +161,7 @@ class Search:
         """The slots that step next and whether they want gradients, or None if the host had better wait."""
         table = self._slots
         left = np.where(table.status == RUNNING, self._lengths[table.place] - table.step, 0)
-        wants_gradient = self._times.wants_gradient[self._groups[table.place], table.step]
+        wants_gradient = self._timetable.wants_gradient[self._groups[table.place], table.step]
         ready = {gradient: (left > 0) & (wants_gradient == gradient) for gradient in (False, True)}
         counts = {gradient: int(np.count_nonzero(mask)) for gradient, mask in ready.items()}
         if full := [gradient for gradient in ready if counts[gradient] >= self._largest[gradient]]:
@@ -176,9 +177,9 @@ class Search:
 
     def _take_step(self, chosen: np.ndarray, gradient: bool) -> None:
         """Launches the kernels that start now, one pass of the model, and the kernels' next step."""
-        table, times, model, pool = self._slots, self._times, self._model, self._pool
+        table, timetable, model, pool = self._slots, self._timetable, self._model, self._pool
         steps, groups = table.step[chosen], self._groups[table.place[chosen]]
-        position = Position(steps, times.kernel_step[groups, steps], gradient)
+        position = Position(steps, timetable.kernel_step[groups, steps], gradient)
         if (position.kernel_step == 0).any():
             self._begin_kernels(chosen)
 
@@ -189,7 +190,7 @@ class Search:
         # The kernels ignore a gradient that they didn't ask for, so any array of its shape will do.
         seen = seen if gradient else seen._replace(gradient=rows.query.point)
 
-        kinds = np.where(chosen >= 0, times.kind_at[groups, steps], -1)
+        kinds = np.where(chosen >= 0, timetable.kind_at[groups, steps], -1)
         self._launches += 1
         for kind in sorted(set(kinds.tolist()) - {-1}):
             own = np.where(kinds == kind, chosen, -1)
@@ -204,7 +205,7 @@ class Search:
         padded = by_device.ravel()
         steps = np.where(padded >= 0, table.step[padded], -1)
         halts = steps >= table.halts_from[padded]
-        for kind, mask, kernel, keys in self._times.starting(self.numbers[table.place[padded]], steps):
+        for kind, mask, kernel, keys in self._timetable.starting(self.numbers[table.place[padded]], steps):
             self._pool.begin(kind, np.where(mask, padded, -1), halts, kernel, keys)
 
     def _catch_up(self) -> None:
@@ -248,7 +249,7 @@ class Search:
                 table.status[chosen[chosen >= 0]] = WITH_JUDGE
                 places, steps = np.where(chosen >= 0, table.place[chosen], -1), table.step[chosen]
                 rows, ending = self._pool.take(chosen), steps == self._lengths[places]
-                ruling = self._court.submit(self.judge.review, places, rows, ending, steps)
+                ruling = self._judges_thread.submit(self.judge.review, places, rows, ending, steps)
                 self._reviews.append(Review(self._launches, chosen, ruling))
 
     def _obey(self, review: Review) -> None:

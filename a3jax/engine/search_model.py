@@ -23,8 +23,9 @@ from a3jax.engine.model import ModuleUse, TracedModel, seed_of
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query
 from a3jax.transforms import frozen
+from a3jax.transforms.goals import Snapshot
 from a3jax.transforms.precision import Precision
-from a3jax.transforms.tracing import Program, TracedLoss
+from a3jax.transforms.tracing import Program
 
 # The rest of the memory is for the pools, and for what XLA's libraries take besides.
 _MEMORY_SHARE = 0.6
@@ -53,7 +54,7 @@ class SearchModel:
     precision: Precision = Precision.FLOAT32
     gap_error: float = 0.0
     rule: Rule = ANY_WRONG_CLASS
-    own_losses: tuple[TracedLoss, ...] = ()
+    own_losses: tuple[Snapshot, ...] = ()
     guide: TracedModel | None = None
     guide_probabilities: bool = False
     # These are shared by the variants of one evaluation's model.
@@ -97,7 +98,7 @@ class SearchModel:
         """Beyond this the verdict's margins don't tell, as when a probability has underflowed."""
         return -0.9 * math.log(TINY) if self.probabilities else HUGE / 2
 
-    def for_round(self, own_losses: tuple[TracedLoss, ...], precise: bool) -> "SearchModel":
+    def for_round(self, own_losses: tuple[Snapshot, ...], precise: bool) -> "SearchModel":
         if precise and self.precision is Precision.BFLOAT16:  # TF32 has three more bits
             return self.replace(own_losses=own_losses, precision=Precision.TF32, gap_error=self.gap_error / 8)
         return self.replace(own_losses=own_losses)
@@ -166,7 +167,6 @@ class SearchModel:
             precision=self.precision if gradient else self.precision.for_forward_passes,
             draws=self.draws,
             takes_log=self.probabilities and self.traced.cut is None,
-            for_cpu=self.traced.devices.are_cpus,
             rule=self.rule,
             own_losses=self.own_losses,
             guide=next(iter(guides), None),

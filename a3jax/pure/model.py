@@ -92,7 +92,6 @@ class PureModel:
             precision=self.precision if gradient else self.precision.for_forward_passes,
             draws=self.draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
             takes_log=False,
-            for_cpu=devices.are_cpus,
             own_losses=tuple(map(goals.own_loss, self.functions)),
             guide=next(iter(guides), None),
             may_reroute=False,
