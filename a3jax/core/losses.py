@@ -5,7 +5,6 @@ loss functions are numbered after the built-in ones.
 """
 
 import enum
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -90,35 +89,6 @@ def numbered(kernels: T, known: Sequence[LossFunction] = ()) -> tuple[T, list[Lo
 def refuse_loss_beside_goal(rule: Rule, has_own_loss: bool) -> None:
     if has_own_loss and rule.function is not None:
         raise InputError("A goal function is also what the search maximises. Leave your loss function out.")
-
-
-def own_loss(function: LossFunction) -> OwnLoss:
-    """A user's function with its gradient. Tracing it refuses one that doesn't give a single number."""
-    name = getattr(function, "__name__", type(function).__name__)
-
-    def checked(logits: jax.Array, goal: Goal) -> jax.Array:
-        arguments = [logits, goal.label if goal.given is None else goal.given]
-        if goal.target is not None:
-            arguments.append(goal.target)
-            if "target" not in inspect.signature(function).parameters:
-                raise InputError(f"With targets, the loss {name} must take (logits, label, target).")
-        try:
-            value = function(*arguments)
-        except Exception as error:  # the user's code can raise anything
-            raise InputError(
-                f"The loss {name} fails on the logits of one image, shaped {logits.shape}, and its label: "
-                f"{type(error).__name__}: {str(error).partition(chr(10))[0]}\n"
-                "It is called for one image at a time, under jit, so it must use jax.numpy."
-            ) from error
-        if not isinstance(value, jax.Array) or value.shape or not jnp.issubdtype(value.dtype, jnp.floating):
-            given = f"{value.dtype} shaped {value.shape}" if hasattr(value, "shape") else repr(value)
-            raise InputError(
-                f"The loss {name} must return a scalar: one floating-point number that depends on one "
-                f"image's logits. It returns {given}."
-            )
-        return value.astype(jnp.float32)
-
-    return jax.value_and_grad(checked)
 
 
 def gap_weights(label: jax.Array, rivals: jax.Array, classes: int) -> jax.Array:

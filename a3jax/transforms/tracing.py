@@ -15,10 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from a3jax.core import keys, losses
+from a3jax.core import keys
 from a3jax.core.classifier import Classifier, undeclared_randomness
 from a3jax.core.errors import InputError, first_line
-from a3jax.core.goal import Goal
 from a3jax.transforms import jaxprs, unstable
 from a3jax.transforms.meshes import for_one_device, outside_mesh
 
@@ -176,32 +175,6 @@ def _signature(traced: Any, platforms: tuple[str, ...] | None = None) -> str:
             if isinstance(var, core.Literal) and np.ndim(var.val):
                 digest.update(np.asarray(var.val).tobytes())
     return digest.hexdigest()
-
-
-@dataclasses.dataclass(frozen=True)
-class TracedLoss:
-    """A user's loss and its gradient. Two that compute the same thing are equal."""
-
-    signature: str
-    traced: Any = dataclasses.field(compare=False, repr=False)
-
-    def __call__(self, logits: jax.Array, goal: Goal) -> tuple[jax.Array, jax.Array]:
-        value, gradient = core.jaxpr_as_fun(self.traced)(logits, *jax.tree.leaves(goal))
-        return value, gradient
-
-
-@outside_mesh()
-def traced_loss(function: losses.LossFunction, classes: int, targeted: bool, one_hot: bool) -> TracedLoss:
-    """The function gets its label in the form in which the user gave it."""
-
-    def loss(logits: jax.Array, goal: Goal) -> tuple[jax.Array, jax.Array]:
-        given = jax.nn.one_hot(goal.label, classes, dtype=np.float32) if one_hot else None
-        return losses.own_loss(function)(logits, Goal(goal.label, goal.target, given))
-
-    label = jax.ShapeDtypeStruct((), np.int32)
-    types = jax.ShapeDtypeStruct((classes,), np.float32), Goal(label, label if targeted else None)
-    traced = jax.make_jaxpr(loss)(*types)
-    return TracedLoss(signature_of(traced), traced)
 
 
 def signature_of(closed: Any) -> str:
