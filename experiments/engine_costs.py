@@ -59,14 +59,15 @@ class Traffic:
         for executable, calls in self.calls.items():
             traced = executable.trace()
             equations = list(jaxprs.equations(traced.jaxpr))
-            if executable.role != "weights" and any(e.primitive.name in jaxprs.PRODUCTS for e in equations):
-                size = len(jax.tree.leaves(executable.types[1])[0])
-                bits = {
-                    e.params["mantissa_bits"] for e in equations if e.primitive.name == "reduce_precision"
-                }
-                precision = "bfloat16" if 7 in bits else "tf32" if bits else "float32"
-                gradient = getattr(traced.out_info, "gradient", None) is not None
-                rows[size, precision, gradient] += size * calls
+            has_products = any(e.primitive.name in jaxprs.PRODUCTS for e in equations)
+            if executable.role == "weights" or not has_products:
+                continue
+            # A CPU acts out a precision by rounding. bfloat16 keeps 7 bits of the mantissa.
+            bits = {e.params["mantissa_bits"] for e in equations if e.primitive.name == "reduce_precision"}
+            precision = "bfloat16" if 7 in bits else "tf32" if bits else "float32"
+            size = len(jax.tree.leaves(executable.types[1])[0])
+            gradient = getattr(traced.out_info, "gradient", None) is not None
+            rows[size, precision, gradient] += size * calls
         return rows
 
 

@@ -75,17 +75,17 @@ class Setting:
     def data_file(self) -> Path:
         return find(f"data/{dataset_of(self.model)}_test.npz")
 
-    def data(self, *_: Path) -> tuple[np.ndarray, np.ndarray]:
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
         """The images as uint8 NHWC, and their labels."""
         return data.load_npz(self.data_file, self.n)
 
-    def load(self, *_: Path) -> Any:
+    def load(self) -> Any:
         """The model for JAX."""
         if self.model in models.ARCHITECTURES:
             return models.load_checkpoint(self.model, self.checkpoint)
         return a3jax.from_torch(self.module(), self.data()[0].shape[1:])
 
-    def evaluate(self, *_: Path, **options: Any) -> a3jax.Report:
+    def evaluate(self, **options: Any) -> a3jax.Report:
         defaults: dict[str, Any] = {"norm": self.norm, "eps": self.radius, "progress": False}
         return a3jax.evaluate(self.load(), *self.data(), **defaults | options)
 

@@ -137,6 +137,7 @@ def test_the_planned_search_is_that_of_an_evaluation():
     network = Untrained("wrn-28-10, cut down", n=2048)
     with platform.acting_as(platform.ACCELERATOR):
         search = estimates.planned_search(network.load(), network, jax.devices()[0])
+    assert search.precision == "bfloat16"
     executable = search.executable(search.sizes.large, gradient=True)
     assert "f32[256,32,32,3]" in executable.on(search.traced.devices).as_text()
 

@@ -18,7 +18,6 @@ from a3jax.engine.model import TracedModel
 from a3jax.engine.platform import platform_of
 from a3jax.engine.search_model import SearchModel
 from a3jax.transforms.accelerator import attention
-from a3jax.transforms.precision import offered_by
 from experiments.accelerator import absent_gpu
 from experiments.launch import Row
 from experiments.timing.untrained import Untrained
@@ -60,7 +59,6 @@ def rows(cards: Sequence[str], from_torch: bool) -> Iterator[Row]:
 
 def planned_search(model: Any, network: Untrained, device: Any) -> SearchModel:
     """The search that `evaluate` sets up on this device, if the model tolerates its fastest precision."""
-    platform = dataclasses.replace(platform_of(device), precisions=offered_by(device))
     planned: list[SearchModel] = []
 
     def stop(_: Driver, search: SearchModel, *others: Any) -> None:
@@ -72,7 +70,7 @@ def planned_search(model: Any, network: Untrained, device: Any) -> SearchModel:
 
     # Nothing can be put on this device, or run there.
     with (
-        mock.patch.object(Devices, "local", return_value=Devices((device,), platform)),
+        mock.patch.object(Devices, "local", return_value=Devices((device,), platform_of(device))),
         mock.patch.object(Devices, "replicate", lambda _, tree: tree),
         mock.patch.object(Executable, "start_compiling"),
         mock.patch.object(TracedModel, "outputs", made_up_outputs),

@@ -39,11 +39,11 @@ class Untrained(Setting):
     def _side(self) -> int:
         return 32 if self.model in _CUT_DOWN else self._family.input_shape[0]
 
-    def data(self, *_: Any) -> tuple[np.ndarray, np.ndarray]:
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
         images = np.random.default_rng(0).integers(0, 256, (self.n, self._side, self._side, 3), np.uint8)
         return images, np.zeros(self.n, int)
 
-    def load(self, *_: Any) -> Any:
+    def load(self) -> Any:
         if self.from_torch:
             return a3jax.from_torch(self.module(), (self._side, self._side, 3))
         classes, changes = 10 if self._side == 32 else 1000, _CUT_DOWN.get(self.model, {})
