@@ -7,7 +7,7 @@ from a3jax.core.goal import top_k
 from a3jax.core.threat import Threat
 from a3jax.evaluation.dry_run import check
 from a3jax.evaluation.evaluate import evaluate, minimal_distances
-from a3jax.evaluation.reports.description import Description
+from a3jax.evaluation.identity.description import Description
 from a3jax.evaluation.reports.report import Distances, Finding, Report
 from a3jax.evaluation.reports.storage import load_report
 from a3jax.evaluation.running.progress import Update

@@ -9,9 +9,9 @@ import numpy as np
 from a3jax import Distances
 from a3jax.attacks.minimal import Minimal
 from a3jax.attacks.registry import resolve
+from a3jax.evaluation.identity.description import AttackDescription
+from a3jax.evaluation.identity.model_identity import ModelIdentity
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.description import AttackDescription
-from a3jax.evaluation.reports.model_identity import ModelIdentity
 from a3jax.publish import data_sets
 from tests.linear import QUICK, Linear
 

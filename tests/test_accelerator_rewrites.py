@@ -20,9 +20,9 @@ from a3jax.engine.platform import ACCELERATOR
 from a3jax.kernels.observation import margin_query
 from a3jax.models.vit import attend
 from a3jax.pure.model import PureModel, trace
-from a3jax.transforms import frozen, jaxprs, options, precision, tokens, tracing, unstable
-from a3jax.transforms.accelerator import attention, rewrites
-from a3jax.transforms.precision import Precision
+from a3jax.transforms import jaxprs, tracing, unstable
+from a3jax.transforms.speed import accelerator_rewrites, attention, frozen, options, precision, tokens
+from a3jax.transforms.speed.precision import Precision
 
 RNG, KEY = np.random.default_rng(0), np.zeros(2, np.uint32)
 
@@ -53,7 +53,7 @@ def test_patch_layers_become_matrix_products_and_nothing_changes_its_value(strid
         return with_gradients(lambda x: jax.nn.gelu(lax.conv(x, *weights, strides, "VALID"), False), x)
 
     weights, images = [normal(5, 3, 4, 3) / 6], normal(2, 3, side, 12)
-    call, recipes = frozen.split(both, rewrites.faster_form, weights, images)
+    call, recipes = frozen.split(both, accelerator_rewrites.faster_form, weights, images)
     prepared = [frozen.compute(recipe, weights) for recipe in recipes]
     text = str(jax.make_jaxpr(call)(prepared, images))
     assert (text.count("conv_general_dilated"), text.count("erfc")) == (convolutions, 0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import a3jax
-from a3jax.core import batches
+from a3jax.core import loaders
 from tests.linear import QUICK, assert_witnesses
 
 
@@ -30,9 +30,9 @@ def test_an_iterator_of_batches_is_exact(linear):
 def test_the_remedy_for_dictionaries_works(linear):
     source = [{"image": linear.images, "label": linear.labels}]
     with pytest.raises(a3jax.InputError, match="'image', 'label'") as refusal:
-        batches.gathered(source, None)
+        loaders.gathered(source, None)
     remedy = str(refusal.value).partition("as in ")[2].removesuffix(".")
-    np.testing.assert_array_equal(batches.gathered(eval(remedy, {"batches": source}), None)[0], linear.images)
+    np.testing.assert_array_equal(loaders.gathered(eval(remedy, {"batches": source}), None)[0], linear.images)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_remedy_for_dictionaries_works(linear):
     ],
 )
 def test_refusals(linear, make, message, monkeypatch):
-    monkeypatch.setattr(batches, "_memory_bytes", lambda: 1e6)
+    monkeypatch.setattr(loaders, "_memory_bytes", lambda: 1e6)
     with pytest.raises(a3jax.InputError, match=message):
         a3jax.evaluate(linear.model, make(linear.images, linear.labels), eps=0.1)
 

@@ -7,8 +7,9 @@ import pytest
 
 import a3jax
 from a3jax.core.images import Images
-from a3jax.evaluation.inputs.admission import admit
-from a3jax.transforms import sigmoids, tracing, unstable
+from a3jax.evaluation.inputs.opening import open_model
+from a3jax.transforms import tracing, unstable
+from a3jax.transforms.gradients import sigmoids
 from tests.linear import Linear, suggestions
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
@@ -84,7 +85,7 @@ def test_a_sigmoid_that_is_not_the_last_step_is_left_alone(head):
 
 
 def test_a_logit_is_known_by_its_linear_layer_when_every_value_is_positive():
-    model = admit(lambda x: logit(x) + 100, Images(LINEAR.images), LINEAR.labels, seed=0)
+    model = open_model(lambda x: logit(x) + 100, Images(LINEAR.images), LINEAR.labels, seed=0)
     assert "as the logit" in model.notes[0]
 
 

@@ -9,8 +9,9 @@ from jax import lax
 
 import a3jax
 from a3jax.core.classifier import Classifier
-from a3jax.transforms import choices, routes, surrogates, tracing, unstable
-from a3jax.transforms.routes import Turn
+from a3jax.transforms import tracing, unstable
+from a3jax.transforms.gradients import choices, routes, surrogates
+from a3jax.transforms.gradients.routes import Turn
 from tests.linear import codes
 
 pytestmark = pytest.mark.usefixtures("wide_batches")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import a3jax
-from a3jax.core.batches import gathered
+from a3jax.core.loaders import gathered
 from tests.linear import suggestions
 
 torch = pytest.importorskip("torch")

@@ -16,7 +16,7 @@ from PIL import Image
 
 import a3jax
 from a3jax.data import archives, imagenet, load_corrupted, load_dataset, load_npz
-from a3jax.data.download import Published
+from a3jax.data.download import PublishedFile
 from tests.data_files import WNIDS, noise, npy_bytes, save_flat, serving, write_tar
 
 CIFAR_LABELS = [3, 8, 8, 0, 6, 6, 1, 6, 3, 1]
@@ -35,7 +35,7 @@ def site(tmp_path, monkeypatch):
     with serving(folder) as url:
         local = lambda address: f"{url}/{address.rpartition('/')[2]}"
         digest = hashlib.sha256(LIST.encode()).hexdigest()
-        monkeypatch.setattr(imagenet, "IMAGE_LIST", Published(f"{url}/ids.txt", len(LIST), digest))
+        monkeypatch.setattr(imagenet, "IMAGE_LIST", PublishedFile(f"{url}/ids.txt", len(LIST), digest))
         for name, archive in archives.CORRUPTED.items():
             monkeypatch.setitem(archives.CORRUPTED, name, archive._replace(url=local(archive.url)))
         for splits in archives.SOURCES.values():
@@ -156,7 +156,9 @@ def test_a_split_without_labels_is_refused(prepare):
 
 def test_every_archive_has_the_checksum_that_tfds_lists(tfds):
     listed = tfds.download.checksums.get_all_url_infos()
-    assert {Published(url, listed[url].size, listed[url].checksum) for url, *_ in REAL_FILES} == REAL_FILES
+    assert {
+        PublishedFile(url, listed[url].size, listed[url].checksum) for url, *_ in REAL_FILES
+    } == REAL_FILES
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "cifar100"])
@@ -175,7 +177,7 @@ def test_download_then_use_offline(site, tmp_path, monkeypatch, name):
         member = "cifar-100-binary/test.bin" if coarse else "cifar-10-batches-bin/test_batch.bin"
         write_tar(files[0], {"readme.html": b"", member: records.tobytes()}, "w:gz")
     published = (
-        Published(url, file.stat().st_size, hashlib.sha256(file.read_bytes()).hexdigest())
+        PublishedFile(url, file.stat().st_size, hashlib.sha256(file.read_bytes()).hexdigest())
         for url, file in zip(urls, files, strict=True)
     )
     monkeypatch.setitem(archives.SOURCES[name], "test", source._replace(files=tuple(published)))

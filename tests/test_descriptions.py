@@ -15,8 +15,8 @@ from a3jax.core.settings import as_data
 from a3jax.engine import platform
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import Verdict
-from a3jax.evaluation.reports.code_digest import code_digest
-from a3jax.evaluation.reports.model_identity import Predictions
+from a3jax.evaluation.identity.code_digest import code_digest
+from a3jax.evaluation.identity.model_identity import Predictions
 from tests.crashes import assert_keeps, crash_at_step, saved_witnesses
 from tests.linear import QUICK, Linear, apply
 

@@ -20,8 +20,9 @@ from a3jax.engine.executable import Executable
 from a3jax.engine.model import TracedModel
 from a3jax.engine.search import Search
 from a3jax.engine.search_model import SearchModel
-from a3jax.transforms import precision, unstable
-from a3jax.transforms.precision import Precision
+from a3jax.transforms import unstable
+from a3jax.transforms.speed import precision
+from a3jax.transforms.speed.precision import Precision
 from tests.crashes import on_call
 from tests.linear import QUICK, Linear, assert_witnesses
 

@@ -60,7 +60,7 @@ def server(monkeypatch):
     monkeypatch.setattr("random.uniform", lambda low, high: 0)  # gdown's pause between retries
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.faults, running.starts, running.resumes, running.closing = [], [], True, threading.Event()
-        running.file = download.Published(
+        running.file = download.PublishedFile(
             f"http://127.0.0.1:{running.server_port}/a", len(CONTENTS), CHECKSUM
         )
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()

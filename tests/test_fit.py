@@ -7,7 +7,7 @@ import pytest
 
 import a3jax
 from a3jax.cli.main import main
-from a3jax.evaluation.checks import fit
+from a3jax.evaluation.checks import mismatch
 from tests.linear import QUICK, Linear, codes, suggestions
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
@@ -112,7 +112,7 @@ def test_no_simulated_sound_model_is_refused(model):
     for _ in range(400):
         classes, count = rng.choice([2, 3, 10, 100, 1000]), rng.choice([1, 2, 5, 10, 20, 60, 200, 1000])
         labels = rng.choice(classes, count, p=rng.dirichlet(np.full(classes, rng.choice([0.2, 1, 100]))))
-        findings += fit.check_order(labels, model(rng, labels, classes), classes)
+        findings += mismatch.check_order(labels, model(rng, labels, classes), classes)
     assert len(findings) <= 1
 
 
@@ -129,11 +129,11 @@ def test_21000_classes_are_checked_in_little_memory(count, spoil):
     rng = np.random.default_rng(0)
     truth = rng.integers(0, 20_999, count)
     labels, predictions = spoil(truth, rng), guesses(rng, truth, 21_000, 0.7)
-    assert fit.check_order(truth, predictions, 21_000) == []
+    assert mismatch.check_order(truth, predictions, 21_000) == []
     tracemalloc.start()
     try:
         with pytest.raises(a3jax.InputError, match="renumbered") as refusal:
-            fit.check_order(labels, predictions, 21_000)
+            mismatch.check_order(labels, predictions, 21_000)
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()

@@ -13,7 +13,8 @@ from scipy import stats
 
 import a3jax
 from a3jax.pytorch.layout import Tensor
-from a3jax.transforms import heads, jaxprs, surrogates, tracing
+from a3jax.transforms import jaxprs, tracing
+from a3jax.transforms.gradients import heads, surrogates
 
 torch = pytest.importorskip("torch")
 

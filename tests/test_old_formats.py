@@ -12,8 +12,9 @@ import a3jax
 from a3jax import attacks, publish, sweep
 from a3jax.convert import read_checkpoint
 from a3jax.core.images import Images
-from a3jax.evaluation.reports import old_formats, storage
-from a3jax.evaluation.reports.description import AttackDescription
+from a3jax.evaluation.identity import old_formats
+from a3jax.evaluation.identity.description import AttackDescription
+from a3jax.evaluation.reports import storage
 from a3jax.subjects import Subject
 from tests.crashes import assert_keeps, contents, crash_at_step, saved_witnesses
 from tests.linear import QUICK, Linear, apply

@@ -11,7 +11,7 @@ from PIL import Image
 
 import a3jax
 from a3jax.core.images import Images
-from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.inputs.opening import open_model
 from tests.linear import QUICK, suggestions
 
 pytestmark = pytest.mark.usefixtures("wide_batches")
@@ -47,7 +47,7 @@ def test_an_adaptive_solver_over_the_batch(linear):
     with pytest.raises(a3jax.InputError, match=r"adaptive ODE solver.*vmap") as refusal:
         linear.evaluate(model)
     mended = eval(suggestions(refusal)[0], {"jax": jax, "model": model})
-    assert admit(mended, Images(linear.images), linear.labels, seed=0).classes == 10
+    assert open_model(mended, Images(linear.images), linear.labels, seed=0).classes == 10
 
 
 def test_a_model_that_branches_on_its_input(linear):

@@ -14,7 +14,7 @@ from scipy import stats
 import a3jax
 from a3jax import attacks
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation.checks import fit
+from a3jax.evaluation.checks import mismatch
 from a3jax.evaluation.reports.printing import format_eps
 from tests.linear import QUICK, Linear, apply
 
@@ -169,7 +169,7 @@ def test_verdicts_that_a_stand_in_has_made_void_never_reach_a_report(linear, tmp
     monkeypatch.setattr(TracedModel, "has_unsafe_verdicts", property(lambda model: not dismissals))
     monkeypatch.setattr(TracedModel, "dismiss_stand_in", lambda model: dismissals.append(model))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fit, "check_labels", stop_the_second_attempt)
+        patch.setattr(mismatch, "check_labels", stop_the_second_attempt)
         linear.evaluate(attack=QUICK, out_dir=tmp_path)
     assert not (tmp_path / "report.json").exists()
 

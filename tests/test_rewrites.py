@@ -10,8 +10,8 @@ from flax import nnx
 from jax import lax
 
 import a3jax
-from a3jax.transforms import frozen, jaxprs
-from a3jax.transforms.cpu import rewrites
+from a3jax.transforms import jaxprs
+from a3jax.transforms.speed import cpu_rewrites, frozen
 
 RNG = np.random.default_rng(0)
 
@@ -21,7 +21,7 @@ def assert_same_both_ways(layer, images):
         outputs, pull_back = jax.vjp(layer, x)
         return outputs, pull_back(jnp.cos(jnp.arange(outputs.size, dtype="f")).reshape(outputs.shape))[0]
 
-    faster = jaxprs.rewritten(both, frozen.with_nothing_frozen(rewrites.rule_for([])))
+    faster = jaxprs.rewritten(both, frozen.with_nothing_frozen(cpu_rewrites.rule_for([])))
     assert str(jax.make_jaxpr(faster)(images)) != str(jax.make_jaxpr(both)(images))
     for ours, theirs in zip(jax.jit(faster)(images), jax.jit(both)(images), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-4)
@@ -106,7 +106,7 @@ def frozen_and_plain(layer, weights, images):
         outputs, pull_back = jax.vjp(functools.partial(layer, *weights), x)
         return outputs, pull_back(jnp.cos(outputs))[0]
 
-    call, recipes = frozen.split(both, rewrites.rule_for(weights), weights, images)
+    call, recipes = frozen.split(both, cpu_rewrites.rule_for(weights), weights, images)
     prepared = [frozen.compute(recipe, weights) for recipe in recipes]
     for ours, theirs in zip(jax.jit(call)(prepared, images), jax.jit(both)(weights, images), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-4)
@@ -133,7 +133,7 @@ def test_winograd_equals_the_convolution_and_transforms_each_kernel_beforehand(s
 
 
 def test_winograd_keeps_within_its_memory(monkeypatch):
-    monkeypatch.setattr(rewrites, "_WINOGRAD_WEIGHTS", 10_000)
+    monkeypatch.setattr(cpu_rewrites, "_WINOGRAD_WEIGHTS", 10_000)
     weights = [RNG.normal(size=(outputs, 32, 3, 3)).astype("f") / 17 for outputs in (32, 64)]
     layer = lambda first, second, x: lax.conv(lax.conv(x, first, (1, 1), "SAME"), second, (1, 1), "SAME")
     shapes = frozen_and_plain(layer, weights, RNG.normal(size=(2, 32, 8, 8)).astype("f"))

@@ -16,7 +16,7 @@ from a3jax import InputError, robustbench
 from a3jax.cli import sources
 from a3jax.cli.main import main
 from a3jax.data import CORRUPTIONS, SEVERITIES
-from a3jax.evaluation.outside import OUTCOMES
+from a3jax.evaluation.merge import OUTCOMES
 from a3jax.robustbench import entries
 from a3jax.robustbench.merging import read_adversarial
 from tests.data_files import WNIDS, save_flat

@@ -8,7 +8,8 @@ from jax import lax
 
 from a3jax.core.classifier import Classifier
 from a3jax.engine.model import TracedModel
-from a3jax.transforms import jumps, routes, surrogates, tracing
+from a3jax.transforms import jumps, tracing
+from a3jax.transforms.gradients import routes, surrogates
 from tests.linear import assert_witnesses, codes
 from tests.test_checks import backwards, looping
 

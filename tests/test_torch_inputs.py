@@ -18,8 +18,8 @@ from torch import nn  # noqa: E402
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset  # noqa: E402
 
 from a3jax.adapters import classifier_for  # noqa: E402
-from a3jax.core.batches import gathered  # noqa: E402
 from a3jax.core.images import Images  # noqa: E402
+from a3jax.core.loaders import gathered  # noqa: E402
 from a3jax.engine import calibration, platform, verdict  # noqa: E402
 from a3jax.pytorch.rules import table  # noqa: E402
 from a3jax.robustbench import protocol  # noqa: E402

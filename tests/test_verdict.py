@@ -13,7 +13,7 @@ from a3jax.core.images import Images
 from a3jax.engine import platform
 from a3jax.engine.cost import Meter
 from a3jax.engine.verdict import StandIn
-from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.inputs.opening import open_model
 from a3jax.transforms import jumps, tracing
 from tests.linear import Linear
 
@@ -54,7 +54,7 @@ def test_a_stand_in_gives_the_exact_verdicts_in_any_order_with_few_exact_rows():
     gaps = np.ptp(np.sort(logits[-200:], 1)[:, -2:], axis=1) + rng.choice([-3e-4, 3e-4], 200)
     points[-200:] += (slopes * (gaps / (slopes**2).sum(1))[:, None]).reshape(200, 4, 4, 3)
     with platform.acting_as(platform.ACCELERATOR):
-        model = admit(linear.model, Images(linear.images), linear.labels, 0, exact=False)
+        model = open_model(linear.model, Images(linear.images), linear.labels, 0, exact=False)
 
     meter = Meter()
     verdict = model.verdict(points, linear.labels, meter)
@@ -78,7 +78,7 @@ def test_a_stand_in_gives_the_exact_verdicts_in_any_order_with_few_exact_rows():
 def test_there_is_no_stand_in_where_its_error_says_nothing(linear, layer):
     model = dataclasses.replace(linear.model, apply=lambda params, x: layer(linear.logits(x)))
     with platform.acting_as(platform.ACCELERATOR):
-        traced = admit(model, Images(linear.images), linear.labels, 0, exact=False)
+        traced = open_model(model, Images(linear.images), linear.labels, 0, exact=False)
     outputs = traced.verdict(linear.images, linear.labels).outputs
     np.testing.assert_allclose(outputs, layer(linear.logits(linear.images)), atol=1e-5)
 

@@ -12,8 +12,8 @@ from a3jax import InputError, publish
 from a3jax.cli import sources
 from a3jax.cli.main import main
 from a3jax.core.images import Images
-from a3jax.evaluation.inputs.admission import admit
-from a3jax.evaluation.reports.model_identity import ModelIdentity
+from a3jax.evaluation.identity.model_identity import ModelIdentity
+from a3jax.evaluation.inputs.opening import open_model
 from tests.linear import ORDERS, apply
 from tests.saved_runs import changed, linear_run, saved, under, varied
 
@@ -81,7 +81,7 @@ def test_other_bounds_give_the_same_files(linear, tmp_path):
         **{name: 2 * getattr(report, name) - 1 for name in ("adversarial", "originals")},
         eps=16 / 255,
         radii=[16 / 255],
-        model=ModelIdentity.of(admit(model, images, linear.labels, 0), images),
+        model=ModelIdentity.of(open_model(model, images, linear.labels, 0), images),
     )
     publish.write_witnesses(under(scaled, bounds=(-1, 1)), model, tmp_path / "wide")
     (ids, levels), (wide_ids, wide_levels) = files(tmp_path / "unit"), files(tmp_path / "wide")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from a3jax.analyses.network import ATTACKS, Network, analysis_threat
+from a3jax.analyses.network import ATTACKS, Analysed, analysis_threat
 from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.images import Images
@@ -134,7 +134,7 @@ def transferability(
     images that both the source and the target classify correctly.
     """
     threat, given = analysis_threat(norm, eps), Images(images)
-    networks = {name: Network(model, images, labels) for name, model in models.items()}
+    networks = {name: Analysed(model, images, labels) for name, model in models.items()}
 
     def correct(batches: Iterable[tuple[Any, np.ndarray]]) -> dict[str, np.ndarray]:
         verdicts = [[network.correct(*batch) for network in networks.values()] for batch in batches]

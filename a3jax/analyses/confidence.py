@@ -8,11 +8,10 @@ import jax
 import numpy as np
 import scipy
 
-from a3jax.analyses.network import Network, analysis_threat
+from a3jax.analyses.network import Analysed, analysis_threat
 from a3jax.core.classifier import Model
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.core.images import Images, check_label_range, read_labels
-from a3jax.kernels.base import checked_count
 
 _TEMPERATURES = (1e-3, 1e3)
 
@@ -57,7 +56,7 @@ def calibration(
     measured on the others. The result has `before.ece`, `temperature` and `after.ece`.
     """
     bins, seed = checked_count(bins, "The number of bins"), checked_count(seed, "The seed", least=0)
-    network = Network(model, images, labels)
+    network = Analysed(model, images, labels)
     count = len(network.images)
     if not 0 < fit_share < 1 or not 0 < (fitted := round(fit_share * count)) < count:
         raise InputError(
@@ -97,7 +96,7 @@ def out_of_distribution(model: Model, images: Any, outliers: Mapping[str, Any]) 
     """
     if not isinstance(outliers, Mapping) or not outliers:
         raise InputError("Pass the sets of outliers by name, as in {'svhn': images}.")
-    network = Network(model, images)
+    network = Analysed(model, images)
     sets = {name: network.read(others, f"outliers {name!r}") for name, others in outliers.items()}
     inside = network.logits(network.images)
     return {name: _detect(inside, network.logits(others)) for name, others in sets.items()}
@@ -161,7 +160,7 @@ def privacy_leakage(
     Kolmogorov-Smirnov test, is the chance of so good a threshold if members and others were alike.
     """
     threat = analysis_threat(norm, eps)
-    network = Network(model, *others)
+    network = Analysed(model, *others)
     trained = network.read(members[0], "members")
     labels = read_labels(members[1], len(trained)), network.labels
     check_label_range(labels[0], network.classes)

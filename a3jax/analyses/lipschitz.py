@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from a3jax.analyses.network import Network, analysis_threat, start_points
+from a3jax.analyses.network import Analysed, analysis_threat, start_points
 from a3jax.core.classifier import Model
+from a3jax.core.errors import checked_count
 from a3jax.core.solvers import TINY
-from a3jax.kernels.base import checked_count
 
 
 class LayerSmoothness(NamedTuple):
@@ -44,7 +44,7 @@ def smoothness(
     threat = analysis_threat(norm, eps)
     steps = checked_count(steps, "The number of steps")
     most_layers = checked_count(most_layers, "most_layers")
-    network = Network(model, images)
+    network = Analysed(model, images)
     count = len(network.layer_sizes)
     chosen = np.unique(np.linspace(count - 1, 0, min(most_layers, count)).round().astype(int))
     ends = np.cumsum([network.layer_sizes[i] for i in chosen])

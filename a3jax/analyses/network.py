@@ -10,16 +10,15 @@ import numpy as np
 
 from a3jax.core import losses
 from a3jax.core.classifier import Model
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.core.goal import HUGE
 from a3jax.core.images import Images, read_labels
 from a3jax.core.threat import L2, Linf, Norm, Threat, make_threat
 from a3jax.engine.batches import preferred_size
 from a3jax.engine.model import FIXED_KEY
 from a3jax.engine.verdict import are_probabilities
-from a3jax.evaluation.checks import fit
-from a3jax.evaluation.inputs.admission import admit
-from a3jax.kernels.base import checked_count
+from a3jax.evaluation.checks import mismatch
+from a3jax.evaluation.inputs.opening import open_model
 from a3jax.pure import pgd
 from a3jax.transforms import jaxprs, tracing, unstable
 
@@ -35,19 +34,19 @@ def analysis_threat(norm: str, eps: Any) -> Norm:
     return threat
 
 
-class Network:
+class Analysed:
     """A deterministic model on a labelled set, checked as `evaluate` would check it."""
 
     def __init__(self, model: Model, images: Any, labels: Any = None) -> None:
         self.images = Images(images)
         count = len(self.images)
         self.labels = read_labels(np.zeros(count) if labels is None else labels, count)
-        self._model = admit(model, self.images, self.labels, 0)
+        self._model = open_model(model, self.images, self.labels, 0)
         self.classes = self._model.classes
         if self._model.classifier.stochastic:
             raise InputError("This analysis is for deterministic models. Turn the model's noise off.")
         if labels is not None:
-            fit.check_images(self._model, self.images, self.labels)
+            mismatch.check_images(self._model, self.images, self.labels)
         self._attacks: dict[tuple[str, Threat], Any] = {}
         self._batched_layers = jax.jit(jax.vmap(self._layers, (None, 0)))
         self._takes_log = are_probabilities(self._model.outputs(self.images[:32])[0])

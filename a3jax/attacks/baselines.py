@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from a3jax.attacks.adi import Adi
 from a3jax.attacks.base import Attack
 from a3jax.attacks.restarts import Restarts
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.core.losses import Loss, LossChoice, read_loss
 from a3jax.core.threat import L1
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round
 from a3jax.kernels import Apgd, Fab, Odi, Pgd, SparseSearch, SphereNoise, Square, UniformNoise
-from a3jax.kernels.base import checked_count
 
 
 def fgsm(loss: LossChoice = "cross-entropy") -> Restarts:

@@ -10,16 +10,16 @@ import numpy as np
 from a3jax.attacks.a3_plus import detours
 from a3jax.attacks.a3_plus.tries import SPARSE_SMOOTHINGS, WIDENINGS, Bandit
 from a3jax.attacks.base import Attack
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, is_number
 from a3jax.core.solvers import TINY
 from a3jax.core.sparse import Sparse
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round, Tries
-from a3jax.kernels.base import Kernel, is_number
+from a3jax.kernels.base import Kernel
 from a3jax.kernels.smoothed_pgd import Shrink
 from a3jax.kernels.sparse_pgd import SparseShrink
-from a3jax.transforms.surrogates import RELU
+from a3jax.transforms.gradients.surrogates import RELU
 
 LEAST_BUDGET = 10
 # The shares of the budget for scouting the classes and for polishing. The rest goes to retries.

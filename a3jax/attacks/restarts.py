@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, Self
 from a3jax.attacks.adi import ALL_SIGNS, Adi, Signs
 from a3jax.attacks.osd import Keep, Osd
 from a3jax.attacks.state_machine import Lookup, Restart, StateMachine, Tally
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.core.losses import DLR_CLASSES, Loss, read_loss
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Problem
 from a3jax.engine.rounds import cost_of
 from a3jax.kernels import Kernel, Pgd, SmoothedPgd
-from a3jax.kernels.base import checked_count
 
 
 class _Place(NamedTuple):

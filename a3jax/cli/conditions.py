@@ -7,9 +7,8 @@ import numpy as np
 from a3jax.cli import options, sources, subjects
 from a3jax.cli.command import Values, integer, text
 from a3jax.core.bounds import read_bounds
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, adding
 from a3jax.core.goal import Rule
-from a3jax.core.refusals import adding
 from a3jax.data.arrays import map_npy
 from a3jax.data.paths import local_path
 from a3jax.data.text import parse_fraction

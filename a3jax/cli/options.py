@@ -11,8 +11,7 @@ from absl import flags
 from a3jax.attacks import ATTACKS
 from a3jax.cli import sources
 from a3jax.cli.command import Flag, Values, integer, switch, text
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import shortened
+from a3jax.core.errors import InputError, shortened
 from a3jax.data.paths import local_path
 from a3jax.data.text import parse_fraction, read_text
 from a3jax.evaluation.reports.printing import is_counted

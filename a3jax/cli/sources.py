@@ -15,11 +15,10 @@ import a3jax
 from a3jax import data, demo, hub, zoo
 from a3jax.adapters import is_pytorch
 from a3jax.core.classifier import Model, is_torch_module
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.goal import GoalChoice
 from a3jax.core.outputs import WholeOutput
 from a3jax.data.loading import refuse_unused
-from a3jax.transforms.tracing import first_line
 from a3jax.zoo import catalogue
 
 # The model and data flags that were given, by name.

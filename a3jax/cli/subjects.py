@@ -12,8 +12,7 @@ from absl import flags
 from a3jax import demo
 from a3jax.cli import options, sources
 from a3jax.cli.command import Flag, Values, text
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import adding
+from a3jax.core.errors import InputError, adding
 from a3jax.data.paths import local_path
 from a3jax.subjects import Subject, distinct
 

@@ -8,8 +8,7 @@ from a3jax.convert.formats import RESAVE
 from a3jax.convert.limits import MAX_DEPTH, MAX_ENTRIES, MAX_NAME_LENGTH, check_limit
 from a3jax.convert.tensors import is_tensor
 from a3jax.convert.unpickle import Placeholder
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import listed
+from a3jax.core.errors import InputError, listed
 
 StateDict = dict[str, Placeholder]
 

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import adding, refusing
+from a3jax.core.errors import InputError, adding, refusing
 from a3jax.data.arrays import UNREADABLE, map_npy
-from a3jax.data.download import Published, fetch
+from a3jax.data.download import PublishedFile, fetch
 from a3jax.data.paths import sole_writer
 from a3jax.output.folders import as_folder, replacing
 
@@ -23,17 +22,17 @@ _DELETE_IT = "Delete it, and it is downloaded again."
 
 
 class Source(NamedTuple):
-    files: tuple[Published, ...]
+    files: tuple[PublishedFile, ...]
     members: tuple[str, ...] = ()  # of a CIFAR archive, in order
     label_bytes: int = 1  # CIFAR-100 has a coarse label before the fine one
 
 
-def _mnist(name: str, size: int, sha256: str) -> Published:
-    return Published(f"https://storage.googleapis.com/cvdf-datasets/mnist/{name}-ubyte.gz", size, sha256)
+def _mnist(name: str, size: int, sha256: str) -> PublishedFile:
+    return PublishedFile(f"https://storage.googleapis.com/cvdf-datasets/mnist/{name}-ubyte.gz", size, sha256)
 
 
-def _cifar(classes: int, size: int, sha256: str) -> Published:
-    return Published(f"https://www.cs.toronto.edu/~kriz/cifar-{classes}-binary.tar.gz", size, sha256)
+def _cifar(classes: int, size: int, sha256: str) -> PublishedFile:
+    return PublishedFile(f"https://www.cs.toronto.edu/~kriz/cifar-{classes}-binary.tar.gz", size, sha256)
 
 
 # The sizes and checksums are those that tensorflow-datasets lists.
@@ -56,7 +55,7 @@ SOURCES = {
     "cifar100": {split: Source((_CIFAR100,), (f"{split}.bin",), 2) for split in ("test", "train")},
 }
 CORRUPTED = {
-    name: Published(f"https://zenodo.org/records/{record}/files/{name}.tar", size, checksum, "md5")
+    name: PublishedFile(f"https://zenodo.org/records/{record}/files/{name}.tar", size, checksum, "md5")
     for name, record, size, checksum in (
         ("CIFAR-10-C", 2535967, 2_918_471_680, "56bf5dcef84df0e2308c6dcbcbbd8499"),
         ("CIFAR-100-C", 3555552, 2_918_473_216, "11f0ed0f1191edbf9fa23466ae6021d3"),
@@ -91,7 +90,7 @@ def corrupted_array(folder: Path, name: str) -> np.ndarray:
         return np.load(io.BytesIO(member.read() if member else b""))
 
 
-def _archive(published: Published, downloads: Path) -> Path:
+def _archive(published: PublishedFile, downloads: Path) -> Path:
     path = fetch(published, downloads / published.url.rpartition("/")[2])
     with adding(f"{path} is damaged. ", f" {_DELETE_IT}"):
         published.check(path)  # it may have been put there by hand

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import adding, refusing, shortened
+from a3jax.core.errors import InputError, adding, refusing, shortened
 
 TORCH_SUFFIXES = (".pt", ".pth")
 # What NumPy raises on a damaged file.

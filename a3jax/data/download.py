@@ -21,7 +21,7 @@ TIMEOUT_SECONDS = 30.0
 RETRIES = 3
 
 
-class Published(NamedTuple):
+class PublishedFile(NamedTuple):
     url: str
     size: int
     checksum: str
@@ -34,7 +34,7 @@ class Published(NamedTuple):
             raise InputError(f"Its {path.stat().st_size:,} bytes have the wrong checksum.")
 
 
-def fetch(published: Published, path: Path) -> Path:
+def fetch(published: PublishedFile, path: Path) -> Path:
     """Downloads to `path`, unless it is there already. A file with other contents never gets that name."""
     download(published.url, path, published.check, published.size)
     return path

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import refusing, shortened
+from a3jax.core.errors import InputError, refusing, shortened
 from a3jax.data import arrays, imagenet, pictures
 from a3jax.data.preprocessing import IMAGENET_DEFAULT
 from a3jax.data.text import composed

@@ -7,16 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import shortened
+from a3jax.core.errors import InputError, shortened
 from a3jax.data import lists, prepared
-from a3jax.data.download import Published, fetch
+from a3jax.data.download import PublishedFile, fetch
 from a3jax.data.paths import StrPath, cache_folder
 from a3jax.data.pictures import Listing, require_files
 from a3jax.data.selection import choose
 from a3jax.data.text import read_rows
 
-IMAGE_LIST = Published(
+IMAGE_LIST = PublishedFile(
     "https://raw.githubusercontent.com/RobustBench/robustbench/78fcc9e48a07a861268f295a777b975f25155964"
     "/robustbench/helper_files/imagenet_test_image_ids.txt",
     194_999,

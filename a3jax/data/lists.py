@@ -5,10 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import shortened
+from a3jax.core.errors import InputError, shortened
 from a3jax.data.paths import StrPath
-from a3jax.data.text import Row, composed, read_rows, read_text
+from a3jax.data.text import TextRow, composed, read_rows, read_text
 
 Names = Mapping[str, int]
 
@@ -76,7 +75,7 @@ def read_labelled_files(path: StrPath, names: Names, first_label: int | None) ->
     return file_names(table.rows, file), table.labels(label, first_label)
 
 
-def file_names(rows: list[Row], column: int) -> list[str]:
+def file_names(rows: list[TextRow], column: int) -> list[str]:
     """A column of paths, with forward slashes. A repeat would count twice in the accuracy."""
     names: dict[str, None] = {}
     for row in rows:
@@ -91,7 +90,7 @@ def file_names(rows: list[Row], column: int) -> list[str]:
 class _Table:
     """The rows below the header. Its `titles` are as written and its `heads` plain, or both are empty."""
 
-    def __init__(self, path: StrPath, rows: list[Row], names: Names) -> None:
+    def __init__(self, path: StrPath, rows: list[TextRow], names: Names) -> None:
         """Above a header there may be a title, but no data."""
         self.path, self.names, start = path, names, 0
         self.titles: list[str] = []

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import listed, shortened
+from a3jax.core.errors import InputError, listed, shortened
 from a3jax.data.preprocessing import Preprocessing, Transform
 
 Picture = Path | bytes | np.ndarray

@@ -5,8 +5,7 @@ import decimal
 import unicodedata
 from typing import NamedTuple
 
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import refusing, shortened
+from a3jax.core.errors import InputError, refusing, shortened
 from a3jax.data.paths import StrPath, local_path
 
 MAX_BYTES = 256 << 20
@@ -14,7 +13,7 @@ _SAVE_AS_UTF8 = "Save it as UTF-8 text or as CSV UTF-8."
 _CHECK_QUOTES = 'Check its quotes: a cell that starts with " must end with one, and doubles any inside it.'
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     place: str  # as in "Line 3 of labels.csv"
     cells: list[str]
 
@@ -36,7 +35,7 @@ def read_text(path: StrPath) -> str:
     return text
 
 
-def read_rows(path: StrPath) -> list[Row]:
+def read_rows(path: StrPath) -> list[TextRow]:
     """The rows that aren't blank, split at tabs, semicolons or commas, whichever most lines have."""
     lines = [line.rstrip(" ") + "\n" for line in read_text(path).split("\n")]
     delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines))
@@ -51,7 +50,7 @@ def read_rows(path: StrPath) -> list[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                rows.append(Row(place, cells))
+                rows.append(TextRow(place, cells))
             place = f"Line {reader.line_num + 1} of {path}"
     except csv.Error as error:
         raise InputError(f"{place} can't be read: {error}. {_CHECK_QUOTES}") from error

@@ -16,7 +16,7 @@ from a3jax.engine.model import ModuleUse
 from a3jax.engine.search_model import SearchModel
 from a3jax.engine.verdict import Verdict
 from a3jax.kernels.observation import CLEAR_MARGIN, Health
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.speed.precision import Precision
 
 IMAGES = 32
 _BUDGET_SHARE = 0.125  # of the gradients that a budget can spare

@@ -27,7 +27,7 @@ from a3jax.engine.search import Search
 from a3jax.engine.search_model import SearchModel
 from a3jax.engine.threads import Threads
 from a3jax.engine.timetable import Timetable
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.speed.precision import Precision
 
 T = TypeVar("T")
 # Told the run's passes so far, and about how many images the round in progress has broken.

@@ -13,7 +13,7 @@ from a3jax.core.errors import first_line
 from a3jax.engine.devices import MOST_THREADS, Devices, cores, out_of_memory
 from a3jax.transforms import unstable
 from a3jax.transforms.meshes import outside_mesh
-from a3jax.transforms.options import options_for
+from a3jax.transforms.speed.options import options_for
 
 being_compiled: set["Executable"] = set()
 _compilers = ThreadPoolExecutor(min(cores(), MOST_THREADS), "a3jax-compiler")  # its threads start on demand

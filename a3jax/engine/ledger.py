@@ -17,7 +17,8 @@ from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.rounds import CLEAN, Outcome, Round, cost_of
 from a3jax.engine.verdict import Verdict
 from a3jax.kernels.observation import Health
-from a3jax.transforms import goals, routes
+from a3jax.transforms import user_functions
+from a3jax.transforms.gradients import routes
 
 # One or two restarts can miss the best class of a sound model, so they are no evidence against gradients.
 _FAIR_TRIES = 4
@@ -61,8 +62,8 @@ class Problem:
         """Whether the user gave targets."""
         return self.rule.targeted
 
-    def traced_loss(self, function: LossFunction) -> goals.Snapshot:
-        return goals.traced_loss(function, self.classes, self.targeted, self.one_hot)
+    def traced_loss(self, function: LossFunction) -> user_functions.TracedFunction:
+        return user_functions.traced_loss(function, self.classes, self.targeted, self.one_hot)
 
     def has_gradient(self, surrogate: bool) -> bool:
         return self.differentiable or (surrogate and bool(self.surrogates))

@@ -22,9 +22,11 @@ from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
 from a3jax.engine.executable import Executable, Types
 from a3jax.engine.verdict import StandIn, Verdict
-from a3jax.transforms import heads, jaxprs, jumps, precision, routes, surrogates, tracing
+from a3jax.transforms import jaxprs, jumps, tracing
+from a3jax.transforms.gradients import heads, routes, surrogates
 from a3jax.transforms.meshes import outside_mesh
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.speed import precision
+from a3jax.transforms.speed.precision import Precision
 from a3jax.transforms.tracing import KEY_TYPE, Program
 
 T = TypeVar("T")

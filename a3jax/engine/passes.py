@@ -15,12 +15,11 @@ from a3jax.engine.executable import Executable, Types
 from a3jax.engine.model import over_draws
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query, mean_over_draws, observe, with_gradient_of
-from a3jax.transforms import choices, frozen, jaxprs, precision, routes, surrogates, tokens
-from a3jax.transforms.accelerator import attention
-from a3jax.transforms.accelerator import rewrites as accelerator_rewrites
-from a3jax.transforms.cpu import rewrites as cpu_rewrites
+from a3jax.transforms import jaxprs
+from a3jax.transforms.gradients import choices, routes, surrogates
 from a3jax.transforms.meshes import outside_mesh
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.speed import accelerator_rewrites, attention, cpu_rewrites, frozen, precision, tokens
+from a3jax.transforms.speed.precision import Precision
 from a3jax.transforms.tracing import KEY_TYPE, Program, cached_by_program
 
 _Losses = tuple[losses.OwnLoss, ...]

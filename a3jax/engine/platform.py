@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from a3jax.core.errors import InputError
-from a3jax.transforms.precision import Precision, offered_by
+from a3jax.transforms.speed.precision import Precision, offered_by
 
 PRECISIONS = ("auto", Precision.FLOAT32.value)
 

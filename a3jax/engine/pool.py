@@ -42,7 +42,7 @@ class Order(NamedTuple):
     wants_gradient: Any
 
 
-class Standing(NamedTuple):
+class RowStatus(NamedTuple):
     """What the host hears of each row after a step. It too travels as one array."""
 
     claims: Any
@@ -102,7 +102,7 @@ class Pool:
     def advance(
         self, kind: int, slots: np.ndarray, halts: np.ndarray, rows: Rows, seen: Observation, at: Position
     ) -> jax.Array:
-        """Takes the next step of rows that `take` gave, and returns their `Standing`."""
+        """Takes the next step of rows that `take` gave, and returns their `RowStatus`."""
         ((task, record, query), running), orders = self.state, self._orders(slots, halts, *at)
         stored = record, query, running[kind]
         record, query, running[kind], standing = self._launch(_advance, orders, (rows, seen), stored, kind)
@@ -187,7 +187,7 @@ def _advance(shared: tuple[Threat, Any], orders: jax.Array, inputs: Any, pool: A
     rows, after = batch.advance(*shared, before, _gathered(running, orders), seen, position, Axes())
     record, claims = rows.record, before.record.clearly_misclassified
     *stored, state = _written((*stored, running.state), orders, (record, rows.query, after.state), claims)
-    standing = Standing(record.clearly_misclassified, record.misclassified, record.margin)
+    standing = RowStatus(record.clearly_misclassified, record.misclassified, record.margin)
     return *stored, running._replace(state=state), jnp.stack(standing, axis=1, dtype=jnp.float32)
 
 

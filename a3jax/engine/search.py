@@ -18,7 +18,7 @@ from a3jax.engine.cost import Meter, Passes
 from a3jax.engine.devices import Devices
 from a3jax.engine.judge import Judge
 from a3jax.engine.ledger import Ledger
-from a3jax.engine.pool import Pool, Standing
+from a3jax.engine.pool import Pool, RowStatus
 from a3jax.engine.search_model import SearchModel
 from a3jax.engine.timetable import Timetable
 from a3jax.kernels import Task
@@ -231,7 +231,7 @@ class Search:
         # A try that had already claimed a witness stood still in this step.
         moved = (news.slots >= 0) & (table.status[news.slots] == RUNNING)
         chosen, steps = news.slots[moved], news.steps[moved]
-        standing = Standing(*np.asarray(news.standing)[moved].T)
+        standing = RowStatus(*np.asarray(news.standing)[moved].T)
         self._meter.credit(Passes(1, int(news.gradient)).times(len(chosen) * self._model.draws))
 
         halted = (standing.claims > 0) & (steps >= table.halts_from[chosen])

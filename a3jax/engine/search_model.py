@@ -22,10 +22,10 @@ from a3jax.engine.executable import Executable, Types, small_program
 from a3jax.engine.model import ModuleUse, TracedModel, seed_of
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation, margin_query
-from a3jax.transforms import frozen
-from a3jax.transforms.goals import Snapshot
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.speed import frozen
+from a3jax.transforms.speed.precision import Precision
 from a3jax.transforms.tracing import Program
+from a3jax.transforms.user_functions import TracedFunction
 
 # The rest of the memory is for the pools, and for what XLA's libraries take besides.
 _MEMORY_SHARE = 0.6
@@ -54,7 +54,7 @@ class SearchModel:
     precision: Precision = Precision.FLOAT32
     gap_error: float = 0.0
     rule: Rule = ANY_WRONG_CLASS
-    own_losses: tuple[Snapshot, ...] = ()
+    own_losses: tuple[TracedFunction, ...] = ()
     guide: TracedModel | None = None
     guide_probabilities: bool = False
     # These are shared by the variants of one evaluation's model.
@@ -98,7 +98,7 @@ class SearchModel:
         """Beyond this the verdict's margins don't tell, as when a probability has underflowed."""
         return -0.9 * math.log(TINY) if self.probabilities else HUGE / 2
 
-    def for_round(self, own_losses: tuple[Snapshot, ...], precise: bool) -> "SearchModel":
+    def for_round(self, own_losses: tuple[TracedFunction, ...], precise: bool) -> "SearchModel":
         if precise and self.precision is Precision.BFLOAT16:  # TF32 has three more bits
             return self.replace(own_losses=own_losses, precision=Precision.TF32, gap_error=self.gap_error / 8)
         return self.replace(own_losses=own_losses)

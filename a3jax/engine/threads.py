@@ -13,7 +13,7 @@ from a3jax.core.errors import first_line
 from a3jax.engine.model import TracedModel
 from a3jax.engine.search import Search
 from a3jax.transforms import jaxprs
-from a3jax.transforms.cpu.clients import CoreClients
+from a3jax.transforms.speed.clients import CoreClients
 
 TICK, SAVE_EVERY = 0.2, 120.0  # seconds between looks at the threads, and between saves of a search
 _HEAVY_WEIGHTS = 1 << 20

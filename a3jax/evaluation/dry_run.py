@@ -17,7 +17,7 @@ from a3jax.core.images import Images
 from a3jax.core.threat import NormChoice
 from a3jax.engine import batches
 from a3jax.engine.cost import Meter, Passes
-from a3jax.evaluation.checks import fit
+from a3jax.evaluation.checks import mismatch
 from a3jax.evaluation.inputs.request import Budget, Radii, Request
 from a3jax.evaluation.reports.printing import duration, format_remarks
 from a3jax.evaluation.reports.report import Finding
@@ -109,10 +109,10 @@ def check(
 
 def _check_fit(request: Request, ids: np.ndarray) -> list[Finding]:
     model, images, labels = request.model, request.images, request.labels
-    findings = fit.check_images(model, images, labels)
+    findings = mismatch.check_images(model, images, labels)
     parts = [part for chunk in images.chunks() if len(part := ids[chunk])]
     clean = batches.join([model.verdict(images[part], labels[part]) for part in parts])
-    return findings + fit.check_labels(model, clean, request.goal[ids], request.trust_labels)
+    return findings + mismatch.check_labels(model, clean, request.goal[ids], request.trust_labels)
 
 
 def _estimate(request: Request, trial: Run) -> tuple[Passes | None, float]:

@@ -13,7 +13,7 @@ from a3jax.core.threat import NormChoice
 from a3jax.engine import journal
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
-from a3jax.evaluation.checks import fit
+from a3jax.evaluation.checks import mismatch
 from a3jax.evaluation.inputs.request import Budget, Radii, Request
 from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.report import Distances, Report
@@ -169,7 +169,7 @@ def _attack(
     saved = journal.Journal(folder, wanted.description.as_json(), hosts)
     try:
         run = Run(request, display, hosts, saved, interrupts)
-    except fit.Misfit:
+    except mismatch.Mismatch:
         if kept and is_new:  # its clean pass would bar the mended data from the folder
             journal.discard(kept)
         raise

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from a3jax.core.batches import gathered
 from a3jax.core.classifier import Model
 from a3jax.core.conditions import Conditions, read_goal_labels
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal, GoalChoice, Rule
 from a3jax.core.images import Images, read_labels
+from a3jax.core.loaders import gathered
 from a3jax.engine import batches
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import are_probabilities
+from a3jax.evaluation.identity.model_identity import ModelIdentity
 from a3jax.evaluation.inputs import users_code
-from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.inputs.opening import open_model
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.model_identity import ModelIdentity
 from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import StrPath
 
@@ -138,7 +138,9 @@ def _reopen(report: Report, model: Model, images: Images, goal: GoalChoice) -> t
             "The run was not made with that goal, and its report holds its own. Leave `goal` out."
         )
     # A randomised model gets new keys.
-    traced = admit(model, images, report.labels, report.seed + 1, is_new=False, whole_output=has_function)
+    traced = open_model(
+        model, images, report.labels, report.seed + 1, is_new=False, whole_output=has_function
+    )
     goals = users_code.with_traced_goal(conditions, traced, report.labels).goal(report.labels)
     return traced, goals, ModelIdentity.of(traced, images).matches(report.description.model)
 

@@ -10,7 +10,7 @@ from a3jax.hub.repository import Repository, explaining_failure, is_name
 from a3jax.pytorch import from_torch
 
 if TYPE_CHECKING:
-    from a3jax.hub.libraries import Published
+    from a3jax.hub.libraries import Blueprint
 
 __all__ = ["HubModel", "is_name", "load_model", "normalised"]
 
@@ -41,7 +41,7 @@ class HubModel(Classifier):
         return f"HubModel({self.name!r}, input_shape={self.input_shape})"
 
 
-def look_up(name: str) -> "Published":
+def look_up(name: str) -> "Blueprint":
     """What the hub says of a model, without its weights."""
     repository = Repository(name)
     with explaining_failure(name):

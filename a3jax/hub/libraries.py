@@ -32,7 +32,7 @@ _ENCODER = re.compile(r"\w+Model(WithProjection)?")
 
 
 @dataclasses.dataclass(frozen=True)
-class Published:
+class Blueprint:
     """A model before its weights are fetched. `ids` name the classes as a data set's folders may."""
 
     repository: Repository
@@ -65,7 +65,7 @@ class Published:
         return numerals | named | {name: number for number, name in enumerate(self.ids)}
 
 
-def look_up(repository: Repository) -> Published:
+def look_up(repository: Repository) -> Blueprint:
     config = repository.settings(_CONFIG)
     if config is None:
         raise InputError(
@@ -75,7 +75,7 @@ def look_up(repository: Repository) -> Published:
     return (_from_timm if "architecture" in config else _from_transformers)(repository, config)
 
 
-def _from_timm(repository: Repository, config: Settings) -> Published:
+def _from_timm(repository: Repository, config: Settings) -> Blueprint:
     import timm
 
     declared = config.get("pretrained_cfg", config) | config
@@ -103,10 +103,10 @@ def _from_timm(repository: Repository, config: Settings) -> Published:
         ids, names = info.label_names(), tuple(info.label_descriptions(detailed=False))
     else:
         ids, names = [], ()
-    return Published(repository, build, pixels, settings.get("num_classes") == 0, names or None, ids)
+    return Blueprint(repository, build, pixels, settings.get("num_classes") == 0, names or None, ids)
 
 
-def _from_transformers(repository: Repository, config: Settings) -> Published:
+def _from_transformers(repository: Repository, config: Settings) -> Blueprint:
     import transformers
 
     architecture = str((config.get("architectures") or [None])[0])
@@ -141,12 +141,12 @@ def _from_transformers(repository: Repository, config: Settings) -> Published:
     labels = config.get("id2label") or {}
     names = tuple(str(labels[key]) for key in sorted(labels, key=int))
     if not (is_classifier and names) or names[0] == "LABEL_0":
-        return Published(repository, build, pixels, not is_classifier)
+        return Blueprint(repository, build, pixels, not is_classifier)
     # Some ImageNet models have a class for the background ahead of the usual 1,000.
     first = len(names) - len(imagenet.classes())
     is_imagenet = first in (0, 1) and names[first].startswith("tench")
     ids = [*names[:first], *imagenet.classes()] if is_imagenet else []
-    return Published(repository, build, pixels, False, names, ids)
+    return Blueprint(repository, build, pixels, False, names, ids)
 
 
 def _processor(config: Settings, read: Callable[[str], Settings | None]) -> Pixels:

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from a3jax.convert.checkpoint import read_checkpoint
-from a3jax.core.errors import InputError
-from a3jax.transforms.tracing import first_line
+from a3jax.core.errors import InputError, first_line
 
 _PART = r"\w[\w.-]{0,95}"
 _NAME = re.compile(rf"(timm/{_PART})|hf/({_PART}/{_PART})", re.ASCII)

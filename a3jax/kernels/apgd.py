@@ -6,11 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from a3jax.core.errors import checked_count
 from a3jax.core.losses import Loss, LossChoice, Objective
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.solvers import bisect
 from a3jax.core.threat import L1, Threat
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, select
+from a3jax.kernels.base import Kernel, Query, Reply, Task, select
 
 _MOMENTUM = 0.25
 _STEADY_SHARE = 0.75  # of an interval's steps must raise the loss, or the step is halved
@@ -107,7 +108,7 @@ class Apgd(Kernel):
         return query._replace(point=point), state._replace(previous_point=origin, previous_loss=reply.loss)
 
 
-class SparseState(NamedTuple):
+class SparseApgdState(NamedTuple):
     best: Iterate
     step_size: jax.Array
     changed: jax.Array  # how many pixels the best point had changed at the last checkpoint
@@ -129,16 +130,18 @@ class SparseApgd(Kernel):
     def passes(self, classes: int) -> list[bool]:
         return [True] * self.steps + [False]
 
-    def init(self, threat: Threat, task: Task, start: jax.Array, key: jax.Array) -> tuple[Query, SparseState]:
+    def init(
+        self, threat: Threat, task: Task, start: jax.Array, key: jax.Array
+    ) -> tuple[Query, SparseApgdState]:
         threat = threat.scaled(self.radius)
         noisy = start + self.noise * threat.span * threat.random_direction(key, start)
         point = threat.project(noisy, task.clean)
-        state = SparseState(Iterate.unseen(point), jnp.float32(threat.eps), _changed(point, task))
+        state = SparseApgdState(Iterate.unseen(point), jnp.float32(threat.eps), _changed(point, task))
         return Query(point, _aim(self, task)), state
 
     def step(
-        self, threat: Threat, task: Task, query: Query, state: SparseState, reply: Reply, index: jax.Array
-    ) -> tuple[Query, SparseState]:
+        self, threat: Threat, task: Task, query: Query, state: SparseApgdState, reply: Reply, index: jax.Array
+    ) -> tuple[Query, SparseApgdState]:
         threat = threat.scaled(self.radius)
         current = Iterate(query.point, reply.gradient, reply.loss)
         best = select(current.loss > state.best.loss, current, state.best)
@@ -147,7 +150,7 @@ class SparseApgd(Kernel):
         changed = _changed(best.point, task)
         sparser = changed < 0.95 * state.changed
         step_size = jnp.where(sparser, threat.eps, jnp.maximum(state.step_size / 1.5, threat.eps / 10))
-        state = select(due, SparseState(best, step_size, changed), state._replace(best=best))
+        state = select(due, SparseApgdState(best, step_size, changed), state._replace(best=best))
         origin, gradient, _ = select(due & sparser, best, current)
 
         signs = jnp.sign(gradient) * _steepest(jnp.abs(gradient), jnp.ceil(state.changed / 1.5))

@@ -1,8 +1,6 @@
 """What a kernel is, and the messages that it trades with the engine."""
 
 import abc
-import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -182,16 +180,3 @@ def when(condition: ArrayLike, compute: Callable[[], T], otherwise: T) -> T:
     return jax.lax.while_loop(
         lambda state: state[0], lambda state: (jnp.zeros_like(state[0]), compute()), (condition, otherwise)
     )[1]
-
-
-def checked_count(value: int, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise InputError(f"{name} must be a whole number, at least {least}, and is {value!r}.")
-    return int(value)
-
-
-def is_number(value: Any, least: float) -> bool:
-    """Whether it is one finite number, and at least `least`."""
-    return (
-        isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) < math.inf
-    )

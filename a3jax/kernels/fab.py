@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from a3jax.core.errors import checked_count
 from a3jax.core.losses import Loss
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.solvers import TINY
 from a3jax.core.threat import Norm
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, select, when
+from a3jax.kernels.base import Kernel, Query, Reply, Task, select, when
 
 _OVERSHOOT = 1.05
 _MOST_PULL = 0.1  # the largest weight of the move from the clean image

@@ -13,7 +13,7 @@ from a3jax.core import keys, losses
 from a3jax.core.goal import Goal, finite
 from a3jax.core.losses import Loss
 from a3jax.kernels.base import Query
-from a3jax.transforms import routes
+from a3jax.transforms.gradients import routes
 
 # A witness should survive the rounding of another batch size or device, so the search goes on until the
 # margin exceeds this share of the largest logit.

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count, is_number
 from a3jax.core.losses import Loss, LossChoice
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.sparse import Sparse
 from a3jax.core.threat import Threat
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, is_number
+from a3jax.kernels.base import Kernel, Query, Reply, Task
 from a3jax.kernels.sparse_pgd import SparsePgd
 
 

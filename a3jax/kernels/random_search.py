@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core import keys
+from a3jax.core.errors import checked_count
 from a3jax.core.losses import Loss, LossChoice
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.sparse import Patch, channel_axes, restricted, widths
 from a3jax.core.threat import Norm, Threat
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, select
+from a3jax.kernels.base import Kernel, Query, Reply, Task, select
 
 _FIRST_SWAP = 0.2  # the share of the changed entries that the first proposals replace
 _RECOLOURINGS, _MOVES = 0.25, 0.3  # the shares of the proposals that keep the pixels, and that move a patch

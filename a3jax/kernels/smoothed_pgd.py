@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from a3jax.core.errors import checked_count
 from a3jax.core.losses import Loss, LossChoice
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.solvers import TINY
 from a3jax.core.threat import L1, Threat
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count, when
+from a3jax.kernels.base import Kernel, Query, Reply, Task, when
 
 # The widths of the last step, as shares of the first step's. A discontinuity has no slope to converge to.
 _LAST_SMOOTHING, _LAST_WIDENING = 0.01, 0.25

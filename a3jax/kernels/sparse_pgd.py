@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from a3jax.core import keys
+from a3jax.core.errors import checked_count
 from a3jax.core.losses import Loss, LossChoice
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.solvers import divisor
 from a3jax.core.sparse import Patch, Sparse, restricted, widths
 from a3jax.core.threat import Norm, Threat
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
+from a3jax.kernels.base import Kernel, Query, Reply, Task
 
 # The weights of the earlier gradients in the values' direction, and of the earlier gains in the scores.
 _MOMENTUM, _MEMORY = 0.7, 0.9

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core import keys
+from a3jax.core.errors import checked_count
 from a3jax.core.images import channel_axis
 from a3jax.core.losses import Loss, LossChoice
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.solvers import TINY
 from a3jax.core.threat import L2, Linf, Norm
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
+from a3jax.kernels.base import Kernel, Query, Reply, Task
 
 # The first window's share of the image, and the queries after which its area is halved.
 _FIRST_SHARE = 0.8

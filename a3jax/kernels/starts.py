@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from a3jax.core import keys, losses
+from a3jax.core.errors import checked_count
 from a3jax.core.pytrees import traced_fields
 from a3jax.core.threat import Threat
-from a3jax.kernels.base import Kernel, Query, Reply, Task, checked_count
-from a3jax.transforms.routes import NO_ROUTE, Turn
+from a3jax.kernels.base import Kernel, Query, Reply, Task
+from a3jax.transforms.gradients.routes import NO_ROUTE, Turn
 
 ANY_RANK = 0
 

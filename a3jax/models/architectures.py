@@ -14,7 +14,7 @@ from a3jax.core.errors import InputError
 from a3jax.models import convnets, layouts, resnets, vit
 from a3jax.models.layers import ConvHead, CosineHead, Layer, identity
 from a3jax.models.normalisation import NORMALISATIONS, Normalisation, parse_normalisation
-from a3jax.models.resnets import Style, basic_block, bottleneck
+from a3jax.models.resnets import BlockStyle, basic_block, bottleneck
 
 _NAME = re.compile(r"([^+@]*)(?:\+([^@]*))?(?:@([^+]*))?")
 _DEPTH_AND_WIDTH = re.compile(r"(?<=wrn-)([0-9]{1,9})-([0-9]{1,9})")
@@ -71,7 +71,7 @@ def _preact(layout: layouts.Layout, usual: str = "none", **changes: Any) -> Arch
 
 _NARROW, _BROAD = (64, 128, 256, 512), (256, 512, 1024, 2048)
 _DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
-_SILU, _DEEPMIND = Style(jax.nn.silu), Style(jax.nn.silu, pad_end=True)
+_SILU, _DEEPMIND = BlockStyle(jax.nn.silu), BlockStyle(jax.nn.silu, pad_end=True)
 _DEEPMIND_PREACT = dataclasses.replace(_DEEPMIND, raw_shortcut=True, shortcut_size=3)
 _ROBUST_ARCH = dataclasses.replace(_DEEPMIND, squeeze=True)
 _RESNEXT = {"block": partial(bottleneck, narrowing=2, groups=4), "widths": _BROAD[:3], "depths": (3, 3, 3)}
@@ -95,10 +95,10 @@ FAMILIES: dict[str, Architecture] = {
         layouts.DM_WRN, "cifar10", stem=96, widths=(216, 432, 864), depths=(30, 31, 10), style=_ROBUST_ARCH
     ),
     "preact-resnet18": _preact(layouts.PREACT),
-    "preact-resnet18-raw-nobn": _preact(layouts.PREACT, style=Style(raw_shortcut=True), last_norm=False),
+    "preact-resnet18-raw-nobn": _preact(layouts.PREACT, style=BlockStyle(raw_shortcut=True), last_norm=False),
     "dm-preact-resnet18": _preact(layouts.DM_PREACT, "cifar10", style=_DEEPMIND_PREACT),
     "card-binary": _preact(
-        layouts.CARD_BINARY, widths=(64, 192, 384, 768), style=Style(binary=True), head=ConvHead
+        layouts.CARD_BINARY, widths=(64, 192, 384, 768), style=BlockStyle(binary=True), head=ConvHead
     ),
     "card-lrr": _resnet(layouts.CARD_LRR, 32, "none", 18, stem=128, widths=(128, 256, 512, 1024)),
     **{f"cifar-resnet{depth}": _cifar_resnet(depth) for depth in _DEPTHS},
@@ -132,7 +132,7 @@ for _size, (_width, _heads) in _XCITS.items():
 _WIDE_FAMILIES: dict[str, dict[str, Any]] = {
     "wrn-D-W": {"layout": layouts.TRADES},
     "wrn-D-W-cosine": {"layout": layouts.TRADES, "head": CosineHead},
-    "wrn-D-W-pssilu": {"layout": layouts.TRADES, "style": Style(activation=None)},
+    "wrn-D-W-pssilu": {"layout": layouts.TRADES, "style": BlockStyle(activation=None)},
     "dm-wrn-D-W": {"layout": layouts.DM_WRN, "style": _DEEPMIND, "usual": "cifar10"},
 }
 

@@ -13,8 +13,7 @@ from flax import nnx
 from a3jax.convert import load_weights, read_checkpoint
 from a3jax.convert.state_dicts import UnknownKey
 from a3jax.convert.weights import tensor_names
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import adding
+from a3jax.core.errors import InputError, adding
 from a3jax.models import prefixes
 from a3jax.models.architectures import Architecture, find_architecture
 from a3jax.models.layers import Layer, identity

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from a3jax.convert.state_dicts import CHOOSE_KEY
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import listed
+from a3jax.core.errors import InputError, listed
 from a3jax.models.layouts import NOTHING, Layout, Tensors
 
 _MAX_DEPTH = 8

@@ -174,7 +174,7 @@ class _ProjectionBlock(nnx.Module):
 
 
 @dataclasses.dataclass(frozen=True)
-class Style:
+class BlockStyle:
     """How the blocks of a pre-activation network are made."""
 
     activation: Layer | None = relu  # None for a learned one
@@ -198,7 +198,7 @@ class PreActResNet(nnx.Module):
         stem: int,
         widths: Sequence[int],
         depths: Sequence[int],
-        style: Style = Style(),
+        style: BlockStyle = BlockStyle(),
         last_norm: bool = True,
         head: Callable[..., Layer] = nnx.Linear,
     ) -> None:
@@ -219,7 +219,7 @@ class PreActResNet(nnx.Module):
 
 
 class _PreActBlock(nnx.Module):
-    def __init__(self, style: Style, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, style: BlockStyle, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
         def entering(size: int) -> nnx.Conv:
             padding = "SAME" if style.pad_end else size // 2
             return conv(inputs, outputs, size, stride, padding, use_bias=False, rngs=rngs)

@@ -11,12 +11,11 @@ from scipy import stats
 
 from a3jax.attacks import A3, Attack, baselines, osd
 from a3jax.attacks.registry import resolve
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.engine.hosts import HostLost, Hosts
 from a3jax.engine.ledger import Ledger
 from a3jax.evaluation.evaluate import evaluate
 from a3jax.evaluation.reports.report import Report
-from a3jax.kernels.base import checked_count
 from a3jax.output.folders import StrPath
 from a3jax.paper import grid
 from a3jax.paper.grid import rounded_p

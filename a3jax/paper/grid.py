@@ -7,9 +7,10 @@ import numpy as np
 
 from a3jax import sweep
 from a3jax.attacks.registry import AttackChoice, resolve
+from a3jax.core.errors import checked_count
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.report import Report, format_eps
-from a3jax.kernels.base import checked_count
+from a3jax.evaluation.reports.printing import format_eps
+from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import Folder, StrPath, as_folder
 from a3jax.output.tables import grouped
 from a3jax.paper.wrappers import Screen, Screened
@@ -21,7 +22,7 @@ from a3jax.sweep.cells import plan
 _SCREENING_ATTACK = "a3-plus"
 
 
-class Outcome(NamedTuple):
+class ModelCells(NamedTuple):
     """One model's cells: a finished row for each attack and seed, or an error."""
 
     subject: Subject
@@ -92,7 +93,7 @@ def run(
     seeds: Sequence[int],
     progress: bool,
     screen: int | None = None,
-) -> list[Outcome]:
+) -> list[ModelCells]:
     """Runs every attack and seed on each subject. `screen` is how many near misses a screen keeps."""
     subjects = checked(subjects)
     if screen is None:
@@ -104,7 +105,7 @@ def run(
     # Each model has its own screen, and so its own attacks and its own sweep.
     for number, (subject, found) in enumerate(screens(subjects, screen, out_dir, progress).items(), 1):
         if isinstance(found, str):
-            outcomes.append(Outcome(subject, {}, found, as_folder(out_dir)))
+            outcomes.append(ModelCells(subject, {}, found, as_folder(out_dir)))
             continue
         screened = [Screened(attack, found) for attack in resolve(attacks)]
         table = f"{name}_cells_{number}.csv"
@@ -124,9 +125,9 @@ def screens(
     }
 
 
-def _outcome(subject: Subject, rows: Sequence[Row], out_dir: StrPath) -> Outcome:
+def _outcome(subject: Subject, rows: Sequence[Row], out_dir: StrPath) -> ModelCells:
     own = [row for row in rows if row["model"] == subject.name]
     errors = {row["attack"]: row["error"] for row in own if row["status"] != sweep.DONE}
     # A mean over some of the seeds would not compare with its neighbours.
     cells = grouped((row for row in own if row["attack"] not in errors), lambda row: row["attack"])
-    return Outcome(subject, cells, next(iter(errors.values()), None), as_folder(out_dir))
+    return ModelCells(subject, cells, next(iter(errors.values()), None), as_folder(out_dir))

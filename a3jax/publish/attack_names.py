@@ -8,8 +8,9 @@ from a3jax.attacks.minimal import Minimal
 from a3jax.attacks.registry import resolve
 from a3jax.core.settings import BY_USER, as_data
 from a3jax.core.threat import BUILT_IN_NORMS
-from a3jax.evaluation.reports.description import AttackDescription
-from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
+from a3jax.evaluation.identity.description import AttackDescription
+from a3jax.evaluation.reports.printing import format_eps
+from a3jax.evaluation.reports.report import OUTSIDE, Report
 from a3jax.publish import citations
 from a3jax.publish.citations import Citation
 from a3jax.publish.styles import counted

@@ -14,8 +14,8 @@ import numpy as np
 
 from a3jax.analyses.accuracy import by_class
 from a3jax.core.errors import InputError
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report, confidence_interval, format_eps, is_counted
+from a3jax.evaluation.reports.printing import confidence_interval, format_eps, is_counted
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.output import figures, tables
 from a3jax.output.folders import Folder, StrPath, as_folder
 from a3jax.publish import curves, data_sets, runs, styles

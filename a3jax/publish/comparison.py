@@ -9,8 +9,7 @@ import numpy as np
 import scipy
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.output import tables
 from a3jax.publish import runs
 from a3jax.publish.attack_names import attack_key, attack_label

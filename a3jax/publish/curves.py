@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.output.tables import grouped
 from a3jax.publish import data_sets, runs, styles
 from a3jax.publish.attack_names import attack_key, attack_label

@@ -10,8 +10,8 @@ from a3jax.core.errors import InputError
 from a3jax.core.threat import BUILT_IN_NORMS
 from a3jax.data.text import parse_fraction
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report, format_eps
+from a3jax.evaluation.reports.printing import format_eps
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.output import tables
 from a3jax.output.folders import StrPath
 from a3jax.publish import data_sets, pages, runs, styles
@@ -146,7 +146,7 @@ def _published(entry: zoo.Entry) -> Standing:
 
 def _own(named: Iterable[tuple[RunOrFolder, str | None]], usual_dataset: str | None) -> Iterator[Standing]:
     """A row for each model and radius. `usual_dataset` serves where a run doesn't say what its images are."""
-    alike: dict[tuple[str | None, float, object], list[runs.Run]] = {}
+    alike: dict[tuple[str | None, float, object], list[runs.NamedRun]] = {}
     for given, name in named:
         folder = None if isinstance(given, Report) else runs.folder_of(given)
         entry = (folder and entries.read_entry(folder)) or {}
@@ -190,7 +190,7 @@ def _irregularities(report: Report) -> tuple[str, ...]:
     return tuple(filter(reasons.get, reasons))
 
 
-def _of_model(model: list[runs.Run], dataset: str | None, eps: float) -> Standing:
+def _of_model(model: list[runs.NamedRun], dataset: str | None, eps: float) -> Standing:
     """One row for all the runs of a model at a radius: an image is robust if it withstood every one."""
     reports = [run.report for run in model]
     first, thorough = reports[0], list(filter(is_thorough, reports))

@@ -9,10 +9,9 @@ import jinja2
 import numpy as np
 
 from a3jax.analyses.accuracy import by_class
-from a3jax.core.errors import InputError
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report, duration, format_eps
-from a3jax.kernels.base import checked_count
+from a3jax.core.errors import InputError, checked_count
+from a3jax.evaluation.reports.printing import duration, format_eps
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder
 from a3jax.publish import charts, curves, data_sets, pixels, runs, styles

@@ -23,7 +23,7 @@ K = TypeVar("K", bound=Hashable)
 RunOrFolder = Report | StrPath
 
 
-class Run(NamedTuple):
+class NamedRun(NamedTuple):
     report: Report
     # What the user, a sweep, a benchmark's entry, the flags and the folder call the model. The first wins.
     names: tuple[str | None, ...]
@@ -53,13 +53,15 @@ def folder_of(path: StrPath) -> Folder:
     return folder.parent if folder.name in (storage.SUMMARY, entries.ENTRY) else folder
 
 
-def open_run(run: RunOrFolder, name: str | None = None, name_in_sweep: str | None = None) -> Run:
+def open_run(run: RunOrFolder, name: str | None = None, name_in_sweep: str | None = None) -> NamedRun:
     if isinstance(run, Report):
-        return Run(run, (name, name_in_sweep, None, _name_in_flags(run), None), {})
+        return NamedRun(run, (name, name_in_sweep, None, _name_in_flags(run), None), {})
     folder = folder_of(run)
     report, entry = storage.load_report(folder), entries.read_entry(folder) or {}
     place = _last_part(os.path.realpath(folder) if is_local(folder) else folder)
-    return Run(report, (name, name_in_sweep, entry.get("model_id"), _name_in_flags(report), place), entry)
+    return NamedRun(
+        report, (name, name_in_sweep, entry.get("model_id"), _name_in_flags(report), place), entry
+    )
 
 
 def open_finished(given: RunOrFolder, name: str | None = None) -> tuple[Report, str]:
@@ -73,7 +75,7 @@ def open_finished(given: RunOrFolder, name: str | None = None) -> tuple[Report, 
     return run.report, run.name
 
 
-def open_all(named: Iterable[tuple[RunOrFolder, str | None]]) -> tuple[list[Run], list[str]]:
+def open_all(named: Iterable[tuple[RunOrFolder, str | None]]) -> tuple[list[NamedRun], list[str]]:
     """The finished runs among these runs and sweeps, and a phrase for each that has no figure."""
     finished, left_out = [], []
     for given, name in named:
@@ -129,9 +131,9 @@ def name_each(
     return list(itertools.zip_longest(runs, names or ()))
 
 
-def by_model(runs: Iterable[Run]) -> list[list[Run]]:
+def by_model(runs: Iterable[NamedRun]) -> list[list[NamedRun]]:
     """Groups that are each of one model. An old report may know too little to tell two others apart."""
-    groups: list[list[Run]] = []
+    groups: list[list[NamedRun]] = []
     for run in runs:
         own = run.report.description
         for group in groups:
@@ -145,7 +147,7 @@ def by_model(runs: Iterable[Run]) -> list[list[Run]]:
     return groups
 
 
-def model_name(runs: Sequence[Run]) -> str:
+def model_name(runs: Sequence[NamedRun]) -> str:
     """Weights with several names get them all, but for folders, which are often named after the attack."""
     *named, folders = (
         dict.fromkeys(filter(None, (tables.one_line(name or "") for name in kind)))

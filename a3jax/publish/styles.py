@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from a3jax.evaluation.reports.report import Report, confidence_interval, format_eps
+from a3jax.evaluation.reports.printing import confidence_interval, format_eps
+from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 
 
-class Style(NamedTuple):
+class Markup(NamedTuple):
     text: Callable[[str], str]
     norms: dict[str, str]  # those that it has symbols for
     radii: str  # a template
@@ -24,9 +25,9 @@ class Style(NamedTuple):
 
 
 TEX_NORMS = {"Linf": r"$\ell_\infty$", "L2": r"$\ell_2$", "L1": r"$\ell_1$", "L0": r"$\ell_0$"}
-PLAIN = Style(tables.one_line, {}, "eps = {}")
-PAGE = Style(tables.one_line, {"Linf": "L∞"}, "ε = {}")
-LATEX = Style(tables.latex_text, TEX_NORMS | {"L0-entries": r"$\ell_0$ over entries"}, r"$\epsilon = {}$")
+PLAIN = Markup(tables.one_line, {}, "eps = {}")
+PAGE = Markup(tables.one_line, {"Linf": "L∞"}, "ε = {}")
+LATEX = Markup(tables.latex_text, TEX_NORMS | {"L0-entries": r"$\ell_0$ over entries"}, r"$\epsilon = {}$")
 
 
 def joined_by_and(phrases: Sequence[str]) -> str:

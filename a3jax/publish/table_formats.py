@@ -9,7 +9,7 @@ from a3jax.output import tables
 from a3jax.output.folders import StrPath
 from a3jax.output.tables import latex_row, latex_text
 from a3jax.publish import runs
-from a3jax.publish.styles import LATEX, PLAIN, Style
+from a3jax.publish.styles import LATEX, PLAIN, Markup
 from a3jax.robustbench.entries import percent
 
 Ball = tuple[str, float]  # a norm and its radius
@@ -38,7 +38,7 @@ class Figure(NamedTuple):
     mark: str
 
 
-class Row(NamedTuple):
+class ModelRow(NamedTuple):
     """One model. `attacks` has a figure for each attack that it was run under."""
 
     model: str
@@ -54,13 +54,13 @@ class Block(NamedTuple):
     n: int
     norms: tuple[Ball, ...]  # several in a worst case over norms, and none in a table by norm
     conditions: str
-    rows: list[Row]
+    rows: list[ModelRow]
 
-    def balls(self, style: Style) -> str:
+    def balls(self, style: Markup) -> str:
         each = [style.threat(*ball) for ball in self.norms]
         return "".join(each) if len(each) < 2 else f"Union of ({') and ('.join(each)})"
 
-    def threat(self, style: Style) -> str:
+    def threat(self, style: Markup) -> str:
         return style.with_conditions(self.balls(style), self.conditions)
 
 
@@ -131,7 +131,7 @@ class Table:
             for row in block.rows
         ]
 
-    def marks(self, row: Row) -> str:
+    def marks(self, row: ModelRow) -> str:
         return "".join(sorted({mark for f in self._figures(row).values() if f for mark in f.mark}))
 
     def __repr__(self) -> str:
@@ -144,14 +144,14 @@ class Table:
     def _one_data(self) -> bool:
         return len({block.data for block in self.blocks}) == 1
 
-    def _caption(self, style: Style) -> str:
+    def _caption(self, style: Markup) -> str:
         """It holds what all the rows share."""
         block = self.blocks[0]
         data = f" on {style.text(block.data)}" if self._one_data else ""
         threat = f" ({block.threat(style)})" if len(self.blocks) == 1 and block.threat(style) else ""
         return f"{style.text('Clean and robust accuracy (%)')}{data}{threat}."
 
-    def _figures(self, row: Row) -> dict[str, Figure | None]:
+    def _figures(self, row: ModelRow) -> dict[str, Figure | None]:
         worst = {"Union" if self.threats else _WORST: row.worst_case} if self.has_worst_case else {}
         return {_CLEAN: row.clean, **{attack: row.attacks.get(attack) for attack in self.attacks}, **worst}
 
@@ -162,7 +162,7 @@ class Table:
             return f"± {percent(figure.deviation)}"
         return ""
 
-    def _numbers(self, row: Row) -> Iterator[tuple[str, Any]]:
+    def _numbers(self, row: ModelRow) -> Iterator[tuple[str, Any]]:
         for heading, figure in self._figures(row).items():
             yield f"accuracy: {heading}", figure and percent(figure.value)
             if self.spread == "interval":

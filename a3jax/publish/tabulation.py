@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from a3jax.core.errors import InputError
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import Report, confidence_interval, format_eps
+from a3jax.evaluation.reports.printing import confidence_interval, format_eps
+from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.output.folders import StrPath
 from a3jax.output.tables import grouped
 from a3jax.publish import data_sets, runs, styles
 from a3jax.publish.attack_names import attack_key
 from a3jax.publish.runs import RunOrFolder, name_each, open_all, output_path, setting, told_apart
 from a3jax.publish.styles import PLAIN
-from a3jax.publish.table_formats import HEADINGS, SUFFIXES, Ball, Block, Figure, Row, Table
+from a3jax.publish.table_formats import HEADINGS, SUFFIXES, Ball, Block, Figure, ModelRow, Table
 
 Radii = float | Sequence[float] | Mapping[str, float]
 
@@ -108,7 +108,7 @@ def _read_radii(eps: Radii) -> list[Ball]:
     return [(str(norm), float(radius)) for norm, radius in given]
 
 
-def _results(finished: list[runs.Run], asked: list[Ball] | None) -> Iterator[_Result]:
+def _results(finished: list[runs.NamedRun], asked: list[Ball] | None) -> Iterator[_Result]:
     models = runs.by_model(finished)
     model_of = {run.report: number for number, model in enumerate(models) for run in model}
     reports = list(model_of)
@@ -245,7 +245,7 @@ def _block(results: list[_Result], columns: dict[Ball, str] | None = None) -> Bl
         # The runs agree on it, unless the model is randomised or devices break a tie differently.
         clean = _figure([float(np.mean([r.report.clean_accuracy for r in own]))], own)._replace(mark="")
         worst = _figure([_worst(own)], own, bool(short)) if _has_worst_case(own, balls) else None
-        rows.append(Row(model, clean, cells, worst))
+        rows.append(ModelRow(model, clean, cells, worst))
     first = results[0]
     return Block(first.data, first.report.n, () if columns else balls, first.conditions, rows)
 

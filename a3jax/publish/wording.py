@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from a3jax.engine.model import VERDICT_DRAWS
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
+from a3jax.evaluation.reports.printing import format_eps
+from a3jax.evaluation.reports.report import OUTSIDE, Distances, Report
 from a3jax.output import tables
 from a3jax.publish import data_sets, runs
 from a3jax.publish.attack_names import Described, attack_label, outside_attacks, own_attacks
-from a3jax.publish.styles import LATEX, PLAIN, Style, conditions, counted, interval
+from a3jax.publish.styles import LATEX, PLAIN, Markup, conditions, counted, interval
 from a3jax.robustbench.entries import percent
 
 _SPARSE = {
@@ -63,7 +63,7 @@ def format_distance(distance: float) -> str:
     return f"{distance:.4g}" if math.isfinite(distance) else "unknown"
 
 
-def _rows(report: Report, name: str, style: Style) -> Iterator[list[str]]:
+def _rows(report: Report, name: str, style: Markup) -> Iterator[list[str]]:
     if isinstance(report, Distances):
         results = {style.threat(report.norm): format_distance(report.median)}
     else:
@@ -74,7 +74,7 @@ def _rows(report: Report, name: str, style: Style) -> Iterator[list[str]]:
         yield [*setting, f"{report.n:,}", percent(report.clean_accuracy), result]
 
 
-def _methods(report: Report, style: Style) -> str:
+def _methods(report: Report, style: Markup) -> str:
     if isinstance(report, Distances):
         measured, threat = "the distance to the nearest adversarial image", style.threat(report.norm)
     else:
@@ -91,7 +91,7 @@ def _methods(report: Report, style: Style) -> str:
     return f"{opening}{'; then '.join(attacks)}, {style.text(rest)}"
 
 
-def _cited(attack: Described, style: Style) -> str:
+def _cited(attack: Described, style: Markup) -> str:
     phrase = style.text(attack.phrase)
     if attack.papers and style is LATEX:
         phrase += rf"~\cite{{{','.join(paper.key for paper in attack.papers)}}}"

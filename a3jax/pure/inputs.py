@@ -21,7 +21,7 @@ from a3jax.core.threat import NormChoice, Threat, make_threat, norm_named
 _ROUNDING = 1e-3  # a pixel this near to the bounds was meant to lie within them
 
 
-class Inputs(NamedTuple):
+class PureInputs(NamedTuple):
     clean: jax.Array
     goal: Goal  # whose label is None unless the labels are plainly classes
     threat: Threat
@@ -43,7 +43,7 @@ def read_inputs(
     targets: Any,
     rule: Rule,
     own_loss: bool,
-) -> Inputs:
+) -> PureInputs:
     """With `own_loss` or a goal function, the labels may be any arrays that have a row for each image."""
     refuse_loss_beside_goal(rule, own_loss)
     bounds = read_bounds(bounds)
@@ -63,7 +63,7 @@ def read_inputs(
     threat = _read_threat(norm, without_torch(eps), bounds, count)
     # The function joins once the model's output is known. It may be a new lambda at each call.
     goal = Goal(label, targets, given, dataclasses.replace(rule, function=None))
-    return Inputs(clean, goal, threat, read_mask(mask, clean.shape), _read_key(key))
+    return PureInputs(clean, goal, threat, read_mask(mask, clean.shape), _read_key(key))
 
 
 def _can_be_seen(values: Any) -> bool:

@@ -13,13 +13,14 @@ from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal
 from a3jax.engine import passes
 from a3jax.engine.devices import Devices
-from a3jax.evaluation.inputs.admission import failure_on
 from a3jax.evaluation.inputs.binary import SAY_WHICH, as_two_probabilities
+from a3jax.evaluation.inputs.opening import failure_on
 from a3jax.kernels import Query
 from a3jax.kernels.observation import Observation
-from a3jax.transforms import frozen, goals, jaxprs, sigmoids, tracing, unstable
-from a3jax.transforms.accelerator import attention
-from a3jax.transforms.precision import Precision, at_highest
+from a3jax.transforms import jaxprs, tracing, unstable, user_functions
+from a3jax.transforms.gradients import sigmoids
+from a3jax.transforms.speed import attention, frozen
+from a3jax.transforms.speed.precision import Precision, at_highest
 
 # A model's jaxpr, which takes the weights, the images and a key, and those weights.
 Traced = tuple[Any, list[jax.Array]]
@@ -92,7 +93,7 @@ class PureModel:
             precision=self.precision if gradient else self.precision.for_forward_passes,
             draws=self.draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
             takes_log=False,
-            own_losses=tuple(map(goals.own_loss, self.functions)),
+            own_losses=tuple(map(user_functions.own_loss, self.functions)),
             guide=next(iter(guides), None),
             may_reroute=False,
             # The caller's jit may spread the batch over devices, which cuDNN's token counts don't follow.
@@ -113,7 +114,9 @@ class PureModel:
             is_sure = seen.margin > _DOUBT[self.precision] * jnp.abs(seen.logits.max(axis=1))
             seen = seen._replace(misclassified=seen.misclassified * is_sure)
         if self.functions:  # the worst point is then the one with the highest loss
-            seen = seen._replace(margin=jax.vmap(goals.own_loss(self.functions[0]))(seen.logits, goal)[0])
+            seen = seen._replace(
+                margin=jax.vmap(user_functions.own_loss(self.functions[0]))(seen.logits, goal)[0]
+            )
         return seen
 
     def _program(self, jaxpr: Any) -> tracing.Program:

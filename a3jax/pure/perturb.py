@@ -17,7 +17,7 @@ from a3jax.core.goal import Goal, GoalChoice, Rule
 from a3jax.core.threat import NormChoice, Threat, norm_named
 from a3jax.engine.ledger import Problem
 from a3jax.pure import setting, tensors
-from a3jax.pure.inputs import Inputs, read_inputs
+from a3jax.pure.inputs import PureInputs, read_inputs
 from a3jax.pure.search import PureSearch
 
 
@@ -97,7 +97,7 @@ def perturb(
     outline = Problem(norm_named(norm)(0.0), images=1, classes=2)
     functions = losses.numbered([list(part.kernels(outline)) for part in parts(outline)])[1]
 
-    def search(batch: PureSearch, inputs: Inputs) -> Perturbation:
+    def search(batch: PureSearch, inputs: PureInputs) -> Perturbation:
         problem = Problem(batch.threat, len(batch.ids), batch.task.classes, rule=batch.task.rule)
         for part in parts(problem):
             refuse_unfit(part.name, part.kernels(problem), problem, None)

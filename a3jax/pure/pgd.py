@@ -17,7 +17,7 @@ from a3jax.core.goal import GoalChoice, Rule
 from a3jax.core.threat import NormChoice
 from a3jax.kernels import Pgd, UniformNoise
 from a3jax.pure import setting, tensors
-from a3jax.pure.inputs import Inputs, read_inputs
+from a3jax.pure.inputs import PureInputs, read_inputs
 from a3jax.pure.search import PureSearch, streams
 
 
@@ -74,7 +74,7 @@ def pgd(
         if start.shape != inputs.clean.shape:
             raise InputError(f"start is shaped {start.shape}, and the images {inputs.clean.shape}.")
 
-    def search(batch: PureSearch, inputs: Inputs) -> jax.Array:
+    def search(batch: PureSearch, inputs: PureInputs) -> jax.Array:
         first, noise = inputs.start, UniformNoise() if random_start and inputs.start is None else None
         if first is not None:
             first = batch.for_each_image(lambda threat, point, clean: threat.project(point, clean), first)

@@ -17,12 +17,12 @@ from a3jax.core.goal import Goal, Rule
 from a3jax.core.images import check_label_range
 from a3jax.engine.devices import Devices
 from a3jax.kernels import Task
-from a3jax.pure.inputs import Inputs, widened
+from a3jax.pure.inputs import PureInputs, widened
 from a3jax.pure.model import PureModel, Traced, trace
 from a3jax.pure.search import PureSearch
 from a3jax.transforms import meshes
-from a3jax.transforms.goals import GoalFunction
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.speed.precision import Precision
+from a3jax.transforms.user_functions import GoalFunction
 
 T = TypeVar("T")
 
@@ -32,13 +32,13 @@ def fastest_precision(precision: str, allows_bfloat16: bool) -> Precision:
 
 
 def run(
-    search: Callable[[PureSearch, Inputs], T],
+    search: Callable[[PureSearch, PureInputs], T],
     goal_function: Callable[..., Any] | None,
     functions: Sequence[losses.LossFunction],
     draws: int,
     model: Model,
     surrogate: Model | None,
-    inputs: Inputs,
+    inputs: PureInputs,
     precision: Precision,
 ) -> T:
     """`search`'s result, which must have a row for each image, as a constant for differentiation."""
@@ -64,7 +64,7 @@ def run(
     placed = [mesh for array in arrays if not (mesh := jax.typeof(array).sharding.mesh).empty]
     mesh = next(iter(placed), jax.sharding.get_abstract_mesh())
 
-    def run_search(whole: list[Traced], inputs: Inputs) -> T:
+    def run_search(whole: list[Traced], inputs: PureInputs) -> T:
         def trace_for(points: jax.Array) -> list[Traced]:
             # Under `shard_map`, a jaxpr also records how its arguments vary among the devices.
             if len(points) == len(clean) and not mesh.manual_axes:
@@ -87,7 +87,7 @@ def run(
         return jax.lax.stop_gradient(run_search(whole, inputs))
 
     # Sorting and `vmap` would need every array's sharding spelled out, so the compiler chooses them.
-    def placed_freely(weights: list[Any], inputs: Inputs) -> T:
+    def placed_freely(weights: list[Any], inputs: PureInputs) -> T:
         programs = (meshes.without_placements(jaxpr) for jaxpr, _ in whole)
         return run_search(list(zip(programs, weights, strict=True)), inputs)
 
@@ -96,13 +96,13 @@ def run(
     return jax.lax.stop_gradient(freed([weights for _, weights in whole], inputs))
 
 
-def check_classes(inputs: Inputs, classes: int) -> None:
+def check_classes(inputs: PureInputs, classes: int) -> None:
     if isinstance(inputs.goal.label, np.ndarray):
         check_label_range(inputs.goal.label, classes)
     check_goal(inputs.goal, classes)
 
 
-def _search_of(model: PureModel, inputs: Inputs, takes_groups: Callable[[int], bool]) -> PureSearch:
+def _search_of(model: PureModel, inputs: PureInputs, takes_groups: Callable[[int], bool]) -> PureSearch:
     clean, goal, threat, mask, key, *_ = inputs
     logits = model.logits(clean, key)
     logits = logits[:, : goal.rule.classes(logits.shape[1])]

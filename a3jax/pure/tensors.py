@@ -15,7 +15,7 @@ from a3jax.core.outputs import WholeOutput
 from a3jax.engine import platform
 from a3jax.engine.model import seed_of
 from a3jax.pure import setting
-from a3jax.pure.inputs import Inputs
+from a3jax.pure.inputs import PureInputs
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def read_key(key: Any, images: Any) -> Any:
 def run(
     attack: Callable[..., T],
     models: tuple[Model, Model | None],
-    inputs: Inputs,
+    inputs: PureInputs,
     *,
     settings: Any,
     whole_output: bool,

@@ -18,7 +18,7 @@ from typing import Any
 
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
-from a3jax.pytorch.inputs import Inputs
+from a3jax.pytorch.inputs import InputLayout
 
 __all__ = ["from_torch"]
 
@@ -53,4 +53,4 @@ def from_torch(
         )
     from a3jax.pytorch.conversion import convert
 
-    return convert(module, Inputs.checked(input_shape, channels_first), stochastic)
+    return convert(module, InputLayout.checked(input_shape, channels_first), stochastic)

@@ -18,7 +18,7 @@ _ENDINGS: dict[Any, Any] = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid
 
 def calling_back(runner: Runner) -> Callable[..., jax.Array]:
     """`apply(params, images, key)`, which ignores `params`. `runner` may be a weak proxy."""
-    passes = Passes(runner)
+    passes = HostPasses(runner)
 
     def call(method: str, results: Any, *arrays: jax.Array) -> Any:
         return host_call(getattr(passes, method), results, *arrays)
@@ -27,7 +27,7 @@ def calling_back(runner: Runner) -> Callable[..., jax.Array]:
 
 
 def as_function(call: Callable[..., Any], runner: Runner, returns_vector: bool) -> Callable[..., jax.Array]:
-    """The same, where `call(method, result_types, *arrays)` reaches a `Passes`. It holds no runner."""
+    """The same, where `call(method, result_types, *arrays)` reaches a `HostPasses`. It holds no runner."""
     inputs, classes, ending = runner.inputs, runner.classes, _ENDINGS.get(runner.ending)
 
     def logits_type(images: jax.Array) -> jax.ShapeDtypeStruct:
@@ -56,7 +56,7 @@ def as_function(call: Callable[..., Any], runner: Runner, returns_vector: bool) 
     return apply
 
 
-class Passes:
+class HostPasses:
     """The host's side of the calls. Gradients are taken in the given precision.
 
     A forward pass leaves its autograd graph here under a ticket, which JAX hands to the backward pass.

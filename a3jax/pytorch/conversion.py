@@ -13,7 +13,7 @@ from a3jax.core.classifier import Classifier
 from a3jax.pytorch.callback import calling_back
 from a3jax.pytorch.failures import Unconvertible, described
 from a3jax.pytorch.hashes import weights_hash
-from a3jax.pytorch.inputs import Inputs
+from a3jax.pytorch.inputs import InputLayout
 from a3jax.pytorch.original import TorchOriginal
 from a3jax.pytorch.probing import runner_for
 from a3jax.pytorch.reach import Reach
@@ -22,7 +22,7 @@ from a3jax.pytorch.snapshot import Snapshot
 from a3jax.pytorch.translation import translated
 
 
-def convert(model: Any, inputs: Inputs, stochastic: bool) -> Classifier:
+def convert(model: Any, inputs: InputLayout, stochastic: bool) -> Classifier:
     runner = runner_for(model, inputs, stochastic)
     try:
         # The weights need values and the checks need gradients, whatever mode the caller is in.

@@ -19,11 +19,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from a3jax.core.refusals import listed
+from a3jax.core.errors import listed
 from a3jax.pytorch.exporting import Export
 from a3jax.pytorch.failures import Unconvertible
 from a3jax.pytorch.hashes import digest
-from a3jax.pytorch.inputs import Inputs
+from a3jax.pytorch.inputs import InputLayout
 from a3jax.pytorch.layout import Tensor
 from a3jax.pytorch.rules.draws import Draw
 from a3jax.pytorch.rules.layers import weight_order
@@ -38,7 +38,7 @@ _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Graph:
+class ExportedGraph:
     """A network at the batch size that it was exported with. It holds no weights."""
 
     nodes: list[Node]  # from the images to the logits
@@ -47,7 +47,7 @@ class Graph:
     constants_hash: bytes  # of those
     subnormals: list[float]  # the numbers that were raised, since XLA would take them for 0
     weight_layouts: dict[Node, tuple[str, tuple[int, ...]]]  # each weight's name and order of axes
-    inputs: Inputs
+    inputs: InputLayout
     returns_vector: bool
     replayed: dict[Node, Any] | None = None  # values from PyTorch, to take in place of the random draws
 
@@ -112,8 +112,8 @@ def _fitted(value: Any, example: Any) -> Any:
 
 
 def lower(
-    export: Export, network: torch.nn.Module, inputs: Inputs, returns_vector: bool
-) -> tuple[Graph, dict[str, jax.Array]]:
+    export: Export, network: torch.nn.Module, inputs: InputLayout, returns_vector: bool
+) -> tuple[ExportedGraph, dict[str, jax.Array]]:
     """The graph of an export, and the network's weights as they are now, by their names in the module."""
     logits, ending = _without_ending(export.logits)
     needed, varying = _ancestors(logits), {export.images}
@@ -150,7 +150,9 @@ def lower(
 
     arguments = {node: map_aggregate((node.args, node.kwargs), argument) for node in computed}
     nodes, hashed = [export.images, *computed], digest(constants)
-    return Graph(nodes, ending, arguments, hashed, subnormals, layouts, inputs, returns_vector), weights
+    return ExportedGraph(
+        nodes, ending, arguments, hashed, subnormals, layouts, inputs, returns_vector
+    ), weights
 
 
 def _without_ending(logits: Node) -> tuple[Node, Callable[[jax.Array], jax.Array]]:

@@ -11,12 +11,12 @@ from a3jax.core.errors import InputError
 from a3jax.pytorch.layout import Tensor, channels_last
 
 
-class Inputs(NamedTuple):
+class InputLayout(NamedTuple):
     shape: tuple[int, ...]  # of one image, as the classifier takes it
     channels_first: bool
 
     @classmethod
-    def checked(cls, input_shape: Any, channels_first: bool) -> "Inputs":
+    def checked(cls, input_shape: Any, channels_first: bool) -> "InputLayout":
         try:
             shape = tuple(map(operator.index, input_shape))
         except TypeError:

@@ -14,9 +14,9 @@ import numpy as np
 
 from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
-from a3jax.pytorch.callback import Passes, as_function
+from a3jax.pytorch.callback import HostPasses, as_function
 from a3jax.pytorch.hashes import Recent, digest
-from a3jax.pytorch.inputs import Inputs
+from a3jax.pytorch.inputs import InputLayout
 from a3jax.pytorch.probing import runner_for
 from a3jax.pytorch.reach import Reach
 from a3jax.pytorch.runner import Runner, computing_in
@@ -33,7 +33,7 @@ def runner_now(model: Any, image_shape: tuple[int, ...]) -> Runner:
     """On a new snapshot. The model is probed again only if more than its weights has changed."""
 
     def probe() -> tuple[Runner, Placement]:
-        runner = runner_for(model, Inputs(image_shape, channels_first=True))
+        runner = runner_for(model, InputLayout(image_shape, channels_first=True))
         _ = runner.why_no_gradient  # which is found out only once
         placement = runner.snapshot.placement
         del runner.snapshot
@@ -69,7 +69,7 @@ def run(
 
 
 def _requesting(number: int, runner: Runner) -> Classifier:
-    """Its requests are named by this number and by a method of `Passes`."""
+    """Its requests are named by this number and by a method of `HostPasses`."""
 
     def call(method: str, results: Any, *arrays: Any) -> Any:
         return host_loop.request((number, method), results, *arrays)
@@ -85,7 +85,7 @@ def _requesting(number: int, runner: Runner) -> Classifier:
     return Classifier(apply, None, runner.is_random)
 
 
-class _LivePasses(Passes):
+class _LivePasses(HostPasses):
     """The runner is running for the whole attack, so its draws follow one another from the attack's seed."""
 
     def running(self, seed: Any, precision: str) -> Any:

@@ -11,7 +11,7 @@ import torch
 from a3jax.core.errors import InputError
 from a3jax.engine.devices import out_of_memory
 from a3jax.pytorch.failures import described
-from a3jax.pytorch.inputs import Inputs
+from a3jax.pytorch.inputs import InputLayout
 from a3jax.pytorch.runner import Runner
 from a3jax.pytorch.snapshot import Placement, Snapshot
 from a3jax.pytorch.watchers import LastLayer
@@ -24,7 +24,7 @@ SEEDS_TRIED = 30
 _SLIGHT_BATCH_EFFECT = 0.05
 
 
-def runner_for(model: Any, inputs: Inputs, stochastic: bool = False) -> Runner:
+def runner_for(model: Any, inputs: InputLayout, stochastic: bool = False) -> Runner:
     runner, logits = _first_working_way(model, inputs)
     noise = inputs.noise()
     if gap(runner.logits(noise), logits) > ROUNDING:
@@ -59,7 +59,7 @@ def gap(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.max(np.abs(found - expected) / sizes))
 
 
-def _ways(model: Any, inputs: Inputs) -> Iterator[Runner]:
+def _ways(model: Any, inputs: InputLayout) -> Iterator[Runner]:
     """In order of preference."""
     for placement in Placement:
         snapshot = Snapshot(model, placement)
@@ -69,7 +69,7 @@ def _ways(model: Any, inputs: Inputs) -> Iterator[Runner]:
             yield Runner(snapshot, inputs, *way)
 
 
-def _first_working_way(model: Any, inputs: Inputs) -> tuple[Runner, np.ndarray]:
+def _first_working_way(model: Any, inputs: InputLayout) -> tuple[Runner, np.ndarray]:
     """With its logits for the noise."""
     failures: list[tuple[torch.device, Exception]] = []
     for runner in _ways(model, inputs):
@@ -162,7 +162,7 @@ def _is_accidental(runner: Runner, noise: np.ndarray, effect: float) -> bool:
     return explained or effect < _SLIGHT_BATCH_EFFECT
 
 
-def _remedy(model: Any, inputs: Inputs, failure: str) -> str:
+def _remedy(model: Any, inputs: InputLayout, failure: str) -> str:
     def takes(*shape: int) -> bool:
         with contextlib.suppress(Exception):
             snapshot = Snapshot(model)

@@ -15,7 +15,7 @@ from a3jax.core.errors import InputError
 from a3jax.core.outputs import OutputLayout
 from a3jax.engine.devices import out_of_memory
 from a3jax.pytorch.failures import described
-from a3jax.pytorch.inputs import Inputs
+from a3jax.pytorch.inputs import InputLayout
 from a3jax.pytorch.network import Network
 from a3jax.pytorch.snapshot import Snapshot
 from a3jax.pytorch.watchers import LastLayer, Watcher, custom_functions
@@ -44,7 +44,12 @@ class Runner:
     autocast_failure = ""
 
     def __init__(
-        self, snapshot: Snapshot, inputs: Inputs, one_at_a_time: bool, input_type: Any, needs_autograd: bool
+        self,
+        snapshot: Snapshot,
+        inputs: InputLayout,
+        one_at_a_time: bool,
+        input_type: Any,
+        needs_autograd: bool,
     ) -> None:
         self.snapshot, self.inputs, self.seen = snapshot, inputs, Watcher()
         self.one_at_a_time, self.input_type, self.needs_autograd = one_at_a_time, input_type, needs_autograd

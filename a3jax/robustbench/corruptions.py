@@ -11,7 +11,7 @@ from a3jax.core.images import Images
 from a3jax.data import CORRUPTIONS, SEVERITIES, Labelled
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.model import TracedModel
-from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.inputs.opening import open_model
 from a3jax.evaluation.running.progress import bar
 
 # AlexNet's mean errors on RobustBench's 5,000 images, from its unaggregated_results.csv. Those in the
@@ -70,7 +70,7 @@ def corrupted_accuracies(
             )
 
     # ImageNet-C is always 224 pixels wide, which the clean images need not be.
-    traced = admit(model, first, labels, seed)
+    traced = open_model(model, first, labels, seed)
     found: list[float] = []
     turns = range(0, len(cells), hosts.count)
     for start in bar(iterable=turns, desc="corruptions", disable=not (progress and hosts.leads)):

@@ -4,12 +4,11 @@ import json
 from typing import Any
 
 from a3jax.attacks import AutoAttack
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import refusing
+from a3jax.core.errors import InputError, refusing
 from a3jax.evaluation.checks.findings import MASKING_CODES
-from a3jax.evaluation.reports.description import AttackDescription
-from a3jax.evaluation.reports.distances import Distances
-from a3jax.evaluation.reports.report import OUTSIDE, Report, format_eps
+from a3jax.evaluation.identity.description import AttackDescription
+from a3jax.evaluation.reports.printing import format_eps
+from a3jax.evaluation.reports.report import OUTSIDE, Distances, Report
 from a3jax.output import tables
 from a3jax.output.folders import StrPath, as_folder
 

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from a3jax.core.classifier import Model
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import adding, refusing
+from a3jax.core.errors import InputError, adding, refusing
 from a3jax.data.arrays import TORCH_SUFFIXES, UNREADABLE, map_npy
 from a3jax.data.paths import local_path
-from a3jax.evaluation.outside import Merge, with_outside
+from a3jax.evaluation.merge import Merge, merge_witnesses
 from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import StrPath
@@ -39,11 +38,11 @@ def merge(run: Report | StrPath, model: Model, adversarial: Any, *, name: str, i
         adversarial, saved_indices = read_adversarial(adversarial)
         indices = saved_indices if indices is None else indices
     if isinstance(run, Report):
-        return with_outside(run, model, adversarial, name, indices)
+        return merge_witnesses(run, model, adversarial, name, indices)
     storage.load_report(run)  # before the claim, which would make a mistyped folder
     with storage.claim(run) as folder:
         entry = entries.read_entry(folder)
-        merged = with_outside(storage.load_report(folder), model, adversarial, name, indices)
+        merged = merge_witnesses(storage.load_report(folder), model, adversarial, name, indices)
         if merged.changed:
             with refusing(OSError, f"Nothing was merged, since {folder} can't be written"):
                 storage.save_report(merged.report, folder)

@@ -17,12 +17,12 @@ from a3jax.core.threat import make_threat
 from a3jax.data import SEVERITIES, Labelled, load_corrupted, load_dataset
 from a3jax.data.selection import how_many
 from a3jax.engine.hosts import Hosts
-from a3jax.evaluation.checks import fit
+from a3jax.evaluation.checks import mismatch
 from a3jax.evaluation.evaluate import evaluate
-from a3jax.evaluation.inputs.admission import admit
+from a3jax.evaluation.identity.model_identity import ModelIdentity
+from a3jax.evaluation.inputs.opening import open_model
 from a3jax.evaluation.inputs.request import choose_attacks
 from a3jax.evaluation.reports import storage
-from a3jax.evaluation.reports.model_identity import ModelIdentity
 from a3jax.evaluation.reports.report import Report
 from a3jax.output import tables
 from a3jax.output.folders import Folder, StrPath, as_folder, locked
@@ -199,8 +199,8 @@ def _under_corruptions(
 ) -> Benchmark:
     images = Images(data[0])
     labels = read_labels(data[1], len(images))
-    traced = admit(model, images, labels, seed)
-    fit.check_images(traced, images, labels)
+    traced = open_model(model, images, labels, seed)
+    mismatch.check_images(traced, images, labels)
     identity = {
         "model_fingerprint": ModelIdentity.of(traced, images).fingerprint,
         "data_fingerprint": images.fingerprint(labels),

@@ -10,14 +10,13 @@ from typing import Any
 from a3jax.attacks import A3Plus, Attack
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.bounds import Bounds
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.core.settings import digest_of
 from a3jax.engine.hosts import Hosts
 from a3jax.evaluation.evaluate import run_or_resume
 from a3jax.evaluation.inputs.request import Budget, Request, as_saved, choose_attacks, make_threats
 from a3jax.evaluation.running.progress import Progress, ProgressChoice
 from a3jax.evaluation.running.resuming import WantedRun
-from a3jax.kernels.base import checked_count
 from a3jax.output.folders import Folder
 from a3jax.subjects import Subject
 from a3jax.sweep.listing import COLUMNS, DONE, FAILED, FROM_REPORT, KEY, Row, explain

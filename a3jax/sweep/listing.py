@@ -6,12 +6,11 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.data.text import read_text
 from a3jax.evaluation.reports.printing import format_eps
 from a3jax.output import tables
 from a3jax.output.folders import Folder, is_local
-from a3jax.transforms.tracing import first_line
 
 Row = dict[str, Any]
 

@@ -7,13 +7,12 @@ from typing import Any
 
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.bounds import read_bounds
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.core.goal import GoalChoice, Rule
 from a3jax.core.settings import digest_of
 from a3jax.engine.hosts import Hosts
 from a3jax.evaluation.inputs.request import Budget
 from a3jax.evaluation.running.progress import ProgressChoice
-from a3jax.kernels.base import checked_count
 from a3jax.output import folders
 from a3jax.subjects import Subject, distinct
 from a3jax.sweep import cells, listing, sharing

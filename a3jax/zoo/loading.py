@@ -15,8 +15,7 @@ from flax import nnx
 from a3jax.convert import read_checkpoint
 from a3jax.convert.converted import origin_of, write_converted
 from a3jax.convert.limits import MAX_FILE_SIZE
-from a3jax.core.errors import InputError
-from a3jax.core.refusals import adding, listed, refusing
+from a3jax.core.errors import InputError, adding, listed, refusing
 from a3jax.data.download import DRIVE, download
 from a3jax.data.paths import StrPath, sole_writer
 from a3jax.models import find_architecture

@@ -17,7 +17,7 @@ from a3jax.engine.executable import Executable
 from a3jax.engine.model import TracedModel
 from a3jax.engine.platform import platform_of
 from a3jax.engine.search_model import SearchModel
-from a3jax.transforms.accelerator import attention
+from a3jax.transforms.speed import attention
 from experiments.accelerator import absent_gpu
 from experiments.launch import Row
 from experiments.timing.untrained import Untrained

@@ -18,11 +18,11 @@ from a3jax.attacks.a3_plus import detours, second_opinions, tries
 from a3jax.attacks.a3_plus.spending import Spending, typical_gradients
 from a3jax.attacks.a3_plus.waves import Waves
 from a3jax.attacks.base import Attack
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, is_number
 from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round
-from a3jax.kernels.base import Kernel, is_number
+from a3jax.kernels.base import Kernel
 
 # Gradients for each image and radius.
 QUICK_BUDGET, QUICK_BUDGET_IF_RANDOMISED = 20, 400

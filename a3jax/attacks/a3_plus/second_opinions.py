@@ -18,7 +18,7 @@ from a3jax.engine.cost import Passes
 from a3jax.engine.ledger import Ledger, Problem
 from a3jax.engine.rounds import Round, Tries, cost_of
 from a3jax.kernels import Fab, HillClimb, Kernel, SparseSearch, Square
-from a3jax.transforms.surrogates import RELU
+from a3jax.transforms.gradients.surrogates import RELU
 
 _FAB_IMAGES, _FAB_STEPS, _FAB_TARGETS = 32, 100, 9
 _CHEAP = 0.05  # of what has been spent

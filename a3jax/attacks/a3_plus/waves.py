@@ -18,7 +18,7 @@ from a3jax.core.threat import Norm
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.rounds import Round, Tries
 from a3jax.kernels import Kernel
-from a3jax.transforms.surrogates import RELU
+from a3jax.transforms.gradients.surrogates import RELU
 
 _OPENING_STEPS = 3
 _RACE_IMAGES, _RACE_STEPS, _RACE_SHARE = 32, 8, 0.1

@@ -17,7 +17,7 @@ from a3jax.engine.calibration import Trial
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import Verdict, are_probabilities
-from a3jax.evaluation.checks import fit
+from a3jax.evaluation.checks import mismatch
 from a3jax.evaluation.inputs.request import Request
 from a3jax.evaluation.reports.report import Finding
 from a3jax.kernels.observation import Health
@@ -60,7 +60,7 @@ def notes_on_outputs(model: TracedModel, outputs: np.ndarray) -> Iterator[str]:
 
 def _check_goal_values(clean: Verdict) -> Iterator[Finding]:
     if (undefined := clean.predictions < 0).any():
-        raise fit.Misfit(
+        raise mismatch.Mismatch(
             f"The goal is NaN on {undefined.sum():,} clean images, from index {undefined.argmax()}, "
             "so they are neither right nor wrong. Look for NaN in the outputs or the labels, a division "
             "by 0, or a square root or arccos that rounding has pushed out of its range."
@@ -77,7 +77,7 @@ def _check_logits(request: Request, clean: Verdict) -> Iterator[Finding]:
     model, outputs = request.model, clean.outputs
     if (clean.predictions < 0).all():
         raise InputError("The model returns NaN for every clean image. Check its weights and normalisation.")
-    yield from fit.check_labels(model, clean, request.goal, request.trust_labels)
+    yield from mismatch.check_labels(model, clean, request.goal, request.trust_labels)
     if are_probabilities(outputs) and model.cut is None and (count := _saturated(outputs).sum()):
         yield Finding(
             "probabilities",

@@ -12,7 +12,7 @@ from a3jax.core.classifier import Classifier
 from a3jax.core.errors import InputError
 from a3jax.core.images import Images
 from a3jax.engine.model import TracedModel
-from a3jax.transforms import sigmoids
+from a3jax.transforms.gradients import sigmoids
 
 _SAMPLE, _EXTREME_IMAGES = 64, 16
 _ROUNDING = 1e-5  # a mean of probabilities can lie this far outside [0, 1]

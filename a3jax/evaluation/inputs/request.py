@@ -14,26 +14,25 @@ from a3jax.attacks.a3_plus import QUICK_BUDGET, QUICK_BUDGET_IF_RANDOMISED
 from a3jax.attacks.base import refuse_unfit
 from a3jax.attacks.registry import AttackChoice, resolve
 from a3jax.core import losses
-from a3jax.core.batches import gathered
 from a3jax.core.bounds import Bounds, read_bounds
 from a3jax.core.classifier import Model
 from a3jax.core.conditions import Conditions, read_goal_labels, read_mask, read_targets
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, checked_count
 from a3jax.core.foreign import without_torch
 from a3jax.core.goal import Goal, GoalChoice, Rule
 from a3jax.core.images import Images, read_labels
+from a3jax.core.loaders import gathered
 from a3jax.core.settings import is_users
 from a3jax.core.threat import NormChoice, Threat, make_threat
 from a3jax.engine.ledger import Problem
 from a3jax.engine.model import TracedModel
 from a3jax.engine.platform import CPU
 from a3jax.evaluation.inputs import users_code
-from a3jax.evaluation.inputs.admission import admit, open_surrogate
+from a3jax.evaluation.inputs.opening import open_model, open_surrogate
 from a3jax.hub import HubModel
 from a3jax.kernels import Kernel
-from a3jax.kernels.base import checked_count
-from a3jax.transforms import routes
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.gradients import routes
+from a3jax.transforms.speed.precision import Precision
 
 Radii = float | Sequence[float] | np.ndarray | None
 Budget = float | str | None
@@ -103,7 +102,9 @@ class Request:
             self.threats = (threat.with_eps(min(threat.diameter(image_shape), _UNBOUNDED)),)
 
         exact = precision == "float32"
-        self.model = admit(model, self.images, self.labels, self.seed, exact=exact, whole_output=whole_output)
+        self.model = open_model(
+            model, self.images, self.labels, self.seed, exact=exact, whole_output=whole_output
+        )
         self.published_accuracy: float | None = getattr(model, "published_accuracy", None)
         conditions = Conditions(bounds, mask, targets, rule, goal_labels)
         self.conditions = users_code.with_traced_goal(conditions, self.model, self.labels)

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from a3jax.core.conditions import Conditions, check_goal
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.goal import Goal
 from a3jax.core.images import Images
 from a3jax.core.threat import Threat
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import measure_goal
-from a3jax.transforms import tracing
-from a3jax.transforms.goals import NO_GRADIENT, GoalFunction
 from a3jax.transforms.meshes import outside_mesh
+from a3jax.transforms.user_functions import NO_GRADIENT, GoalFunction
 
 
 def with_traced_goal(conditions: Conditions, model: TracedModel, labels: np.ndarray) -> Conditions:
@@ -48,7 +47,7 @@ def try_threat(threat: Threat, image_shape: tuple[int, ...]) -> None:
         length, projected = jax.eval_shape(both, threat, image, image)
     except Exception as error:  # the user's code can raise anything
         raise InputError(
-            f"{name}.length or {name}.project fails on one image, with {tracing.first_line(error)}\n"
+            f"{name}.length or {name}.project fails on one image, with {first_line(error)}\n"
             "They run under jit, where eps is a traced float, so use jax.numpy."
         ) from error
     if length.shape or projected.shape != image_shape or not jnp.issubdtype(projected.dtype, jnp.floating):

@@ -11,9 +11,9 @@ from a3jax.core.errors import InputError
 from a3jax.core.goal import Rule
 from a3jax.core.images import as_pixels
 from a3jax.core.threat import BUILT_IN_NORMS, BUILT_IN_THREATS, Threat, make_threat, norm_named, within
+from a3jax.evaluation.identity.description import Description
 from a3jax.evaluation.reports import printing
-from a3jax.evaluation.reports.description import Description
-from a3jax.evaluation.reports.printing import confidence_interval, duration, format_eps, is_counted  # noqa: F401
+from a3jax.evaluation.reports.printing import confidence_interval
 
 OUTSIDE = "outside:"  # before the name of an attack whose images were merged in
 _SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)  # of the images, at which minimal distances are shown

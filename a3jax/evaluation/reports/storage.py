@@ -15,9 +15,9 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.core.outputs import Fields
-from a3jax.evaluation.reports import old_formats
-from a3jax.evaluation.reports.description import Description
-from a3jax.evaluation.reports.model_identity import Predictions
+from a3jax.evaluation.identity import old_formats
+from a3jax.evaluation.identity.description import Description
+from a3jax.evaluation.identity.model_identity import Predictions
 from a3jax.evaluation.reports.report import AttackShare, Distances, Finding, Report
 from a3jax.output import folders
 from a3jax.output.folders import Folder, StrPath, as_folder

@@ -12,7 +12,7 @@ import numpy as np
 from a3jax.core.bounds import limits
 from a3jax.core.images import Images
 from a3jax.core.settings import as_text
-from a3jax.evaluation.reports.description import Description
+from a3jax.evaluation.identity.description import Description
 from a3jax.evaluation.reports.report import Distances, Report
 from a3jax.evaluation.running.run import Run
 from a3jax.version import __version__

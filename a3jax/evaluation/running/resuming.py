@@ -13,10 +13,11 @@ from a3jax.engine import batches, journal
 from a3jax.engine.cost import Meter
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.verdict import Verdict
+from a3jax.evaluation.identity import old_formats
+from a3jax.evaluation.identity.description import Description
+from a3jax.evaluation.identity.model_identity import Predictions
 from a3jax.evaluation.inputs.request import Request
-from a3jax.evaluation.reports import old_formats, storage
-from a3jax.evaluation.reports.description import Description
-from a3jax.evaluation.reports.model_identity import Predictions
+from a3jax.evaluation.reports import storage
 from a3jax.evaluation.reports.report import Report
 from a3jax.output.folders import Folder
 from a3jax.version import __version__

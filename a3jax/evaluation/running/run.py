@@ -22,13 +22,14 @@ from a3jax.engine.model import TracedModel
 from a3jax.engine.rounds import Round
 from a3jax.engine.search_model import SearchModel
 from a3jax.engine.verdict import Verdict, are_probabilities
-from a3jax.evaluation.checks import findings, fit
+from a3jax.evaluation.checks import findings, mismatch
+from a3jax.evaluation.identity.model_identity import Predictions
 from a3jax.evaluation.inputs.request import Request
-from a3jax.evaluation.reports.model_identity import Predictions
-from a3jax.evaluation.reports.report import AttackShare, Finding, format_eps
+from a3jax.evaluation.reports.printing import format_eps
+from a3jax.evaluation.reports.report import AttackShare, Finding
 from a3jax.evaluation.running import forecast
 from a3jax.evaluation.running.progress import Progress
-from a3jax.transforms.precision import Precision
+from a3jax.transforms.speed.precision import Precision
 
 
 class Run:
@@ -49,7 +50,7 @@ class Run:
         self._progress.announce("compiling")
         hosts, journal = hosts or Hosts(together=False), journal or Journal()
         self.driver = Driver(self._search_model(), self.images, hosts, journal, interrupts or Interrupts())
-        self._add(fit.check_images(request.model, self.images, request.labels))
+        self._add(mismatch.check_images(request.model, self.images, request.labels))
 
         self._progress.announce("clean pass")
         self._clean = self._judge_all(CLEAN_PASS, self.images.__getitem__, owed=request.model.meter)

@@ -54,7 +54,7 @@ class Merge:
         return "\n".join([heading, *lines, f"The best known robust accuracy {change}."])
 
 
-def with_outside(report: Report, model: Model, adversarial: Any, name: str, indices: Any = None) -> Merge:
+def merge_witnesses(report: Report, model: Model, adversarial: Any, name: str, indices: Any = None) -> Merge:
     """`report` with every valid witness in `adversarial` added. It changes nothing that it is given."""
     _refuse_unfit(report, name)
     points, indices = _aligned(report, adversarial, indices)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from a3jax.transforms.precision import cuda_capability
+from a3jax.transforms.speed.precision import cuda_capability
 
 _COMMON: dict[str, Any] = {
     # Whole programs already compile side by side.

@@ -12,13 +12,13 @@ from a3jax.core.conditions import Conditions
 from a3jax.core.images import chunks, data_fingerprint, has_channels_first, with_channels_last
 from a3jax.core.settings import BY_USER, CLASS, as_data
 from a3jax.core.threat import BUILT_IN_NORMS
-from a3jax.evaluation.reports.description import (
+from a3jax.evaluation.identity.description import (
     AttackDescription,
     Description,
     ThreatDescription,
     with_defaults,
 )
-from a3jax.evaluation.reports.model_identity import PROBED_IMAGES, ModelIdentity
+from a3jax.evaluation.identity.model_identity import PROBED_IMAGES, ModelIdentity
 
 
 def missing_fields(summary: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ NO_GRADIENT = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Snapshot:
+class TracedFunction:
     """A function as it was when traced, with the values that it closed over."""
 
     signature: str
@@ -66,7 +66,7 @@ def own_loss(function: LossFunction) -> OwnLoss:
     return jax.value_and_grad(loss)
 
 
-def traced_loss(function: LossFunction, classes: int, targeted: bool, one_hot: bool) -> Snapshot:
+def traced_loss(function: LossFunction, classes: int, targeted: bool, one_hot: bool) -> TracedFunction:
     """The function gets its label in the form in which the user gave it."""
 
     def loss(logits: jax.Array, goal: Goal) -> tuple[jax.Array, jax.Array]:
@@ -74,7 +74,7 @@ def traced_loss(function: LossFunction, classes: int, targeted: bool, one_hot: b
         return own_loss(function)(logits, Goal(goal.label, goal.target, given))
 
     logits, label = jax.ShapeDtypeStruct((classes,), np.float32), jax.ShapeDtypeStruct((), np.int32)
-    return Snapshot.of(loss, logits, Goal(label, label if targeted else None))
+    return TracedFunction.of(loss, logits, Goal(label, label if targeted else None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ class GoalFunction:
 
     def frozen(self) -> "GoalFunction":
         """As it is now, with the values that it closes over. Two that compute the same thing are equal."""
-        value = Snapshot.of(self.value, self.row_type, self.label_type)
+        value = TracedFunction.of(self.value, self.row_type, self.label_type)
         digest = hashlib.sha256(b"".join([value.signature.encode(), *map(array_bytes, value.program.consts)]))
         return dataclasses.replace(self, value=value, signature=digest.hexdigest())
 

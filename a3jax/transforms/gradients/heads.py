@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from a3jax.transforms import graph, jaxprs, sigmoids, unstable
+from a3jax.transforms import graph, jaxprs, unstable
+from a3jax.transforms.gradients import sigmoids
 from a3jax.transforms.graph import Value
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.tracing import Program, cached_by_program

@@ -15,8 +15,10 @@ import numpy as np
 from jax import lax
 
 from a3jax.core.errors import first_line
-from a3jax.transforms import graph, jaxprs, precision, surrogates
+from a3jax.transforms import graph, jaxprs
+from a3jax.transforms.gradients import surrogates
 from a3jax.transforms.graph import Value
+from a3jax.transforms.speed import precision
 
 FUSED = "Attention ran as one fused kernel, whose softmax has no surrogate gradient."
 

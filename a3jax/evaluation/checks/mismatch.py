@@ -19,9 +19,10 @@ from a3jax.core.images import Images
 from a3jax.engine.model import TracedModel
 from a3jax.engine.verdict import Verdict
 from a3jax.evaluation.checks import relabelling
-from a3jax.evaluation.inputs import admission, binary
+from a3jax.evaluation.inputs import binary, opening
 from a3jax.evaluation.reports.report import Finding
-from a3jax.transforms import jaxprs, sigmoids
+from a3jax.transforms import jaxprs
+from a3jax.transforms.gradients import sigmoids
 
 # For a refusal and for a finding: the least gain in accuracy, and the most chance that it is luck.
 _CERTAIN_GAIN, _CERTAIN_RISK = 0.05, 1e-5
@@ -40,7 +41,7 @@ _LISTED_CLASSES = 30
 _IF_THE_LABELS_ARE_RIGHT = "If the labels are right, pass trust_labels=True or --trust_labels."
 
 
-class Misfit(InputError):
+class Mismatch(InputError):
     """The refusal. If it is about the labels, `order[labels]` are those that fit."""
 
     order: np.ndarray | None = None
@@ -97,10 +98,10 @@ def check_images(model: TracedModel, images: Images, labels: np.ndarray) -> list
     findings, shape = [], images.shape
     # A model that flattens its input takes NCHW without complaint, so its accuracy has to tell.
     looks_nchw = len(shape) == 4 and shape[1] == 3 and shape[3] not in (1, 3)
-    if looks_nchw and admission.accepts(model.classifier, (*shape[2:], 3)):
+    if looks_nchw and opening.accepts(model.classifier, (*shape[2:], 3)):
         other = TracedModel(model.classifier, (*shape[2:], 3), model.seed)
         tried = _compare(model, images, labels, other, lambda batch: batch.transpose(0, 2, 3, 1))
-        message = f"With channels last, {tried}. {admission.NCHW.format(shape=shape)}"
+        message = f"With channels last, {tried}. {opening.NCHW.format(shape=shape)}"
         findings += _conclude(tried.evidence(), message)
     if len(shape) == 4 and shape[3] == 3 and shape[1] not in (1, 3) and _flattens_first(model):
         tried = _compare(model, images, labels, model, lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape))
@@ -181,7 +182,7 @@ def _advice(order: np.ndarray, labels: np.ndarray) -> str:
     present = np.unique(labels)
     offset, *others = np.unique(order[present] - present).tolist()
     if offset == -1 and not others:
-        return admission.FROM_ONE
+        return opening.FROM_ONE
     if not others:
         return (
             f"Every label is off by {abs(offset)}. Pass `labels {'+' if offset > 0 else '-'} {abs(offset)}`."
@@ -202,7 +203,7 @@ def _advice(order: np.ndarray, labels: np.ndarray) -> str:
 
 def _conclude(evidence: _Evidence, message: str, order: np.ndarray | None = None) -> list[Finding]:
     if evidence is _Evidence.CERTAIN:
-        refusal = Misfit(f"The data doesn't fit the model. {message}")
+        refusal = Mismatch(f"The data doesn't fit the model. {message}")
         refusal.order = order
         raise refusal
     return [Finding("data-may-not-fit", f"The data may not fit the model. {message}")] if evidence else []

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from a3jax.transforms import choices, jaxprs, surrogates
-from a3jax.transforms.choices import COMPARISONS, RANKINGS, ROUNDINGS, Site
+from a3jax.transforms import jaxprs
+from a3jax.transforms.gradients import choices, surrogates
+from a3jax.transforms.gradients.choices import COMPARISONS, RANKINGS, ROUNDINGS, Site
 
 # A route has a row for each site, which holds a `Turn` and its number.
 NO_ROUTE = np.zeros((choices.MOST_SITES, 2), np.int32)

@@ -22,7 +22,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from a3jax.transforms import choices, graph, jaxprs, secants
+from a3jax.transforms import graph, jaxprs
+from a3jax.transforms.gradients import choices, secants
 
 RELU = "ReLU"
 EXEMPT = "without_surrogates"  # a jitted call of this name keeps its true derivative

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from a3jax.transforms import layers
+from a3jax.transforms.speed import layers
 
 
 def faster_form(equation: Any, is_frozen: tuple[bool, ...]) -> Callable[..., Any] | None:

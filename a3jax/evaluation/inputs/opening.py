@@ -11,7 +11,7 @@ import numpy as np
 from a3jax.adapters import classifier_for, refuse_encoder
 from a3jax.core.bounds import limits
 from a3jax.core.classifier import Classifier, Model, undeclared_randomness
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, first_line
 from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import Images, check_label_range
 from a3jax.engine.devices import out_of_memory
@@ -38,7 +38,7 @@ _ROUNDING = 1e-5
 _SAMPLE, _NOISE = 64, 8 / 255  # for a stand-in's error. The noise is a share of the pixels' range
 
 
-def admit(
+def open_model(
     model: Model,
     images: Images,
     labels: np.ndarray,
@@ -85,13 +85,13 @@ def admit(
             raise
         raise InputError(
             f"The device is out of memory for a forward pass of {traced.verdict_size} images: "
-            f"{tracing.first_line(error)}"
+            f"{first_line(error)}"
         ) from error
 
 
 def open_surrogate(surrogate: Model, model: TracedModel, images: Images) -> TracedModel:
     try:
-        guide = admit(surrogate, images, np.zeros(1, int), model.seed, whole_output=model.whole_output)
+        guide = open_model(surrogate, images, np.zeros(1, int), model.seed, whole_output=model.whole_output)
     except InputError as error:
         raise InputError(f"The surrogate can't be used. {error}") from error
     if model.whole_output and guide.output_layout != model.output_layout:
@@ -135,7 +135,7 @@ def _trace(classifier: Classifier, shape: tuple[int, ...], **options: Any) -> Tr
     except Exception as error:  # the user's code can raise anything
         if accepts(classifier, shape[1:]) and not isinstance(error, InputError):
             raise InputError(
-                f"The model works on a batch of 4 but not on every other size: {tracing.first_line(error)}\n"
+                f"The model works on a batch of 4 but not on every other size: {first_line(error)}\n"
                 "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
             ) from error
         if len(shape) == 3 and accepts(classifier, (*shape[1:], 1)):
@@ -154,8 +154,7 @@ def _trace(classifier: Classifier, shape: tuple[int, ...], **options: Any) -> Tr
 
 def failure_on(image_shape: tuple[int, ...], error: Exception) -> InputError:
     return InputError(
-        f"The model fails on float32 images shaped {image_shape}, with {tracing.first_line(error)}\n"
-        + _remedy(error)
+        f"The model fails on float32 images shaped {image_shape}, with {first_line(error)}\n" + _remedy(error)
     )
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from a3jax.transforms import frozen
+from a3jax.transforms.speed import frozen
 
 LEAST_SIDE = 4
 

@@ -7,9 +7,9 @@ from a3jax import attacks, kernels
 from a3jax.attacks.minimal import Minimal
 from a3jax.core import losses
 from a3jax.core.settings import BY_USER, CLASS, as_data, as_text, digest_of, is_users
+from a3jax.evaluation.identity.code_digest import code_digest
+from a3jax.evaluation.identity.model_identity import ModelIdentity, Predictions
 from a3jax.evaluation.inputs.request import Request
-from a3jax.evaluation.reports.code_digest import code_digest
-from a3jax.evaluation.reports.model_identity import ModelIdentity, Predictions
 
 _CODE_DIGITS = 16
 _OWN_CLASSES = {

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from a3jax.transforms import frozen, layers
-from a3jax.transforms.cpu import winograd
+from a3jax.transforms.speed import frozen, layers, winograd
 
 Padding = Sequence[tuple[int, int]]
 

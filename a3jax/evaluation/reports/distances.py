@@ -1,1 +1,0 @@
-from a3jax.evaluation.reports.report import Distances  # noqa: F401

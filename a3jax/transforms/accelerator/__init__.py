@@ -1,1 +1,0 @@
-"""Faster forms of a model's operations for GPUs and TPUs."""
