@@ -169,3 +169,10 @@ def test_every_public_name_is_in_the_api_reference():
     page = read(ROOT / "docs/api/a3jax.md")
     names = [name for name in a3jax.__all__ if callable(getattr(a3jax, name))]
     assert [name for name in names if not re.search(rf"a3jax\.{name}\b", page)] == []
+
+
+def test_the_files_that_the_developers_guide_names_exist():
+    names = re.findall(r"`([\w/]+/[\w.]*)`", read(ROOT / "docs/development.md").partition("## Layers")[2])
+    folders = [ROOT, ROOT / "a3jax", ROOT / "a3jax/evaluation", ROOT / "a3jax/transforms"]
+    assert len(names) > 30
+    assert [name for name in names if not any((folder / name).exists() for folder in folders)] == []

@@ -50,7 +50,7 @@ class News(NamedTuple):
     slots: Any
     steps: Any  # that each try had taken after it
     gradient: Any
-    standing: Any  # as one array
+    row_status: Any  # as one array
 
 
 class Review(NamedTuple):
@@ -194,8 +194,8 @@ class Search:
         self._launches += 1
         for kind in sorted(set(kinds.tolist()) - {-1}):
             own = np.where(kinds == kind, chosen, -1)
-            standing = pool.advance(kind, own, steps >= table.halts_from[chosen], rows, seen, position)
-            self._news.append(News(self._launches, own, steps + 1, gradient, standing))
+            row_status = pool.advance(kind, own, steps >= table.halts_from[chosen], rows, seen, position)
+            self._news.append(News(self._launches, own, steps + 1, gradient, row_status))
         table.step[chosen[chosen >= 0]] += 1
 
     def _begin_kernels(self, chosen: np.ndarray) -> None:
@@ -231,12 +231,12 @@ class Search:
         # A try that had already claimed a witness stood still in this step.
         moved = (news.slots >= 0) & (table.status[news.slots] == RUNNING)
         chosen, steps = news.slots[moved], news.steps[moved]
-        standing = RowStatus(*np.asarray(news.standing)[moved].T)
+        row_status = RowStatus(*np.asarray(news.row_status)[moved].T)
         self._meter.credit(Passes(1, int(news.gradient)).times(len(chosen) * self._model.draws))
 
-        halted = (standing.claims > 0) & (steps >= table.halts_from[chosen])
+        halted = (row_status.claims > 0) & (steps >= table.halts_from[chosen])
         if (stopped := halted | (steps == self._lengths[table.place[chosen]])).any():
-            needs_verdict = self.judge.needs_verdict(standing, table.halts_from[chosen] > 0)
+            needs_verdict = self.judge.needs_verdict(row_status, table.halts_from[chosen] > 0)
             table.status[chosen[stopped]] = np.where(needs_verdict, CANDIDATE, ENDED)[stopped]
             table.step[chosen[stopped]] = steps[stopped]
 

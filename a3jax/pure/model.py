@@ -108,15 +108,13 @@ class PureModel:
         # What depends on the weights alone is the same at every step, so XLA can take it out of the loop.
         weights = [weight for _, each in traced for weight in each]
         seen = search([frozen.compute(recipe, weights) for recipe in recipes], query, goal, key)
-        if (
-            self.precision in _DOUBT
-        ):  # later restarts skip a broken image, so it must be broken in float32 too
+        # Later restarts skip a broken image, so it must be broken in float32 too.
+        if self.precision in _DOUBT:
             is_sure = seen.margin > _DOUBT[self.precision] * jnp.abs(seen.logits.max(axis=1))
             seen = seen._replace(misclassified=seen.misclassified * is_sure)
         if self.functions:  # the worst point is then the one with the highest loss
-            seen = seen._replace(
-                margin=jax.vmap(user_functions.own_loss(self.functions[0]))(seen.logits, goal)[0]
-            )
+            loss, _ = jax.vmap(user_functions.own_loss(self.functions[0]))(seen.logits, goal)
+            seen = seen._replace(margin=loss)
         return seen
 
     def _program(self, jaxpr: Any) -> tracing.Program:
