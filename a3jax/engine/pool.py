@@ -105,11 +105,11 @@ class Pool:
         """Takes the next step of rows that `take` gave, and returns their `RowStatus`."""
         ((task, record, query), running), orders = self.state, self._orders(slots, halts, *at)
         stored = record, query, running[kind]
-        record, query, running[kind], standing = self._launch(_advance, orders, (rows, seen), stored, kind)
+        record, query, running[kind], row_status = self._launch(_advance, orders, (rows, seen), stored, kind)
         self.state = Rows(task, record, query), running
         if not self._on.platform.on_host:
-            standing.copy_to_host_async()
-        return standing
+            row_status.copy_to_host_async()
+        return row_status
 
     def withdraw_claims(self, slots: np.ndarray, margins: np.ndarray) -> None:
         """Puts the verdict's margins in these rows' records, so that any better point replaces theirs."""
@@ -187,8 +187,8 @@ def _advance(shared: tuple[Threat, Any], orders: jax.Array, inputs: Any, pool: A
     rows, after = batch.advance(*shared, before, _gathered(running, orders), seen, position, Axes())
     record, claims = rows.record, before.record.clearly_misclassified
     *stored, state = _written((*stored, running.state), orders, (record, rows.query, after.state), claims)
-    standing = RowStatus(record.clearly_misclassified, record.misclassified, record.margin)
-    return *stored, running._replace(state=state), jnp.stack(standing, axis=1, dtype=jnp.float32)
+    row_status = RowStatus(record.clearly_misclassified, record.misclassified, record.margin)
+    return *stored, running._replace(state=state), jnp.stack(row_status, axis=1, dtype=jnp.float32)
 
 
 def _withdraw(_: Any, orders: jax.Array, margins: jax.Array, record: Record) -> Record:
