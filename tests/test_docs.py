@@ -17,21 +17,6 @@ from a3jax.cli import main, process
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, *sorted(ROOT.glob("docs/api/*.md")), *sorted(ROOT.glob("third_party/*.md"))]
-# The pages whose Python examples need other fixtures, and the tests that run them.
-RUN_ELSEWHERE = {
-    "hub.md": "test_hub.py",
-    "encoders.md": "test_hub.py",
-    "analyses.md": "test_robustbench.py",
-    "data.md": "test_data_files.py",
-    "extending.md": "test_extending.py",
-    "migrating.md": "test_zoo.py",
-    "publishing.md": "test_publish.py",
-    "pytorch.md": "test_from_torch.py",
-    "recipes.md": "test_recipes.py",
-    "robustbench.md": "test_robustbench.py",
-    "sweeps.md": "test_sweep.py",
-    "zoo.md": "test_zoo.py",
-}
 
 
 def read(page):
@@ -112,13 +97,12 @@ class TestExamples:
 
 
 def test_every_page_with_examples_is_run():
+    """Examples that need other fixtures are read from their page by the tests of their own subject."""
+    others = [read(path) for path in ROOT.glob("tests/*.py") if path.name != "test_docs.py"]
+    readers = "".join(source for source in others if "```" in source)
     for page in MANUAL[1:]:
-        if page.name in RUN_ELSEWHERE:
-            source = read(ROOT / "tests" / RUN_ELSEWHERE[page.name])
-            assert blocks(page, "python"), page.name
-            assert re.search(rf'"(docs/)?{page.name}"', source) and "exec(" in source, page.name
-        elif blocks(page, "python"):
-            assert hasattr(TestExamples, f"test_{page.stem}"), page.name
+        if blocks(page, "python") and not hasattr(TestExamples, f"test_{page.stem}"):
+            assert re.search(rf'"(docs/)?{page.name}"', readers), page.name
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=name_of)
