@@ -67,7 +67,9 @@ def test_evaluate_then_verify(cli, linear, tmp_path):
     (tmp_path / "planted.py").write_text("open('ran', 'w')")
     summary = json.loads((tmp_path / "run/report.json").read_text())
     (tmp_path / "run/report.json").write_text(json.dumps(summary | {"source": {"model": "planted:load"}}))
-    assert "add --model=planted:load" in cli("verify", "run")[2]
+    status, _, err = cli("verify", "run")
+    assert status == 1
+    assert "add --model=planted:load" in err
     assert not (tmp_path / "ran").exists()
 
 

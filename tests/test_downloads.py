@@ -139,7 +139,7 @@ def test_the_next_run_resumes_one_that_was_stopped(server, tmp_path, monkeypatch
 MANY_PROCESSES = """
 import multiprocessing, pathlib, sys
 import gdown
-from a3jax.data.download import Published, fetch
+from a3jax.data.download import PublishedFile, fetch
 
 url, size, checksum, _, path = sys.argv[1:]
 context = multiprocessing.get_context("fork")
@@ -147,7 +147,7 @@ barrier = context.Barrier(32)
 
 def need():
     barrier.wait()
-    assert fetch(Published(url, int(size), checksum), pathlib.Path(path)).stat().st_size == int(size)
+    assert fetch(PublishedFile(url, int(size), checksum), pathlib.Path(path)).stat().st_size == int(size)
 
 processes = [context.Process(target=need) for _ in range(32)]
 for process in processes:
