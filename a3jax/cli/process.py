@@ -60,7 +60,7 @@ def join_pod(values: Values) -> None:
     except (ValueError, RuntimeError) as error:
         found = " --cluster found no pod, or not a whole one:" if values.cluster else ""
         raise InputError(f"This process can't join the others.{found} {error}") from error
-    Hosts().gather({})  # the first meeting has a short time limit, so it comes before any loading
+    Hosts().meet()  # the first meeting has a short time limit, so it comes before any loading
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def hosts_in_step() -> Iterator[None]:
     hosts = Hosts(together=jax.distributed.is_initialized())
     with hosts.in_step():
         yield
-        hosts.gather({})  # a host that fails last still finds the others here
+        hosts.meet()  # a host that fails last still finds the others here
 
 
 def exit_status(work: Callable[[], object]) -> int:

@@ -13,6 +13,7 @@ from a3jax.evaluation.reports.printing import format_eps
 from a3jax.evaluation.reports.storage import load_report
 from a3jax.output import tables
 from a3jax.robustbench import protocol
+from a3jax.robustbench.entries import percent
 
 
 @command(
@@ -52,15 +53,11 @@ def _row(entry: zoo.Entry) -> dict[str, Any]:
         "threat_model": entry.threat_model,
         "eps": "" if entry.eps is None else format_eps(entry.eps),
         "network": entry.network or "",
-        "clean": _percent(entry.clean_accuracy),
-        "autoattack": _percent(entry.autoattack_accuracy),
-        "best_known": _percent(entry.best_known_accuracy),
+        "clean": percent(entry.clean_accuracy),
+        "autoattack": "" if entry.autoattack_accuracy is None else percent(entry.autoattack_accuracy),
+        "best_known": percent(entry.best_known_accuracy),
         "notes": "; ".join(note for note, applies in notes.items() if applies),
     }
-
-
-def _percent(share: float | None) -> str:
-    return "" if share is None else f"{100 * share:.2f}"
 
 
 @command(

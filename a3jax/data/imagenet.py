@@ -10,10 +10,11 @@ import numpy as np
 from a3jax.core.errors import InputError, shortened
 from a3jax.data import lists, prepared
 from a3jax.data.download import PublishedFile, fetch
-from a3jax.data.paths import StrPath, cache_folder
+from a3jax.data.paths import cache_folder
 from a3jax.data.pictures import Listing, require_files
 from a3jax.data.selection import choose
 from a3jax.data.text import read_rows
+from a3jax.output.folders import StrPath
 
 IMAGE_LIST = PublishedFile(
     "https://raw.githubusercontent.com/RobustBench/robustbench/78fcc9e48a07a861268f295a777b975f25155964"

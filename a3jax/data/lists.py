@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from a3jax.core.errors import InputError, shortened
-from a3jax.data.paths import StrPath
 from a3jax.data.text import TextRow, composed, read_rows, read_text
+from a3jax.output.folders import StrPath
 
 Names = Mapping[str, int]
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from a3jax.core.errors import InputError
 from a3jax.data import archives, arrays, folders, imagenet, lists, prepared
-from a3jax.data.paths import StrPath, data_folder, local_path
+from a3jax.data.paths import data_folder, local_path
 from a3jax.data.pictures import Labelled, Listing, require_files
 from a3jax.data.preprocessing import IMAGENET_DEFAULT, Preprocessing, Transform
 from a3jax.data.selection import choose, take
+from a3jax.output.folders import StrPath
 
 # Those of Hendrycks and Dietterich (2019), in RobustBench's order.
 CORRUPTIONS = (

@@ -8,8 +8,7 @@ from pathlib import Path
 import filelock
 
 from a3jax.core.errors import InputError
-
-StrPath = str | os.PathLike[str]
+from a3jax.output.folders import StrPath
 
 
 def local_path(path: StrPath) -> Path:

@@ -83,14 +83,10 @@ class Listing(NamedTuple):
 
     def decode(self, preprocessing: str | Transform | None, channels: int | None = None) -> Labelled:
         """An array of pictures stays as it is if nothing is asked."""
-        transform, channels = (
-            Preprocessing.named(preprocessing),
-            self.channels if channels is None else channels,
-        )
-        if isinstance(self.pictures, np.ndarray) and (transform, channels) == (
-            Preprocessing(),
-            self.channels,
-        ):
+        transform = Preprocessing.named(preprocessing)
+        channels = self.channels if channels is None else channels
+        changes_nothing = transform == Preprocessing() and channels == self.channels
+        if isinstance(self.pictures, np.ndarray) and changes_nothing:
             return self.pictures, self.labels
         if channels not in _MODES:
             raise InputError(f"channels is {channels!r}. Give 1 for greyscale or 3 for RGB.")

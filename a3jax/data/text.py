@@ -6,7 +6,8 @@ import unicodedata
 from typing import NamedTuple
 
 from a3jax.core.errors import InputError, refusing, shortened
-from a3jax.data.paths import StrPath, local_path
+from a3jax.data.paths import local_path
+from a3jax.output.folders import StrPath
 
 MAX_BYTES = 256 << 20
 _SAVE_AS_UTF8 = "Save it as UTF-8 text or as CSV UTF-8."

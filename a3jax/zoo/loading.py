@@ -17,11 +17,11 @@ from a3jax.convert.converted import origin_of, write_converted
 from a3jax.convert.limits import MAX_FILE_SIZE
 from a3jax.core.errors import InputError, adding, listed, refusing
 from a3jax.data.download import DRIVE, download
-from a3jax.data.paths import StrPath, sole_writer
+from a3jax.data.paths import sole_writer
 from a3jax.models import find_architecture
 from a3jax.models.layouts import Tensors
 from a3jax.models.loading import ImageModel, assemble, load_with_tensors
-from a3jax.output.folders import as_folder, replacing
+from a3jax.output.folders import StrPath, as_folder, replacing
 from a3jax.zoo.catalogue import Entry
 
 _log = logging.getLogger("a3jax")
