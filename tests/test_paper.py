@@ -22,7 +22,7 @@ from a3jax.engine.model import Verdict
 from a3jax.paper import comparisons, figures
 from a3jax.paper.figures import AblatedA3
 from a3jax.paper.wrappers import Screen, Screened
-from experiments import subjects
+from experiments import reference, subjects
 from tests.linear import Linear
 
 FLAG_FILES = Path(__file__).parents[1] / "experiments/paper"
@@ -284,7 +284,7 @@ def test_the_demo_flag_file_loads():
 
 def test_reference_models_bring_their_weights_data_and_radius(tmp_path):
     (tmp_path / "models").mkdir()
-    for name in subjects.REFERENCE_MODELS:
+    for name in reference.MODELS:
         (tmp_path / "models" / f"{name}.pt").touch()
     arguments = [f"--reference_dir={tmp_path}", "--model=reference --n=9"]
     mine = "--model=mnist_trades --checkpoint=mine.pt --data=mine.npz --eps=0.3"
