@@ -205,6 +205,12 @@ def test_jax_settings_change_nothing(linear):
     np.testing.assert_array_equal(report.adversarial, expected.adversarial)
 
 
+def test_minimal_distances_are_found_in_64_bit_mode(linear):
+    with jax.enable_x64(True):
+        found = a3jax.minimal_distances(linear.model, linear.images, linear.labels, progress=False)
+    np.testing.assert_allclose(found.distances, linear.minimal_distances("L2"), rtol=2e-4, atol=1e-4)
+
+
 def attacks_of_every_kernel():
     attacks = a3jax.attacks
     return [

@@ -175,8 +175,10 @@ def select(condition: ArrayLike, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def when(condition: ArrayLike, compute: Callable[[], T], otherwise: T) -> T:
+def when(condition: ArrayLike, compute: Callable[[], jax.Array], otherwise: jax.Array) -> jax.Array:
     """`compute()` where the condition holds. Unlike in `lax.cond`, `vmap` skips it if no row needs it."""
-    return jax.lax.while_loop(
-        lambda state: state[0], lambda state: (jnp.zeros_like(state[0]), compute()), (condition, otherwise)
-    )[1]
+
+    def once(state: Any) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros_like(state[0]), compute().astype(otherwise.dtype)  # they can differ in 64-bit mode
+
+    return jax.lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
