@@ -144,7 +144,7 @@ class _Search:
         distances, retries = np.zeros((2, len(routes), len(ids)))
         spare = steps - scouting * len(routes)
         turns = min(max(spare // _RETRY_STEPS, 1), spare)
-        with detours.on_routes(ledger, routes):
+        with ledger.on_routes(len(routes)):
             for number, route in enumerate(routes):
                 tries = Tries(ids, (route, self._shrink(scouting, 0)))
                 yield self._round(f"route {number + 1}/{len(routes)}", tries, note=detours.NOTE)

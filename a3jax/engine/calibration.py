@@ -94,7 +94,7 @@ class _Sample:
     def __init__(
         self, model: SearchModel, images: Images, goal: Goal, threat: Threat, count: int, meter: Meter
     ) -> None:
-        ids = np.linspace(0, len(images) - 1, count).astype(int)
+        ids = images.spaced_ids(count)
         self._model, self._threat, self._meter, self._goal = model, threat, meter, goal[ids]
         # Noise moves points off the ties of a flat background, and makes repeats of an image into new trials.
         self._noisy = noisy = (np.arange(count) % 2 == 1) | (np.diff(ids, prepend=-1) == 0)

@@ -1,5 +1,6 @@
 """What is known about each image. It lives on the host, and attacks plan from it alone."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -182,6 +183,15 @@ class Ledger:
             np.add.at(self.gradient_tries, group.ids, cost.backward > 0)
             if cost.forward > 1:
                 self._skipped = self._withstood_more & self.searched
+
+    @contextlib.contextmanager
+    def on_routes(self, count: int) -> Iterator[None]:
+        """For rounds on so many forced routes. Unbroken images forget those margins, as not the model's."""
+        self.took_detours = count >= len(self.problem.choices.ranks)
+        margins, gaps = self.best_margin.copy(), self.best_gaps.copy()
+        yield
+        unbroken = self.correct > 0
+        self.best_margin[unbroken], self.best_gaps[unbroken] = margins[unbroken], gaps[unbroken]
 
     def adopt(self, found: Arrays) -> Iterator[int]:
         """Takes those of `judge.review_earlier`'s witnesses that beat its own, and yields their images."""

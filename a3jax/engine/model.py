@@ -207,11 +207,7 @@ class TracedModel:
             try:
                 jaxpr, weights = tracing.trace(self.classifier, (size, *self.image_shape))
             except Exception as error:  # the user's code can raise anything
-                raise InputError(
-                    f"The model works on a batch of {self.verdict_size} but not on every other size: "
-                    f"{first_line(error)}\n"
-                    "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
-                ) from error
+                raise failure_on_other_sizes(self.verdict_size, error) from error
             jaxpr = jaxpr if self.cut is None else heads.without_head(jaxpr, self.cut)
             program = tracing.variant(self.program, jaxpr, f"{size} {self.cut}")
             self._variants[size] = program, self._put(weights)
@@ -314,6 +310,13 @@ class TracedModel:
 @outside_mesh()
 def _examined(program: Program, examine: Callable[[Any], T]) -> T:
     return examine(program.jaxpr)
+
+
+def failure_on_other_sizes(working_size: int, error: Exception) -> InputError:
+    return InputError(
+        f"The model works on a batch of {working_size} but not on every other size: {first_line(error)}\n"
+        "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
+    )
 
 
 def over_draws(function: Any, key: jax.Array, draws: int) -> Any:

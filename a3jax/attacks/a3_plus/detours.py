@@ -4,7 +4,6 @@ An image's margin says nothing of how near a choice is to changing, so the odds 
 Every route is scouted on every image, and those that came nearest get longer tries.
 """
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -53,7 +52,7 @@ def rounds(ledger: Ledger, spending: Spending, tuning: Tuning, widening: float) 
         yield (round_ := dataclasses.replace(spending.round(stage, *tries, capped=False), note=NOTE))
         np.maximum.at(margins, (round_.groups, round_.ids), ledger.try_margins)
 
-    with on_routes(ledger, chosen):
+    with ledger.on_routes(len(chosen)):
         if chosen:
             yield from attempt("other routes", [ids] * len(chosen), steps, noisy=False)
         # The later kind of retry is repeated for as long as it breaks images.
@@ -72,13 +71,3 @@ def rounds(ledger: Ledger, spending: Spending, tuning: Tuning, widening: float) 
                 break
     if not spending.has_budget:
         spending.exempt += spending.spent - start
-
-
-@contextlib.contextmanager
-def on_routes(ledger: Ledger, taken: list[Detour]) -> Iterator[None]:
-    """The margins on a forced route are not the model's own, so the unbroken images don't keep them."""
-    ledger.took_detours = len(taken) >= len(ledger.problem.choices.ranks)
-    margins, gaps = ledger.best_margin.copy(), ledger.best_gaps.copy()
-    yield
-    unbroken = ledger.correct > 0
-    ledger.best_margin[unbroken], ledger.best_gaps[unbroken] = margins[unbroken], gaps[unbroken]

@@ -15,7 +15,7 @@ from a3jax.core.errors import InputError, first_line
 from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import Images, check_label_range
 from a3jax.engine.devices import out_of_memory
-from a3jax.engine.model import TracedModel
+from a3jax.engine.model import TracedModel, failure_on_other_sizes
 from a3jax.engine.verdict import are_probabilities
 from a3jax.evaluation.inputs import binary
 from a3jax.hub.bare import check_normalisation
@@ -134,10 +134,7 @@ def _trace(classifier: Classifier, shape: tuple[int, ...], **options: Any) -> Tr
         return TracedModel(classifier, shape[1:], **options)
     except Exception as error:  # the user's code can raise anything
         if accepts(classifier, shape[1:]) and not isinstance(error, InputError):
-            raise InputError(
-                f"The model works on a batch of 4 but not on every other size: {first_line(error)}\n"
-                "Look for a fixed batch size, or a squeeze() that drops a batch axis of length 1."
-            ) from error
+            raise failure_on_other_sizes(4, error) from error
         if len(shape) == 3 and accepts(classifier, (*shape[1:], 1)):
             return TracedModel(_with_channel_axis(classifier), shape[1:], **options)
         if len(shape) == 4 and accepts(classifier, (shape[2], shape[3], shape[1])):

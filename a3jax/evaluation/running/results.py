@@ -61,7 +61,7 @@ def report_of(run: Run, description: Description, partial: bool) -> Report:
         broken_by=np.where(broken, ledger.fell_to, "").astype(str),
         broken_at_forward=np.where(broken, ledger.fell_at_passes[:, 0], -1),
         broken_at_backward=np.where(broken, ledger.fell_at_passes[:, 1], -1),
-        witness_distance=run.witness_distances(),
+        witness_distance=np.select([robust, broken], [np.inf, ledger.distances], 0),
         adversarial=_gathered(run.worst_points, np.arange(len(ledger)), run.images),
         perturbed=perturbed,
         originals=_gathered(run.images.compact, np.flatnonzero(perturbed), run.images),

@@ -114,11 +114,6 @@ class Run:
             self.ledger.rescore(self._judge_all(last_step.title, self.worst_points))
         self._add(findings.check_search(self.ledger))
 
-    def witness_distances(self) -> np.ndarray:
-        """How far each witness lies: 0 if the clean image is misclassified, infinite if it is robust."""
-        ledger = self.ledger
-        return np.select([ledger.clean_correct <= 0.5, ledger.correct > 0.5], [0, np.inf], ledger.distances)
-
     def worst_points(self, ids: np.ndarray) -> np.ndarray:
         return self.ledger.worst_points(ids, self.images[ids])
 
