@@ -50,11 +50,12 @@ def sharded(**options):
 
 
 def cramped(**options):
-    """One host runs out of memory in its first round, and goes on with smaller batches."""
+    """The last host runs out of memory in its first round, and goes on with smaller batches."""
     observe, calls = SearchModel.observe, itertools.count()
+    is_last = jax.process_index() == jax.process_count() - 1
 
     def observe_or_run_out(model, query, labels, *others):
-        if jax.process_index() == 1 and next(calls) > 8 and len(labels) > 2:
+        if is_last and next(calls) > 8 and len(labels) > 2 * jax.local_device_count():
             raise ValueError("RESOURCE_EXHAUSTED")
         return observe(model, query, labels, *others)
 

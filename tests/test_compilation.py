@@ -93,8 +93,7 @@ jax.config.update("jax_enable_compilation_cache", False)
 from jax.experimental import serialize_executable
 del jax.extend.core.DebugInfo
 from a3jax.engine import devices, threads
-from a3jax.transforms import options
-from a3jax.transforms.cpu import clients
+from a3jax.transforms.speed import clients, options
 from tests.linear import QUICK, Linear
 options.ON_CPU["model"]["xla_cpu_option_of_the_past"] = True
 threads._HEAVY_WEIGHTS, linear = 0, Linear.make()
@@ -113,7 +112,10 @@ for owner, name in ((serialize_executable, "deserialize_and_load"), (jaxlib.xla_
 
 @pytest.mark.parametrize(
     ("broken", "note"),
-    [("frozen.split", "ran the model as it is"), ("surrogates.replaced", "no surrogate gradient")],
+    [
+        ("speed.frozen.split", "ran the model as it is"),
+        ("gradients.surrogates.replaced", "no surrogate gradient"),
+    ],
 )
 def test_a_rewrite_that_fails_is_noted(linear, monkeypatch, broken, note):
     monkeypatch.setattr(f"a3jax.transforms.{broken}", lambda *_: throw(TypeError("no such thing"))())

@@ -28,12 +28,18 @@ def rescaled(shift, scale):
     return Linear(params, ((base.images.reshape(60, -1) - shift) / scale).reshape(-1, 4, 4, 3), base.labels)
 
 
-# With bounds for each channel and a mask, all the cases of one norm share their compiled programs.
+# With bounds for each channel and a mask, the cases of one norm share their compiled programs.
 ZEROS, FREE = np.zeros(3, np.float32), np.ones_like(MASK)
 CASES = {
     "levels": (rescaled(0, 1 / 255), {"bounds": (ZEROS, ZEROS + 255.0001)}),
     "per-channel": (rescaled(MEAN, STD), {"bounds": (-MEAN / STD, (1 - MEAN) / STD)}),
     "infinite": (Linear.make(), {"bounds": (ZEROS - math.inf, ZEROS + math.inf)}),
+}
+# Two numbers as bounds and no mask, or a mask and no bounds, take other paths.
+PLAIN_CASES = {
+    "two-levels": (rescaled(0, 1 / 255), {"bounds": (0, 255.0001)}),
+    "two-infinities": (Linear.make(), {"bounds": (-math.inf, math.inf)}),
+    "mask-alone": (Linear.make(), {"mask": MASK}),
 }
 
 
@@ -53,11 +59,17 @@ def assert_admissible(points, linear, norm, eps, bounds=(0, 1), mask=True):
 
 @pytest.mark.parametrize(
     ("norm", "case"),
-    [*((norm, "per-channel") for norm in ORDERS), ("Linf", "levels"), ("L2", "infinite"), ("L1", "levels")],
+    [
+        *((norm, "per-channel") for norm in ORDERS),
+        *(("Linf", case) for case in PLAIN_CASES),
+        ("L2", "infinite"),
+        ("L1", "levels"),
+    ],
 )
 def test_the_default_attack_and_minimal_distances_equal_the_closed_form(norm, case):
-    linear, conditions = CASES[case]
-    conditions = conditions | {"mask": MASK if case == "per-channel" else FREE}
+    linear, conditions = (CASES | PLAIN_CASES)[case]
+    if case in CASES:
+        conditions = conditions | {"mask": MASK if case == "per-channel" else FREE}
     exact = linear.minimal_distances(norm, **conditions)
     report = linear.evaluate(norm=norm, eps=(eps := clear_eps(exact)), budget=100, **conditions)
     np.testing.assert_array_equal(report.robust, exact > eps)

@@ -264,15 +264,14 @@ def on_four_devices():
 
     points, broken = jax.jit(pgd)(linear.params, linear.images, linear.labels), ~linear.exact(**options)
     check(pgd, explicit, points)
+    check(functools.partial(perturb, QUICK), explicit, broken)
     check(jax.jit(pgd), automatic, points)
     check(jax.jit(functools.partial(perturb, QUICK)), automatic, broken)
     others = [attacks.adi_pgd(2, 2, 2).with_osd(), attacks.apgd_ce(3), attacks.fab(2), attacks.square(3)]
     with jax.set_mesh(explicit), shortened_a3():
         check(jax.jit(functools.partial(perturb, "a3")), explicit, broken)
         check(by_shards(pgd), explicit, points)
-        check(by_shards(functools.partial(perturb, QUICK)), explicit, broken)
-        # A kernel's state must vary among the shards as its loop expects, which lowering checks.
-        by_shards(functools.partial(perturb, others)).lower(*placed(explicit))
+        check(by_shards(functools.partial(perturb, [QUICK, *others])), explicit, broken)
 
 
 def test_it_works_on_a_global_mesh_and_in_shard_map():

@@ -20,7 +20,7 @@ from tests.linear import Linear
 
 KILLS = int(os.environ.get("A3JAX_TEST_KILLS", "2"))
 WITH_REFERENCE = ["reference"] if os.environ.get("A3JAX_REFERENCE_DIR") else []
-SOUND_JOBS = ["sharded", "sharded", *WITH_REFERENCE]  # the second run finds the job finished
+SOUND_JOBS = ["sharded", "sharded", "cramped", *WITH_REFERENCE]  # the second finds its job finished
 PIPED = {"cwd": Path(__file__).parents[1], "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
@@ -73,9 +73,8 @@ def four_devices(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_hosts(tmp_path_factory):
     """The hosts stay in step after a refusal and after a signal, so one pod does all of this."""
-    jobs = [*SOUND_JOBS, "cramped"]
-    pod = run_pod(tmp_path_factory.mktemp("pod"), "disagree", "stopped", *jobs, "killed")
-    assert all(own[2:] == [(job, 0) for job in jobs] for own in pod.statuses), pod.messages
+    pod = run_pod(tmp_path_factory.mktemp("pod"), "disagree", "stopped", *SOUND_JOBS, "killed")
+    assert all(own[2:] == [(job, 0) for job in SOUND_JOBS] for own in pod.statuses), pod.messages
     return pod
 
 
@@ -112,8 +111,9 @@ def test_a_pod_agrees_on_a_real_defence(pod, reference_dir):
     assert_fair_shares(report, pod.hosts * pod.devices)
 
 
-def test_one_host_may_run_out_of_memory(two_hosts, alone):
-    report = a3jax.load_report(two_hosts.folder / "cramped")
+def test_one_host_may_run_out_of_memory(pod, alone):
+    report = a3jax.load_report(pod.folder / "cramped")
+    assert report.batch_size == (2 if pod.hosts == 1 else 4)  # the leader's
     np.testing.assert_allclose(report.adversarial, alone.adversarial, atol=1e-6)
 
 

@@ -73,21 +73,21 @@ def test_batches_cover_any_count_with_little_padding(batch_size):
 
 
 @pytest.mark.parametrize(
-    ("build", "attack"),
+    "build",
     [
-        (lambda p: a3jax.Classifier(apply, p), None),
-        (lambda p: lambda x: apply(p, x), QUICK),
-        (lambda p: jax.jit(lambda x: jax.jit(functools.partial(apply, p))(x)), QUICK),
-        (TrainingNet, QUICK),
+        lambda p: a3jax.Classifier(apply, p),
+        lambda p: lambda x: apply(p, x),
+        lambda p: jax.jit(lambda x: jax.jit(functools.partial(apply, p))(x)),
+        TrainingNet,
     ],
     ids=["classifier", "closure", "jitted", "nnx"],
 )
-def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, attack, compilations):
+def test_a_second_call_with_new_weights_and_eps_compiles_nothing(build, compilations):
     first, second = Linear.make(0), Linear.make(1)
     models = build(first.params), build(second.params)
-    first.evaluate(models[0], eps=0.01, attack=attack)
+    first.evaluate(models[0], eps=0.01)
     compilations.clear()
-    second.assert_exact(second.evaluate(models[1], seed=3, attack=attack))
+    second.assert_exact(second.evaluate(models[1], seed=3))
     assert compilations == []
 
     jax.jit(lambda x: x + 1)(1.0)
@@ -116,7 +116,7 @@ def test_callbacks_are_kept_for_the_last_few_models_only():
         program = tracing.Program("same", None, (), None, 2, callbacks=(lambda: None,))
         callbacks.update(program.callbacks)
         assert remember(program) is remember(program)
-    gc.collect(1)
+    gc.collect()
     assert len(callbacks) == 3
     assert remember(plain) is first
 
