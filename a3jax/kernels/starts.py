@@ -117,7 +117,7 @@ class Odi(Kernel):
 
 @traced_fields
 class Detour(Kernel):
-    """Forces the hard choices at the sites from `first` to `last`, as `transforms.routes` describes.
+    """Forces the hard choices at the sites from `first` to `last`, as `gradients.routes` describes.
 
     It makes no pass. At the try's first one, the option of this `rank` has its fate reversed. The later
     kernels then climb the margin on that route, together with the route's lead.
