@@ -195,6 +195,13 @@ def test_logsumexp_is_neither_a_masking_nor_a_head(linear, options):
     assert model.cut is None or "where" in options
 
 
+def test_the_sign_of_a_kernel_machines_sum_is_a_step():
+    def decision(a):
+        return jnp.sign((np.float32([1, -1]) * jnp.exp(-((a[..., None] - np.float32([1, -1])) ** 2))).sum(-1))
+
+    assert np.mean(slope(decision, [1, 1]) > 0) > 0.3
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -219,6 +226,10 @@ def top_two(z):
         (lambda z: jax.nn.one_hot(z.argmax(1), 11), True),
         (lambda z: jnp.tanh(200 * (z - top_two(z))), True),
         (lambda z: jax.nn.softmax(z.astype(jnp.bfloat16)), True),
+        (lambda z: jax.nn.one_hot(z.astype(jnp.bfloat16).argmax(1), 10), True),
+        (lambda z: jnp.log(jnp.exp(z - jax.nn.logsumexp(z, 1, keepdims=True)) + 1e-12), True),
+        (lambda z: jnp.log(jax.nn.softmax(z) + 1e-12), True),
+        (lambda z: jax.nn.log_softmax(jax.nn.softmax(z)), True),
         (jax.nn.relu, True),
         (jax.nn.log_softmax, False),
         # These decide otherwise than the largest logit does, so the search has to see them.
@@ -233,6 +244,10 @@ def top_two(z):
         "wider",
         "tanh",
         "softmax",
+        "one-hot-of-bfloat16",
+        "floored-logsumexp",
+        "floored-softmax",
+        "normalised-twice",
         "relu",
         "log-softmax",
         "masked",

@@ -1,7 +1,7 @@
 """Finds the logits behind a head that flattens them, such as a softmax, a one-hot or a saturated tanh."""
 
 import functools
-import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,29 +67,35 @@ def _cuts(jaxpr: Any) -> list[Value]:
     size, classes = output.aval.shape
     # A head may add classes of its own, such as one for images that it rejects.
     widths = range(min(classes, 3), classes + 1)
-    needed, cuts, since_last_cut = {output}, [], set[str]()
+    needed, cuts, since_last_cut = {output}, [], Counter[str]()
     for value in reversed(values):
         if value not in needed:
             continue
         shape = value.aval.shape
         if len(needed) == 1 and len(shape) == 2 and shape[0] == size and shape[1] in widths:
             # Of two cuts that only scaling and shifting separate, the later one has the biases.
-            exponentiates = "exp" in since_last_cut and "log" not in since_last_cut
-            if value.is_float and (exponentiates or not since_last_cut <= _HARMLESS):
+            exponentiates = since_last_cut["exp"] > since_last_cut["log"]
+            if value.is_float and (exponentiates or not since_last_cut.keys() <= _HARMLESS):
                 cuts.append(value)
-                since_last_cut = set()
+                since_last_cut.clear()
             elif cuts and "reduce_max" in since_last_cut:  # a softmax's own shift, without which it overflows
-                cuts[-1], since_last_cut = value, set()
-        since_last_cut |= {e.primitive.name for e in jaxprs.with_nested(value.equation) if not _is_guard(e)}
-        if not since_last_cut.isdisjoint(jaxprs.PRODUCTS):
+                cuts[-1] = value
+                since_last_cut.clear()
+        since_last_cut.update(
+            e.primitive.name for e in jaxprs.with_nested(value.equation) if _counts(e, size)
+        )
+        if not since_last_cut.keys().isdisjoint(jaxprs.PRODUCTS):
             break
         needed.remove(value)
         needed.update(operand for operand in value.inputs if operand.varies)
     return cuts
 
 
-def _is_guard(equation: Any) -> bool:
-    return equation.primitive.name in _GUARDS and math.prod(equation.outvars[0].aval.shape[1:]) == 1
+def _counts(equation: Any, images: int) -> bool:
+    """A logarithm undoes an exponential in `logsumexp`, but not where single classes may have underflowed."""
+    if all(var.aval.size <= images for var in equation.outvars):
+        return equation.primitive.name not in _GUARDS
+    return equation.primitive.name != "log"
 
 
 def _narrow_wins(aval: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -113,7 +119,8 @@ def _heads(program: Program) -> list[tuple[Value, Any]]:
         inputs = *weights, jnp.zeros(program.images.shape, np.float32), key  # nothing reads the images
         batches = batches.astype(cut.aval.dtype)
         outputs = jax.lax.map(lambda batch: unstable.evaluate(head, batch, *inputs)[0], batches)
-        own = jnp.take_along_axis(outputs, classes[..., None], 2)
-        return outputs.argmax(2) == classes, (outputs > own + _LEAD).any(2)
+        own_input, own_output = (jnp.take_along_axis(x, classes[..., None], 2) for x in (batches, outputs))
+        still_leads = (batches >= own_input).sum(2) == 1  # half precision may round its lead away
+        return outputs.argmax(2) == classes, still_leads & (outputs > own_output + _LEAD).any(2)
 
     return [(cut, jax.jit(functools.partial(judge, cut))) for cut in _cuts(jaxpr)]

@@ -358,8 +358,11 @@ def _is_maximum(value: _Value) -> bool:
 def _is_sum_of_powers(value: _Value) -> bool:
     """`logsumexp` takes the size and sign of one, which are no kink and no step. Its terms may be masked."""
     total = value.origin(graph.MOVES)
-    terms = total.inputs[0] if total.made_by == "reduce_sum" else None
-    return terms is not None and "exp" in (x.made_by for x in (terms, *terms.inputs))
+    if total.made_by != "reduce_sum":
+        return False
+    (terms,) = total.inputs
+    unmasked = terms.inputs[1:] if terms.made_by == "select_n" else [terms]
+    return {x.made_by for x in unmasked if x.varies} == {"exp"}
 
 
 def _excess(comparison: _Value) -> Any:
