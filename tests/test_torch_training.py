@@ -50,6 +50,19 @@ def test_pgd_follows_the_weights_and_statistics_and_compiles_once(compilations):
         optimiser.zero_grad()
 
 
+def test_a_surrogate_may_share_the_models_layers_and_batches_stay_whole():
+    calls = mock.Mock(return_value=None)
+    module, x, y = head(lambda x: calls(len(x)) or x), nchw(images(8)), torch.arange(8) % 3
+    rounding, weight = nn.Sequential(Call(lambda x: (1e6 * x).round() / 1e6), module), module[-1].weight
+    options = {"eps": 0.1, "steps": 3, "step_size": 0.05, "random_start": False, "surrogate": module}
+    for _ in range(2):  # the first call also probes the module
+        calls.reset_mock()
+        points = a3jax.pgd(rounding, x, y, 0, **options)
+    assert {call.args for call in calls.call_args_list} == {(8,)}
+    assert module[-1].weight is weight and module.training
+    torch.testing.assert_close(points, by_hand(module, x, y, 0.1, 3))
+
+
 def test_seeds_generators_and_keys_pick_the_start_and_a_loss_is_never_stale():
     module, x, y = head(), nchw(images(8)), torch.arange(8) % 3
 

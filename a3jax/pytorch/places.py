@@ -48,6 +48,9 @@ class Items(NamedTuple):
 
     def write(self, content: list[Any]) -> None:
         base = _base_of(self.container)
+        if base is list:  # in one step, so that another thread never finds it empty
+            list.__setitem__(self.container, slice(None), content)
+            return
         base.clear(self.container)
         (base.update if base is set else base.extend)(self.container, content)
 

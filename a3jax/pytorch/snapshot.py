@@ -6,7 +6,7 @@ import enum
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -45,6 +45,9 @@ class Snapshot:
         kept_training: The kinds of layer that were left in training mode.
         output_layout: That of the model's output at the last call.
     """
+
+    # The `id` of the snapshot that last wrote its contents. A model and its surrogate may share layers.
+    _last_written: ClassVar[int] = 0
 
     def __init__(self, model: Any, placement: Placement = Placement.AS_GIVEN) -> None:
         self.placement, (device, dtype) = placement, placement.value
@@ -91,9 +94,9 @@ class Snapshot:
                 stack.enter_context(self._real_state_set_aside())
             if self._working is None:
                 self._working, self._is_stale = _WorkingCopy(self.leaves, self._contents), True
-            if self._is_stale:
+            if self._is_stale or Snapshot._last_written != id(self):
                 self.reach.write(self._working.contents)
-                self._is_stale = False
+                self._is_stale, Snapshot._last_written = False, id(self)
             if self.copies_each_time:
                 stack.callback(self.start_again, True)
             yield self._network

@@ -1,7 +1,7 @@
 """Arithmetic, activations and fake quantisation.
 
 At a kink each has PyTorch's derivative, which matters because pixels of exactly 0 and 1 are common.
-Kinks are spelt in the ways that `transforms.surrogates` recognises.
+Kinks are spelt in the ways that `transforms.gradients.surrogates` recognises.
 """
 
 from typing import Any
