@@ -186,13 +186,16 @@ def test_a_choice_with_no_gradient_and_no_route_is_named():
     def by_search(x):
         return x * jnp.searchsorted(jnp.linspace(0, 1, 7), x.mean(1))[:, None]
 
+    def by_table(x):
+        return x + jnp.arange(40.0).reshape(8, 5)[jnp.searchsorted(jnp.linspace(0, 1, 7), x.mean(1))]
+
     def by_count(x):
         return x * jnp.sum(jnp.tile(x, 20) > 0.5, axis=1, keepdims=True, dtype=int)
 
     assert routes.survey(traced(by_count)[0]) == routes.Survey(blind=frozenset({"gt"}))
     searched = routes.survey(traced(by_search)[0])
     if jax.__version_info__ < (0, 12):
-        assert searched == routes.Survey(ranks=((0,),) * 3)
+        assert searched == routes.survey(traced(by_table)[0]) == routes.Survey(ranks=((0,),) * 3)
     else:  # the search is one operation, with no comparisons to force
         assert searched.blind and not searched.ranks
 

@@ -107,8 +107,9 @@ def test_a_classifier_has_its_librarys_logits_and_class_names(repository, name, 
     np.testing.assert_allclose(model(images[:] / np.float32(255)), logits, atol=1e-4)
 
 
-def test_a_run_records_the_models_name_so_that_verify_loads_it_again(repository, tmp_path):
-    name, (_, logits) = "timm/tiny", save_timm(repository)
+@pytest.mark.parametrize(("name", "save"), [("timm/tiny", save_timm), ("hf/owner/tiny", save_vit)])
+def test_a_run_records_the_models_name_so_that_verify_loads_it_again(repository, name, save, tmp_path):
+    _, logits = save(repository)
     rows = [f"{folder}/a.png,{FOLDERS[best]}" for folder, best in zip(FOLDERS, logits.argmax(1), strict=True)]
     (tmp_path / "list.csv").write_text("\n".join(["file,label", *rows]))
     data = ["--data=photos", "--labels=list.csv"]

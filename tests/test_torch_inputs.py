@@ -75,8 +75,7 @@ def test_a_bound_method_is_a_pytorch_model_and_a_function_that_calls_back_is_not
 
 def test_foolboxs_model_works_within_its_own_bounds(linear):
     foolbox = pytest.importorskip("foolbox")
-    module = module_of(linear, unconvertible()).eval()
-    model = foolbox.PyTorchModel(module, (0, 255), preprocessing={"mean": 0, "std": 255})
+    model = foolbox.PyTorchModel(module_of(linear).eval(), (0, 255), preprocessing={"mean": 0, "std": 255})
     with pytest.raises(a3jax.InputError, match=r"within \(0, 255\)") as refusal:
         linear.evaluate(model)
     linear.assert_exact(linear.evaluate(eval(suggestions(refusal)[0], {"model": model}), attack=QUICK))
