@@ -20,8 +20,6 @@ from a3jax.cli import subjects as named
 from a3jax.subjects import Subject
 from experiments import reference
 
-REFERENCE_MODELS = reference.MODELS
-
 
 def define_flags(values: flags.FlagValues) -> None:
     options.define(named.FLAGS, values)
