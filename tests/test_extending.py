@@ -129,6 +129,7 @@ def test_a_kernel_that_forgets_to_project_is_projected():
             {"step": lambda s, t, k, query, state, reply, i: (query, state) if reply.loss > 0 else 0},
             "jnp.where in place",
         ),
+        ({"step": lambda s, t, task, *_: jnp.zeros(task.label)}, "class constant"),
     ],
 )
 def test_a_mistake_in_a_kernel_is_named(linear, changes, cause):

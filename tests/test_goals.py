@@ -133,7 +133,7 @@ def test_top_k_equals_a_linear_programmes_answer(tmp_path):
         assert "top-3 accuracy" in text
 
 
-@pytest.mark.parametrize("rule", [Rule(), Rule(targeted=True), Rule(reject_class=4), Rule(top=2)], ids=repr)
+@pytest.mark.parametrize("rule", [Rule(), Rule(targeted=True), Rule(reject_class=4), Rule(top_k=2)], ids=repr)
 def test_the_host_and_the_device_read_logits_as_a_loop_does(rule):
     rng = np.random.default_rng(0)
     logits = rng.choice(
@@ -148,7 +148,7 @@ def test_the_host_and_the_device_read_logits_as_a_loop_does(rule):
         order = sorted(range(5), key=lambda c: -z[c])
         if rule.targeted:
             return order[0] == (label + 1) % 4
-        return label not in order[: rule.top] and order[0] != rule.reject_class
+        return label not in order[: rule.top_k] and order[0] != rule.reject_class
 
     expected = np.array(list(map(is_met, logits, labels)))
     margins, met = jax.jit(jax.vmap(Goal.judge))(goal, logits)

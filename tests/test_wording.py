@@ -10,6 +10,7 @@ import pytest
 
 from a3jax import Finding, attacks, publish
 from a3jax.attacks import baselines
+from a3jax.core.goal import Rule
 from a3jax.core.images import Images
 from a3jax.data import load_npz
 from a3jax.evaluation.reports.report import AttackShare
@@ -55,11 +56,13 @@ def test_the_latex_compiles_with_every_citation_and_any_name(tmp_path):
         "\\documentclass{article}\\begin{document}" + body + "\\end{document}", encoding="utf-8"
     )
     (tmp_path / "paper.bib").write_text(text.bibtex, encoding="utf-8")
+    entries = len(re.findall(r"^@", text.bibtex, re.M))
+    assert entries >= 11
     latex = ["pdflatex", "-draftmode", "-halt-on-error", "-no-shell-escape", "paper"]
     for command in (latex, ["bibtex", "paper"], latex):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
         assert done.returncode == 0, done.stdout
-    assert (tmp_path / "paper.bbl").read_text(encoding="utf-8").count(r"\bibitem") == 11
+    assert (tmp_path / "paper.bbl").read_text(encoding="utf-8").count(r"\bibitem") == entries
 
 
 @pytest.mark.parametrize(
@@ -167,3 +170,17 @@ def test_the_known_fingerprints_are_those_of_the_real_test_sets(reference_dir):
         known = {n: digest for (name, n), digest in data_sets.fingerprints().items() if name == dataset}
         assert {n: Images(images[:n]).fingerprint(labels[:n]) for n in known} == known
         assert 10_000 in known
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [field.name for field in dataclasses.fields(Rule) if field.name not in ("targeted", "function")],
+)
+def test_every_setting_of_a_goal_makes_another_run_and_is_put_in_words(setting):
+    rule, plain = Rule(**{setting: 3}), linear_run()
+    run = dataclasses.replace(plain, description=dataclasses.replace(plain.description, goal=rule.settings))
+    assert run.restrictions.rule == rule and not run.is_standard
+    assert setting in run.description.differences(plain.description)
+    assert "3" in run.condition_phrases[0]
+    sentences, plain_sentences = (publish.paper_text(each).methods.split(". ") for each in (run, plain))
+    assert any("3" in sentence for sentence in set(sentences) - set(plain_sentences))

@@ -92,7 +92,10 @@ class Restarts(FixedSchedule):
         checked_count(self.restarts, "The number of restarts")
         checked_count(self.targets, "The number of targets", least=0)
         if self.targets and not hasattr(self.base, "target_rank"):
-            raise InputError(f"{type(self.base).__name__} can't aim at a target. Leave targets at 0.")
+            raise InputError(
+                f"{type(self.base).__name__} can't aim at a target. Leave targets at 0, or give the kernel a "
+                "field target_rank and pass that to task.aim."
+            )
 
     def with_adi(self, steps: int = 7) -> Self:
         """This attack, started by ADI. ADI learns from the first restart, so it needs at least two."""

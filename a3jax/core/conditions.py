@@ -122,7 +122,7 @@ def read_goal_labels(labels: Any, count: int) -> tuple[np.ndarray, Any]:
 def check_goal(goal: Goal, classes: int) -> None:
     """Refuses a goal that doesn't fit a model with so many classes. Traced labels can't be checked."""
     numbering = f"the model's classes are numbered 0 to {classes - 1}"
-    reject, top = goal.rule.reject_class, goal.rule.top
+    reject, top = goal.rule.reject_class, goal.rule.top_k
     if isinstance(goal.target, np.ndarray) and goal.target.max() >= classes:
         raise InputError(
             f"The target at index {goal.target.argmax()} is {goal.target.max()}, but {numbering}."

@@ -31,7 +31,7 @@ class TopK:
     k: int
 
     def __call__(self, logits: jax.Array, label: jax.Array) -> jax.Array:
-        return Goal(jnp.asarray(label), rule=Rule(top=self.k)).margin(logits)
+        return Goal(jnp.asarray(label), rule=Rule(top_k=self.k)).margin(logits)
 
 
 def top_k(k: int) -> Callable[[jax.Array, jax.Array], jax.Array]:
@@ -53,13 +53,13 @@ class Rule:
     Attributes:
         targeted: Whether each image has a target.
         reject_class: The class that means "rejected", which is no break.
-        top: How many classes must overtake the label.
+        top_k: How many classes must overtake the label.
         function: The user's goal function. Once the model is known, it is a `GoalFunction`.
     """
 
     targeted: bool = False
     reject_class: int | None = None
-    top: int = 1
+    top_k: int = 1
     function: Any = None
 
     @classmethod
@@ -80,12 +80,32 @@ class Rule:
             if not _is_whole(reject_class) or reject_class < 0:
                 raise InputError(f"reject_class must be a class number, from 0, and is {reject_class!r}.")
             reject_class = int(reject_class)
-        return cls(top=goal.k) if isinstance(goal, TopK) else cls(targeted, reject_class, function=goal)
+        return cls(top_k=goal.k) if isinstance(goal, TopK) else cls(targeted, reject_class, function=goal)
+
+    @classmethod
+    def from_saved(cls, targeted: bool, saved: dict[str, Any]) -> "Rule":
+        """The rule whose `settings` are among these."""
+        return cls(targeted, **{name: saved[name] for name in _SETTINGS if name in saved})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a saved run records of it. Targets and functions are recorded by their hashes instead."""
+        values = {name: getattr(self, name) for name in _SETTINGS}
+        return {name: value for name, value in values.items() if value != getattr(ANY_WRONG_CLASS, name)}
+
+    @property
+    def phrases(self) -> dict[str, str]:
+        """For each of its settings, words that can follow "with"."""
+        words = {
+            "reject_class": f"class {self.reject_class} as rejection",
+            "top_k": f"top-{self.top_k} accuracy",
+        }
+        return {name: words[name] for name in self.settings}
 
     @property
     def balances(self) -> bool:
         """Whether a break needs several gaps between logits to close at once."""
-        return self.targeted or self.reject_class is not None or self.top > 1
+        return self.targeted or self.reject_class is not None or self.top_k > 1
 
     @property
     def needs_margin(self) -> bool:
@@ -114,6 +134,7 @@ class Rule:
 
 
 ANY_WRONG_CLASS = Rule()
+_SETTINGS = [field.name for field in dataclasses.fields(Rule) if field.name not in ("targeted", "function")]
 
 
 @traced_fields
@@ -139,7 +160,7 @@ class Goal:
     @property
     def when_clean(self) -> "Goal":
         """What makes a clean image count as misclassified. Any wrong class does, even the reject class."""
-        return self if self.rule.top > 1 or self.rule.function is not None else Goal(self.label)
+        return self if self.rule.top_k > 1 or self.rule.function is not None else Goal(self.label)
 
     def blocks(self, classes: Any) -> Any:
         """Whether each of these classes, which lie along the last axis, is a blocker."""
@@ -151,12 +172,12 @@ class Goal:
     def is_met(self, logits: Any) -> Any:
         """Of equal logits, the first is the higher, as for `argmax`."""
         library, classes = logits.__array_namespace__(), np.arange(logits.shape[-1], dtype=np.int32)
-        if self.rule.top == 1:
+        if self.rule.top_k == 1:
             met = ~self.blocks(logits.argmax(axis=-1, keepdims=True))[..., 0]
         else:
             own = logits.max(axis=-1, where=self.blocks(classes), initial=-np.inf, keepdims=True)
             ahead = (logits > own) | ((logits == own) & (classes < self.label[..., None]))
-            met = ahead.sum(axis=-1) >= self.rule.top
+            met = ahead.sum(axis=-1) >= self.rule.top_k
         return library.where(library.isnan(logits).any(axis=-1), self.rule.is_met_by_nan, met)
 
     def tempered(self, logits: Any) -> Any:
@@ -180,7 +201,7 @@ class Goal:
 
         Under top-k, it needs the company of the k - 1 best others.
         """
-        library, top, logits = logits.__array_namespace__(), self.rule.top, self.tempered(logits)
+        library, top, logits = logits.__array_namespace__(), self.rule.top_k, self.tempered(logits)
         blockers = self.blocks(np.arange(logits.shape[-1], dtype=np.int32))
         best = logits.max(axis=-1, where=blockers, initial=-np.inf, keepdims=True)
         gaps = library.where(blockers, -np.inf, logits) - best

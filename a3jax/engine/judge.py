@@ -21,7 +21,7 @@ from a3jax.kernels.observation import Health, is_clear
 _TELLING_DRAWS = 10
 
 
-def admit(
+def examine(
     traced: TracedModel,
     threat: Threat,
     points: np.ndarray,
@@ -48,7 +48,7 @@ def review_earlier(
     """Judges the witnesses that a stopped run saved under another plan of attack, for `Ledger.adopt`."""
     clean, goal, masks = images[ids], ledger.goal[ids], ledger.conditions.masks(ids, images.shape[1:])
     points, meter = laid_out(saved, images.shape[1:]), Meter(("earlier witnesses", int(ids[0])))
-    points, admissible, verdict = admit(model.traced, ledger.threat, points, clean, goal, masks, meter)
+    points, admissible, verdict = examine(model.traced, ledger.threat, points, clean, goal, masks, meter)
     return {
         "ids": ids,
         "witnesses": points,
@@ -160,7 +160,7 @@ class Judge:
         on_host, ids = model.traced.devices.platform.on_host, results.ids[places[rows]]
         points = np.concatenate([batches.fetch(batch, np.flatnonzero(m), on_host) for batch, m in offers])
         goal, masks = ledger.goal[ids], ledger.conditions.masks(ids, points.shape[1:])
-        points, admissible, verdict = admit(
+        points, admissible, verdict = examine(
             model.traced, ledger.threat, points, self._images[ids], goal, masks, self.meter, from_search=True
         )
         margins = np.where(admissible, verdict.margins(goal, model.probabilities), -np.inf)

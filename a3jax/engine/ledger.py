@@ -77,7 +77,8 @@ class Ledger:
         survivors: The numbers of the images that are still unbroken. In a search for minimal distances,
             where a nearer witness replaces a further one, the broken ones stay among them.
         labels: Each image's true class. Under a goal function it is 0, and class 1 is a break.
-        best_margin: For each image, the nearest that any pass has come to breaking it. It is 0 at a break.
+        best_margin: For each image, the nearest that any pass has come to breaking it. It is 0 or more once
+            the image is broken.
         best_gaps: The same for each image and class.
         distances: Of each image's witness. It is 0 for a misclassified image, and infinite with no witness.
         problem: What was known before the attack started.

@@ -9,7 +9,7 @@ from a3jax.core.classifier import Model
 from a3jax.core.errors import InputError
 from a3jax.core.images import as_array
 from a3jax.core.threat import Threat
-from a3jax.engine.judge import admit
+from a3jax.engine.judge import examine
 from a3jax.engine.verdict import are_probabilities
 from a3jax.evaluation.reports.printing import format_eps
 from a3jax.evaluation.reports.report import OUTSIDE, AttackShare, Report
@@ -68,7 +68,7 @@ def merge_witnesses(report: Report, model: Model, adversarial: Any, name: str, i
         if not (inside := outcomes[rows] == "").any():
             continue
         rows, clean, ids = rows[inside], clean[inside], indices[rows[inside]]
-        settled, admissible, verdict = admit(traced, threat, settled[inside], clean, goal[ids])
+        settled, admissible, verdict = examine(traced, threat, settled[inside], clean, goal[ids])
         distances = threat.distances(settled, clean)
         margins = verdict.margins(goal[ids], are_probabilities(verdict.outputs))
         for i, (row, image) in enumerate(zip(rows, ids, strict=True)):

@@ -154,8 +154,8 @@ def _outcomes(report: Report) -> tuple[str, str]:
         return "are given their target class", "miss their target"
     if rule.reject_class is not None:
         return "are misclassified and accepted", "are classified correctly or rejected"
-    if rule.top > 1:
-        return f"have their label outside the top {rule.top}", f"have their label in the top {rule.top}"
+    if rule.top_k > 1:
+        return f"have their label outside the top {rule.top_k}", f"have their label in the top {rule.top_k}"
     return "are misclassified", "are classified correctly"
 
 

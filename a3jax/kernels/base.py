@@ -76,7 +76,7 @@ class Task(NamedTuple):
             loss = jnp.where(loss == asked, used, loss)
         loss = jnp.where((loss == Loss.MARGIN) & (rank > 0), Loss.GAP, loss)
         # Under top-k, the likeliest others go along with the class of that rank.
-        top = self.rule.top
+        top = self.rule.top_k
         rivals = jnp.append(self.rivals[: top - 1], self.rivals[jnp.maximum(rank, top) - 1])
         return losses.objective(loss, losses.gap_weights(self.label, rivals, self.classes))
 

@@ -40,7 +40,7 @@ def check_kernel(kernel: object, threat: Threat, classes: int, attack: str) -> N
         raise InputError(f"{name} has a step that would never be called. Say how often in {name}.passes.")
     if not kernel.suits(threat):
         raise InputError(
-            f"The attack {attack!r} is not defined for {threat.name}, because {name} is not. "
+            f"The attack {attack!r} is not defined for {threat.name}, which {name}.norms doesn't name. "
             "Use 'a3-plus' or 'pgd', which take any norm."
         )
 
@@ -68,8 +68,11 @@ def checked_call(kernel: Kernel, method: str, threat: Threat, task: Task, *other
         raise
     except Exception as error:  # the user's code can raise anything
         hint = ""
-        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-            hint = "\nIts arguments and fields are traced, so use jax.numpy, and jnp.where in place of `if`."
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError) or "Tracer" in str(error):
+            hint = (
+                "\nIts arguments and fields are traced, so use jax.numpy, and jnp.where in place of `if`. "
+                "For the size of an array, write a class constant without an annotation."
+            )
         raise InputError(f"{name} fails on one image, with {first_line(error)}{hint}") from error
 
 

@@ -123,10 +123,10 @@ def _qualifications(report: Report) -> Iterator[str]:
             "An adversarial image counted only if it was both misclassified and accepted, with class "
             f"{rule.reject_class} standing for rejection. A rejected clean image counted as misclassified."
         )
-    if rule.top > 1:
+    if rule.top_k > 1:
         yield (
-            f"Accuracies are top-{rule.top}, so an adversarial image counted only if its label was not among "
-            f"the {rule.top} highest logits."
+            f"Accuracies are top-{rule.top_k}, so an adversarial image counted only if its label was not "
+            f"among the {rule.top_k} highest logits."
         )
     if report.has_goal_function:
         yield "An image counted as misclassified where the goal function of the model's output was positive."

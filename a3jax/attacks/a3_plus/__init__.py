@@ -1,12 +1,11 @@
 """`a3-plus`, the default attack, which spends each gradient where it is likeliest to break an image.
 
-Its plan has four stages, and docs/attacks.md gives the reason for each:
+docs/attacks.md describes its five stages, which are in these files:
 
-1. Every image gets a short opening try (`waves.py`).
-2. If the model makes hard choices, some tries force them (`detours.py`).
-3. Waves of the likeliest tries follow (`waves.py`). `tries.py` lists the kinds of try, `odds.py` estimates
-   their chances, and `spending.py` says when to stop.
-4. FAB and a search without gradients check a sample, and take over if they do better (`second_opinions.py`).
+- `waves.py` has the opening, the waves and the endgame. `tries.py` lists the kinds of try, `odds.py`
+  estimates their chances, and `spending.py` says when to stop.
+- `detours.py` has the tries that force a model's hard choices, after the opening.
+- `second_opinions.py` has FAB and the black-box search.
 """
 
 import dataclasses

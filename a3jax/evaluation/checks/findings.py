@@ -112,7 +112,7 @@ def _saturated(probabilities: np.ndarray) -> np.ndarray:
 
 def _check_accuracy(clean: Verdict, goal: Goal, published: float | None) -> Iterator[Finding]:
     """Whether the model does better than one that ignores the images, and as well as is published."""
-    labels, accuracy, chance = goal.label, clean.correct.mean(), goal.rule.top / clean.outputs.shape[1]
+    labels, accuracy, chance = goal.label, clean.correct.mean(), goal.rule.top_k / clean.outputs.shape[1]
     favourite = np.bincount(clean.predictions + 1).argmax() - 1
     given, others = clean.predictions == favourite, labels != favourite
     can_tell = len(labels) >= _FEWEST_IMAGES and others.sum() > 1
@@ -131,7 +131,7 @@ def _check_accuracy(clean: Verdict, goal: Goal, published: float | None) -> Iter
         )
     if published is None:
         return
-    top_1 = accuracy if goal.rule.top == 1 else np.mean(clean.predictions == labels)
+    top_1 = accuracy if goal.rule.top_k == 1 else np.mean(clean.predictions == labels)
     sampling = np.sqrt(published * (1 - published) / len(labels))
     if abs(top_1 - published) > _PUBLISHED_SLACK + _PUBLISHED_SIGMAS * sampling:
         yield Finding(

@@ -109,16 +109,12 @@ class Description:
         radii = tuple(threat.eps for threat in request.threats)
         code = code_digest(threat)[:_CODE_DIGITS] if is_users(threat) else ""
         bounds, mask = digests.pop("bounds", ""), digests.pop("mask", "")
-        goal = digests | {
-            "reject_class": rule.reject_class,
-            "top_k": rule.top if rule.top > 1 else None,
-            "goal": rule.function and rule.function.signature,
-        }
+        function = {"goal": rule.function.signature} if rule.function else {}
         return cls(
             model=ModelIdentity.of(request.model, images),
             data=images.fingerprint(request.labels),
             threat=ThreatDescription(threat.name, radii, code, bounds, mask),
-            goal={name: part for name, part in goal.items() if part is not None},
+            goal=digests | rule.settings | function,
             attacks=tuple(AttackDescription.of(attack, request) for attack in request.attacks),
             surrogate=ModelIdentity.of(request.surrogate, images) if request.surrogate else None,
             seed=request.seed,
@@ -155,8 +151,10 @@ class Description:
     def has_model_of(self, other: Self) -> bool:
         if self.data != other.data:  # so nothing that the models output can be compared
             return self.model.fingerprint == other.model.fingerprint
-        if any(self.goal.get(name) != other.goal.get(name) for name in ("goal", "goal_labels", "top_k")):
-            return self.with_predictions(None).model.matches(other.model)  # which are scored by the goal
+        # The saved predictions are scored by the goal, though targets and a reject class leave them alone.
+        scoring = {*self.goal, *other.goal} - {"targets", "reject_class"}
+        if any(self.goal.get(name) != other.goal.get(name) for name in scoring):
+            return self.with_predictions(None).model.matches(other.model)
         return self.model.matches(other.model)
 
     def differences(self, other: Self, where: str = "now") -> dict[str, str]:

@@ -224,8 +224,7 @@ class Report:
 
     @property
     def restrictions(self) -> Conditions:
-        goal = self.description.goal
-        rule = Rule(self.targets is not None, goal.get("reject_class"), goal.get("top_k", 1))
+        rule = Rule.from_saved(self.targets is not None, self.description.goal)
         return Conditions(read_bounds(self.bounds), self.mask, self.targets, rule, self.goal_labels)
 
     @property
@@ -242,8 +241,7 @@ class Report:
             "bounds": f"inputs in {bounds}",
             "mask": f"a mask that lets {100 * free:.3g}% of the input change",
             "targets": "a given target class for each image",
-            "reject_class": f"class {rule.reject_class} as rejection",
-            "top_k": f"top-{rule.top} accuracy",
+            **rule.phrases,
             "goal": f"the goal function {name}" if name else "a goal function",
             "surrogate": "gradients from a surrogate model",
         }
