@@ -25,6 +25,12 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {line[:400]}"
 
 
+def out_of_memory(error: BaseException) -> bool:
+    """JAX raises a `RuntimeError` at a program's first call, as PyTorch does, and a `ValueError` later."""
+    signs = "resource_exhausted", "out of memory", "alloc_failed", "can't allocate memory"
+    return isinstance(error, RuntimeError | ValueError) and any(sign in str(error).lower() for sign in signs)
+
+
 def checked_count(value: int, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise InputError(f"{name} must be a whole number, at least {least}, and is {value!r}.")

@@ -111,12 +111,6 @@ def narrowed(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf, narrow_type(np.asarray(leaf).dtype)), tree)
 
 
-def out_of_memory(error: BaseException) -> bool:
-    """JAX raises a `RuntimeError` at a program's first call, as PyTorch does, and a `ValueError` later."""
-    signs = "resource_exhausted", "out of memory", "alloc_failed", "can't allocate memory"
-    return isinstance(error, RuntimeError | ValueError) and any(sign in str(error).lower() for sign in signs)
-
-
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -10,13 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from a3jax.core.errors import InputError, first_line
+from a3jax.core.errors import InputError, first_line, out_of_memory
 from a3jax.core.images import Images
 from a3jax.engine import archive, batches, judge
 from a3jax.engine.archive import Arrays
 from a3jax.engine.calibration import Trial
 from a3jax.engine.cost import Meter, Passes
-from a3jax.engine.devices import out_of_memory
 from a3jax.engine.hosts import Hosts
 from a3jax.engine.interrupts import Interrupts
 from a3jax.engine.journal import Journal, Step

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from a3jax.core.errors import first_line
-from a3jax.engine.devices import MOST_THREADS, Devices, cores, out_of_memory
+from a3jax.core.errors import first_line, out_of_memory
+from a3jax.engine.devices import MOST_THREADS, Devices, cores
 from a3jax.transforms import unstable
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.speed.options import options_for

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from a3jax.core.errors import InputError
-from a3jax.engine.devices import out_of_memory
+from a3jax.core.errors import InputError, out_of_memory
 from a3jax.pytorch.failures import described
 from a3jax.pytorch.inputs import InputLayout
 from a3jax.pytorch.runner import Runner

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from a3jax.core.errors import InputError
+from a3jax.core.errors import InputError, out_of_memory
 from a3jax.core.outputs import OutputLayout
-from a3jax.engine.devices import out_of_memory
 from a3jax.pytorch.failures import described
 from a3jax.pytorch.inputs import InputLayout
 from a3jax.pytorch.network import Network

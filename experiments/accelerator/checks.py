@@ -17,7 +17,8 @@ import numpy as np
 
 import a3jax
 from a3jax import demo
-from a3jax.engine import devices, platform, threads
+from a3jax.core.errors import out_of_memory
+from a3jax.engine import platform, threads
 from a3jax.engine.search_model import SearchModel
 from experiments.launch import Row
 from experiments.linear import QUICK, Linear, apply
@@ -145,7 +146,7 @@ def _fill(device: Any, filler: list[jax.Array], leaving: int) -> None:
         while (stats := device.memory_stats())["bytes_limit"] - stats["bytes_in_use"] > 2 * _FILLER_BYTES:
             filler.append(allocate(_FILLER_BYTES))
     except Exception as error:
-        if not devices.out_of_memory(error):  # that would mean that only scraps are left
+        if not out_of_memory(error):  # that would mean that only scraps are left
             raise
     finally:
         spared.delete()

@@ -11,10 +11,9 @@ import numpy as np
 from a3jax.adapters import classifier_for, refuse_encoder
 from a3jax.core.bounds import limits
 from a3jax.core.classifier import Classifier, Model, undeclared_randomness
-from a3jax.core.errors import InputError, first_line
+from a3jax.core.errors import InputError, first_line, out_of_memory
 from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import Images, check_label_range
-from a3jax.engine.devices import out_of_memory
 from a3jax.engine.model import TracedModel, failure_on_other_sizes
 from a3jax.engine.verdict import are_probabilities
 from a3jax.evaluation.inputs import binary
