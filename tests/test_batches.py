@@ -49,7 +49,7 @@ def test_the_remedy_for_dictionaries_works(linear):
     ],
 )
 def test_refusals(linear, make, message, monkeypatch):
-    monkeypatch.setattr(loaders, "_memory_bytes", lambda: 1e6)
+    monkeypatch.setattr(loaders, "host_memory_bytes", lambda: 1e6)
     with pytest.raises(a3jax.InputError, match=message):
         a3jax.evaluate(linear.model, make(linear.images, linear.labels), eps=0.1)
 

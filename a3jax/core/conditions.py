@@ -13,7 +13,7 @@ from a3jax.core.bounds import Bounds, check_broadcast
 from a3jax.core.errors import InputError
 from a3jax.core.goal import ANY_WRONG_CLASS, Goal, Rule
 from a3jax.core.images import as_array, has_channels_first, read_labels
-from a3jax.core.outputs import as_tree
+from a3jax.core.outputs import OutputLayout, as_tree
 
 _MOST_CLASSES = 1 << 16  # a goal function's labels that go beyond this are not class numbers
 
@@ -143,6 +143,14 @@ def check_goal(goal: Goal, classes: int) -> None:
             )
     if classes < 3:
         raise InputError("Beside the reject class the model has only one, so no image could be broken.")
+
+
+def check_surrogate(surrogates: int | OutputLayout, models: int | OutputLayout) -> None:
+    """Compares the two models' numbers of classes or, under a goal function, the layouts of their outputs."""
+    if surrogates != models and isinstance(models, int):
+        raise InputError(f"The surrogate has {surrogates} classes, and the model {models}.")
+    if surrogates != models:
+        raise InputError("The surrogate returns other arrays than the model does.")
 
 
 def _with_channels_last(bound: np.ndarray, axes: int) -> np.ndarray:

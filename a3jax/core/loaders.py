@@ -104,7 +104,7 @@ def _batches(pieces: Iterable[Any], are_examples: bool) -> Iterator[tuple[np.nda
 
 
 def _read(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    image_parts, label_parts, room = [], [], _memory_bytes() / 2
+    image_parts, label_parts, room = [], [], host_memory_bytes() / 2
     for images, labels in batches:
         image_parts.append(images)
         label_parts.append(labels)
@@ -119,7 +119,7 @@ def _read(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray,
     return _joined(image_parts, "images"), _joined(label_parts, "labels")
 
 
-def _memory_bytes() -> float:
+def host_memory_bytes() -> float:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from a3jax.core.loaders import host_memory_bytes
 from a3jax.engine.platform import Platform, platform_of
 from a3jax.kernels.batch import narrow_type
 from a3jax.transforms.meshes import outside_mesh
@@ -57,9 +58,7 @@ class Devices:
         stats = self.members[0].memory_stats() or {}
         if "bytes_limit" in stats:
             return float(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
-        if hasattr(os, "sysconf"):
-            return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(self)
-        return math.inf
+        return host_memory_bytes() / len(self)
 
     def scatter(self, rows: Any) -> Any:
         """Gives each device its share of the first axis."""

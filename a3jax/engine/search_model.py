@@ -164,7 +164,7 @@ class SearchModel:
             devices=self.traced.devices,
             gradient=gradient,
             smooth=gradient and (smooth or self.always_smooth) and bool(self.leader.surrogates),
-            precision=self.precision if gradient else self.precision.for_forward_passes,
+            precision=self.precision.for_pass(gradient),
             draws=self.draws,
             takes_log=self.probabilities and self.traced.cut is None,
             rule=self.rule,
@@ -205,7 +205,7 @@ class SearchModel:
         """With the PyTorch module's own logits and gradient. The host's loop calls it, so JAX never does."""
         original = self.traced.original
         assert original is not None
-        precision = self.precision if gradient else self.precision.for_forward_passes
+        precision = self.precision.for_pass(gradient)
         name = precision.value if precision in original.precisions else "float32"
         settings = self.probabilities and not original.searches_logits, self.own_losses
 

@@ -90,7 +90,7 @@ class PureModel:
             devices=devices,
             gradient=gradient,
             smooth=smooth and gradient,
-            precision=self.precision if gradient else self.precision.for_forward_passes,
+            precision=self.precision.for_pass(gradient),
             draws=self.draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
             takes_log=False,
             own_losses=tuple(map(user_functions.own_loss, self.functions)),

@@ -11,7 +11,7 @@ import numpy as np
 from a3jax.adapters import classifier_for
 from a3jax.core import losses
 from a3jax.core.classifier import Model
-from a3jax.core.conditions import check_goal
+from a3jax.core.conditions import check_goal, check_surrogate
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal, Rule
 from a3jax.core.images import check_label_range
@@ -47,14 +47,12 @@ def run(
     classifiers: list[Any] = [classifier_for(each, clean.shape[1:], whole_output) for each in models]
     whole = [trace(classifier, clean, key, whole_output) for classifier in classifiers]
     if goal_function is None:
-        classes, *others = (jaxpr.outvars[0].aval.shape[1] for jaxpr, _ in whole)
-        if others and others[0] != classes:
-            raise InputError(f"The surrogate has {others[0]} classes, and the model {classes}.")
-        check_classes(inputs, classes)
+        classes = [jaxpr.outvars[0].aval.shape[1] for jaxpr, _ in whole]
+        check_surrogate(classes[-1], classes[0])
+        check_classes(inputs, classes[0])
     else:
-        layout, *others = (classifier.apply.output_layout for classifier in classifiers)
-        if others and others[0] != layout:
-            raise InputError("The surrogate returns other arrays than the model does.")
+        layout = classifiers[0].apply.output_layout
+        check_surrogate(classifiers[-1].apply.output_layout, layout)
         given = jax.tree.map(jnp.asarray, inputs.goal.given)
         rule = Rule(function=GoalFunction.of(goal_function, layout, given))
         inputs = inputs._replace(goal=Goal(inputs.goal.label, None, given, rule))

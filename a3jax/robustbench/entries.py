@@ -56,7 +56,7 @@ def attack_entry(report: Report, model_id: str, dataset: str | None) -> ModelInf
     if merged or standard is None:
         figures["external"] = percent(report.robust_accuracy)
 
-    attacks = ",".join(attack.name + attack.earlier_version for attack in report.description.attacks)
+    attacks = report.description.attack_label
     remarks = [f"Not a standard AutoAttack run: measured by {attacks}."] if standard is None else []
     if report.cut_short:
         remarks.append("The attack was cut short by its budget.")

@@ -131,6 +131,11 @@ class Description:
         return ",".join(attack.name for attack in self.attacks)
 
     @property
+    def attack_label(self) -> str:
+        """The attacks' names, each with its version if that is not today's."""
+        return ",".join(attack.name + attack.earlier_version for attack in self.attacks)
+
+    @property
     def attack_key(self) -> str:
         """It is equal for runs whose attacks have the same names, versions, settings and code."""
         return digest_of([dataclasses.asdict(attack) for attack in self.attacks])

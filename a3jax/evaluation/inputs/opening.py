@@ -11,7 +11,8 @@ import numpy as np
 from a3jax.adapters import classifier_for, refuse_encoder
 from a3jax.core.bounds import limits
 from a3jax.core.classifier import Classifier, Model, undeclared_randomness
-from a3jax.core.errors import InputError, first_line, out_of_memory
+from a3jax.core.conditions import check_surrogate
+from a3jax.core.errors import InputError, adding, first_line, out_of_memory
 from a3jax.core.foreign import ancestors_of
 from a3jax.core.images import Images, check_label_range
 from a3jax.engine.model import TracedModel, failure_on_other_sizes
@@ -89,14 +90,11 @@ def open_model(
 
 
 def open_surrogate(surrogate: Model, model: TracedModel, images: Images) -> TracedModel:
-    try:
+    with adding("The surrogate can't be used. "):
         guide = open_model(surrogate, images, np.zeros(1, int), model.seed, whole_output=model.whole_output)
-    except InputError as error:
-        raise InputError(f"The surrogate can't be used. {error}") from error
-    if model.whole_output and guide.output_layout != model.output_layout:
-        raise InputError("The surrogate returns other arrays than the model does.")
-    if guide.classes != model.classes:
-        raise InputError(f"The surrogate has {guide.classes} classes, and the model {model.classes}.")
+    if model.whole_output:
+        check_surrogate(guide.output_layout, model.output_layout)
+    check_surrogate(guide.classes, model.classes)
     if guide.gradient_error:
         raise InputError(f"The surrogate can't be differentiated ({guide.gradient_error}).")
     if guide.classifier.stochastic and not model.classifier.stochastic:

@@ -67,8 +67,7 @@ def _is_distances(report: "Report") -> TypeGuard["Distances"]:
 
 
 def _heading(report: "Report") -> str:
-    names = ",".join(attack.name + attack.earlier_version for attack in report.description.attacks)
-    title = f"{names} at {report.norm} eps={format_eps(report.eps, report.norm)}"
+    title = f"{report.description.attack_label} at {report.norm} eps={format_eps(report.eps, report.norm)}"
     if _is_distances(report):
         title = f"Minimal {report.norm} distances"
     heading = ", ".join(

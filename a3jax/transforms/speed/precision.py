@@ -25,10 +25,9 @@ class Precision(enum.StrEnum):
     TF32 = "tf32"  # on a TPU, three passes of bfloat16, which is more exact
     FLOAT32 = "float32"
 
-    @property
-    def for_forward_passes(self) -> "Precision":
+    def for_pass(self, gradient: bool) -> "Precision":
         """A pass without a gradient ends a try or steers a black-box search, so its logits must be close."""
-        return Precision.TF32 if self is Precision.BFLOAT16 else self
+        return Precision.TF32 if self is Precision.BFLOAT16 and not gradient else self
 
 
 BFLOAT16_CAPABILITY = 8.0  # the A100's. TF32 came with it too
