@@ -16,7 +16,7 @@ from a3jax.kernels import Bias, Kernel, Odi, Pgd, RandomCorner, UniformNoise
 
 
 class Stage(NamedTuple):
-    share: float  # of the survivors, which OSD keeps
+    share: float  # the share of the survivors that OSD keeps
     odi_steps: int
     attack_steps: int
     restarts: int
@@ -65,10 +65,9 @@ class _Progress(NamedTuple):
     # These two are settled as each stage begins.
     masked: Any = False
     few_survive: Any = False
-    signs: Any = 0
-    # The survivors as stage 1 began, and its first restart, from which ADI learns.
-    after_stage_0: Any = 0
-    observed: Any = 0
+    signs: Any = 0  # what ADI has learnt, as a place in `adi.ALL_SIGNS`
+    after_stage_0: Any = 0  # the number of survivors as stage 1 began
+    observed: Any = 0  # the first restart of stage 1, from which ADI learns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,7 +158,7 @@ def _pgd(classes: int, number: int, masked: bool, spent: bool) -> Pgd:
 
 
 def _odi(classes: int, number: int, masked: bool, signs: int, turn: int) -> Odi | None:
-    """That of restart `turn`, counted from stage 1. The favoured class takes each rank in turn."""
+    """The ODI kernel of restart `turn`, counted from stage 1. The favoured class takes each rank in turn."""
     steps = _stage(classes, number, masked).odi_steps
     if number < 2:
         return Odi(steps) if steps else None
@@ -170,7 +169,7 @@ def _odi(classes: int, number: int, masked: bool, signs: int, turn: int) -> Odi 
     elif not masked and number >= 10:
         ranks = rank, second if classes <= _LIKE_TEN else rank
         bias = Bias(-0.8, 0.1, ranks, (bias.weights[0], adi.RIVAL_WEIGHT))
-    # The other classes' noise grows with their number, and the bias has to stay audible.
+    # The other classes' noise grows with their number, so the bias grows too.
     return Odi(steps, bias.times(max(classes / 10, 1)))
 
 

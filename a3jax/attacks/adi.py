@@ -10,7 +10,7 @@ RIVAL_WEIGHT = 0.8
 
 
 class Signs(NamedTuple):
-    """κ: the sign of the successful directions' sum, at the true class and at the class reached."""
+    """The paper's κ: the signs of the successful directions' sum, at the true and the reached class."""
 
     true: int = -1
     reached: int = 1
@@ -24,7 +24,7 @@ ALL_SIGNS = Signs(-1, 1), Signs(-1, -1), Signs(1, 1), Signs(1, -1)
 
 
 def place_of_signs(directions: Any) -> Any:
-    """Which of `ALL_SIGNS` these directions have. With none: away from the true class, towards the other."""
+    """The place in `ALL_SIGNS` of these directions' signs. With no directions it is the first."""
     true, reached = directions.sum(axis=0)
     return 2 * (true > 0) + (reached < 0)
 

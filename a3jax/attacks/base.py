@@ -38,7 +38,7 @@ class Attack(abc.ABC):
         return ()
 
     def cost(self, problem: Problem, survivors: int) -> Passes | None:
-        """About what it takes in all if so many images withstand it, or None if it doesn't say."""
+        """About how many passes it takes in all if so many images withstand it, or None if it doesn't say."""
         return None
 
     @property
@@ -53,7 +53,7 @@ class Attack(abc.ABC):
 
     @property
     def draws(self) -> int:
-        """The keys over which a randomised model's gradient is averaged. AutoAttack takes 20."""
+        """The number of keys over which a randomised model's gradient is averaged. AutoAttack takes 20."""
         return 20
 
 

@@ -63,13 +63,17 @@ class Minimal(Attack):
 
 
 class _Search:
-    """Each method takes at most `steps` gradients for each image. A broken image stays a survivor here."""
+    """Plans the rounds of `Minimal`. `steps` is always the most gradients that each image may take.
+
+    To *scout* a class or a route is to give it one short try. A broken image stays a survivor here.
+    """
 
     def __init__(self, ledger: Ledger, attack: str) -> None:
         self._ledger, self._attack, self._restarts = ledger, attack, itertools.count()
         self._widenings = WIDENINGS if ledger.problem.surrogates - {RELU} else (0.0,)
 
     def shortest(self, steps: int) -> Iterator[Round]:
+        """The rounds under Linf, L2 or L1, which scout each class, retry the nearest and then polish."""
         ledger, ids = self._ledger, self._ledger.survivors
         if detours.routes(ledger.problem) and steps >= LEAST_BUDGET // 2:
             yield from self._other_routes(steps // 2)
@@ -101,7 +105,7 @@ class _Search:
         yield self._round("polish", Tries(ids, (polish,)), from_witnesses=True)
 
     def fewest_changes(self, steps: int) -> Iterator[Round]:
-        """Under a sparse threat, a count is too coarse to tell which class is nearest.
+        """The rounds under L0 or a patch, where a count of pixels is too coarse to tell the nearest class.
 
         So each try works just below the image's best count, and the gap that it leaves there gives a finer
         estimate of its class's distance. The first turn finds a count, and the next ones scout each class.

@@ -25,7 +25,7 @@ class FixedSchedule(StateMachine):
 
     @abc.abstractmethod
     def try_at(self, problem: Problem, restart: int, signs: Signs) -> tuple[Kernel | None, ...]:
-        """Every restart has the same types in the same places, with None for one that it leaves out."""
+        """The kernels of one restart. All restarts have the same types in the same places, or else None."""
 
     @abc.abstractmethod
     def keep(self, restart: int) -> Keep: ...
@@ -64,7 +64,7 @@ class Restarts(FixedSchedule):
     """Runs `base` again and again on the images that survive.
 
     Attributes:
-        name: For the report. It also picks the random draws.
+        name: What the report calls it. It also picks the random draws.
         base: The kernel that searches.
         start: The kernels that make each starting point, or ADI. With none, it is the clean image.
         targets: If not 0, restart r aims at the wrong class of rank 1 + r mod `targets`. A model with

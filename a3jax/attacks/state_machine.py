@@ -22,9 +22,9 @@ _GLANCE = "corner"
 
 
 class Lookup:
-    """`build(*index)`, for an index that may be traced. It is then looked up in a table of every case.
+    """Computes `build(*index)` for an index that may be traced, by building a table of every possible case.
 
-    Each part of the index is given as a pair: how many values it can take, and its value.
+    Each part of the index is a pair: how many values it can take, and its value. `made` gives the result.
     """
 
     def __init__(self, build: Callable[..., Any], *index: tuple[int, Any]) -> None:
@@ -39,7 +39,7 @@ class Lookup:
         return self.among(self.cases)
 
     def among(self, trees: list[Any]) -> Any:
-        """The chosen case's tree, out of one for each. A leaf on which they all agree stays a plain value."""
+        """Picks the index's tree out of one for each case. A leaf that all share stays a plain value."""
 
         def column(first: Any, *others: Any) -> Any:
             if all(other is first or (np.isscalar(first) and other == first) for other in others):
@@ -63,7 +63,7 @@ class Tally(NamedTuple):
     survivors: Any
     unbroken_share: Any
     broken_by_odi: Any  # the images that fell before ODI's steps were over
-    gradients_each: Any
+    gradients_each: Any  # the gradients taken so far, for each image of the test set
     signs: Any  # the place in `adi.ALL_SIGNS` of the directions that worked in the latest restart
 
 
@@ -99,7 +99,7 @@ class StateMachine(Attack):
         return state.restart < self.restart_count(problem)
 
     def glance(self, problem: Problem) -> Kernel | None:
-        """A first try on every image, whose logits rank the wrong classes in place of the clean ones."""
+        """The kernel of an optional first round, whose logits rank the wrong classes in all later ones."""
         return None
 
     def stage(self, problem: Problem, state: Any) -> str:

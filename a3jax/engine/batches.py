@@ -21,21 +21,21 @@ T = TypeVar("T")
 
 # Up to this many rows, a second batch size would not repay its compilation.
 _ONE_SIZE_UP_TO = 8
-_RESIDENT_SHARE = 0.1  # of the free memory
+_RESIDENT_SHARE = 0.1  # the share of a device's free memory that the test set may take
 
 
 @dataclasses.dataclass(frozen=True)
 class BatchSizes:
-    """The rows of a batch, over all of a host's devices. `large` is a multiple of `small`."""
+    """The two batch sizes, in rows over all of a host's devices. `large` is a multiple of `small`."""
 
     large: int
     small: int
     devices: int = 1
-    small_cost: float = 1  # of a row in the small batch, as a multiple of one in the large batch
+    small_cost: float = 1  # what a row costs in the small batch, as a multiple of its cost in the large one
 
     @classmethod
     def choose(cls, devices: Devices, most: int, images: int) -> "BatchSizes":
-        """Sizes of at most `most` for each device, for so many images."""
+        """Chooses the sizes for a test set of so many `images`, with at most `most` rows on each device."""
         platform, count = devices.platform, len(devices)
         least, each = platform.batch_range[0], math.ceil(images / count)
         large = min(most, max(_power_of_two(each / devices.threads), least))
@@ -61,7 +61,7 @@ class BatchSizes:
         return self.large if count * self.small_cost >= self.large else self.small
 
     def cover(self, count: int) -> list[int]:
-        """The cheapest batches that hold `count` rows."""
+        """The sizes of the cheapest batches that together hold `count` rows."""
         whole, rest = divmod(count, self.large)
         size = self.for_rows(rest + -rest % self.small)
         return [self.large] * whole + [size] * math.ceil(rest / size)
@@ -113,7 +113,7 @@ def preferred_size(program: Program, platform: Platform) -> int:
 
 
 def deal(rows: np.ndarray, costs: np.ndarray, hands: int, unit: int) -> list[np.ndarray]:
-    """Shares of about equal cost, in blocks of `unit` rows. Give the dearest rows first."""
+    """Deals `rows` into `hands` shares of about equal cost, in blocks of `unit`. Put the costliest first."""
     loads, owners = [0] * hands, []
     for cost in costs[::unit].tolist():
         owners.append(hand := loads.index(min(loads)))
@@ -123,7 +123,10 @@ def deal(rows: np.ndarray, costs: np.ndarray, hands: int, unit: int) -> list[np.
 
 
 def in_batches(function: Callable[..., T], sizes: int | list[int], *rows: Any) -> T:
-    """`function(*rows)` on the host, from batches of one size or of these. Padding repeats the last row."""
+    """Computes `function(*rows)` batch by batch, and joins the results on the host.
+
+    `sizes` is one size for all batches, or each one's own. The last row is repeated to pad the last batch.
+    """
     count = len(rows[0])
     sizes = [sizes] * math.ceil(count / sizes) if isinstance(sizes, int) else sizes
     places = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
@@ -167,5 +170,5 @@ def _rows(stored: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _power_of_two(number: float) -> int:
-    """The largest that is no more than `number`, and at least 1."""
+    """The largest power of two that is no more than `number`, and at least 1."""
     return 1 << max(int(number), 1).bit_length() - 1

@@ -19,7 +19,7 @@ from a3jax.kernels.observation import CLEAR_MARGIN, Health
 from a3jax.transforms.speed.precision import Precision
 
 IMAGES = 32
-_BUDGET_SHARE = 0.125  # of the gradients that a budget can spare
+_BUDGET_SHARE = 0.125  # the trial's share of the gradients that a budget can spare
 _NOISE, _STEP, _TINY_STEP = 4 / 255, 1 / 255, 1 / 4096  # of the inputs' range
 # A precision is tolerated if a tiny step along its gradient gains this share of what the gradient promises,
 _LEAST_GAIN = 0.8
@@ -30,8 +30,8 @@ _UNFAITHFUL = 1e-3
 
 
 class Trial(NamedTuple):
-    precision: Precision = Precision.FLOAT32
-    gap_error: float = 0.0
+    precision: Precision = Precision.FLOAT32  # the fastest that the model tolerates
+    gap_error: float = 0.0  # how far the search's margins then lay from the verdict's
     health: Sequence[int] = (0,) * len(Health)
     # How often a step along the gradient beat a step against it, and how often they differed at all.
     uphill: int = 0
@@ -52,7 +52,7 @@ def calibrate(
     count: int,
     meter: Meter,
 ) -> Trial:
-    """Tries `precisions` on so many images until the model tolerates one. The last is float32."""
+    """Tries `precisions` in turn on `count` images, until the model tolerates one. The last is float32."""
     if not count:
         return Trial()
     traced, sample = model.traced, _Sample(model, images, goal, threat, count, meter)
@@ -89,7 +89,7 @@ def _linear_gains(threat: Sparse, gradients: jax.Array, points: jax.Array) -> ja
 
 
 class _Sample:
-    """Some points, and the verdict's margins at and around them."""
+    """The points of a trial, some clean and some noisy, with the verdict's margins at them."""
 
     def __init__(
         self, model: SearchModel, images: Images, goal: Goal, threat: Threat, count: int, meter: Meter
@@ -104,7 +104,7 @@ class _Sample:
         noise = np.random.default_rng(0).uniform(-_NOISE, _NOISE, points[noisy].shape)
         points[noisy] = np.clip(points[noisy] + self._span * noise, threat.low, threat.high)
         if not model.traced.classifier.stochastic:
-            # From the authority, since a stand-in shares the search's errors. It may give all the others.
+            # These come from the authority, since its TF32 stand-in would share the search's errors.
             self._verdict = Verdict.of(model.traced.outputs(points, meter), self._goal)
             self._margins = self._margins_of(self._verdict)
 
@@ -113,11 +113,11 @@ class _Sample:
         return model.observe_margins(self._points, self._goal, True, self._meter)
 
     def discard(self) -> None:
-        """Counts the last observation as padding. Attacks count only what they would take on any hardware."""
+        """Counts the last observation as padding, so that a budget buys the same search on any hardware."""
         self._meter.padding = self._meter.padding.plus(Passes(1, 1).times(len(self._points)))
 
     def disagreement(self, seen: Any) -> str | None:
-        """How a float32 search's view differs from the verdict, if that is more than rounding."""
+        """A sentence on how a float32 search differs from the verdict, or None if that is just rounding."""
         sizes = self._verdict.sizes(self._goal, self._model.probabilities)
         if self._model.has_verdicts_margins:
             differs = np.abs(seen.margin - self._margins) > _UNFAITHFUL * np.maximum(sizes, np.median(sizes))
@@ -135,6 +135,7 @@ class _Sample:
         return float(np.max(errors, where=errors > CLEAR_MARGIN * np.abs(seen.logits.max(axis=1)), initial=0))
 
     def tolerates(self, gradient: np.ndarray, error: float) -> bool:
+        """Whether a precision that gave this gradient and this error in the margins is good enough."""
         threat, noisy = self._threat, self._noisy
         if not isinstance(threat, Norm | Sparse):  # it is unknown what a step of size eps gains
             return False
@@ -158,6 +159,6 @@ class _Sample:
         return self._margins_of(uphill) - self._margins_of(downhill), promised
 
     def _margins_of(self, verdict: Verdict) -> np.ndarray:
-        """NaN where the outputs don't tell."""
+        """The verdict's margins, with NaN for those that are too large to mean anything."""
         margins = verdict.margins(self._goal, self._model.probabilities)
         return np.where(np.abs(margins) < self._model.largest_margin, margins, np.nan)

@@ -34,12 +34,13 @@ class Passes(NamedTuple):
 class Meter:
     """The passes of one piece of work, or of a whole run."""
 
-    names: tuple[str | int, ...] = ()  # of the work, for a randomised model's keys
+    names: tuple[str | int, ...] = ()  # they identify the work, and seed a randomised model's keys
     passes: Passes = dataclasses.field(default_factory=Passes)
     padding: Passes = dataclasses.field(default_factory=Passes)  # those of them that no image needed
-    by_device: list[int] = dataclasses.field(default_factory=list)  # a whole run's forward passes
+    by_device: list[int] = dataclasses.field(default_factory=list)  # each device's forward passes, from `add`
 
     def charge(self, passes: Passes, needed: Passes | None = None) -> None:
+        """Counts some passes. If only some were `needed`, the rest are counted as padding too."""
         self.passes = self.passes.plus(passes)
         if needed is not None:
             self.padding = self.padding.plus(passes.minus(needed))
@@ -52,11 +53,11 @@ class Meter:
         return Meter(self.names, self.passes.plus(other.passes), self.padding.plus(other.padding))
 
     def key(self, seed: int) -> np.ndarray:
-        """A key that no other pass has had, and that a resumed run finds again."""
+        """A random key that no other pass has had, and that a resumed run finds again."""
         return keys.stream(seed, "model", *self.names, self.passes.forward)
 
     def bill(self, host: int, devices: int) -> np.ndarray:
-        """The counts as one array, for the other hosts and the journal."""
+        """Packs the counts into one array, the *bill*, for other hosts and the journal. `add` reads it."""
         return np.array([*self.passes, *self.padding, host, devices], np.int64)
 
     def add(self, bill: np.ndarray) -> None:

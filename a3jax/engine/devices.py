@@ -29,7 +29,7 @@ class Devices:
 
     @classmethod
     def local(cls) -> "Devices":
-        """All of this host's, unless `jax.default_device` names one."""
+        """All of this host's devices, or the one that `jax.default_device` names."""
         chosen = jax.config.values["jax_default_device"]
         members = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
         return cls(tuple(members), platform_of(members[0]))
@@ -49,12 +49,12 @@ class Devices:
 
     @property
     def threads(self) -> int:
-        """Searches to run at once: one for each core of a CPU. One alone keeps an accelerator full."""
+        """How many searches run at once: up to one for each core of a CPU, and one on an accelerator."""
         each = max(cores() // len(self), 1)
         return each // math.ceil(each / MOST_THREADS) if self.platform.on_host else 1
 
     def free_bytes(self) -> float:
-        """On each device."""
+        """The memory that is free on each device."""
         stats = self.members[0].memory_stats() or {}
         if "bytes_limit" in stats:
             return float(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
@@ -69,14 +69,14 @@ class Devices:
         return jax.device_put(jax.tree.map(_on_this_host, tree), self._place(_WHOLE))
 
     def zeros(self, shape: tuple[int, ...], dtype: Any, *, whole: bool = False) -> jax.Array:
-        """Made on the devices. Each gets its share of the first axis, or else the whole."""
+        """Makes zeros on the devices. Each gets its share of the first axis, or with `whole` all of it."""
         sharding = self._sharding(_WHOLE if whole else _BY_ROWS)
         return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding)(shape, dtype)
 
     def jit(self, function: Callable[..., Any], arguments: int, gives_rows: bool, donates: bool) -> Any:
-        """`function(shared, *rows)`, which is written for one device, over all of them.
+        """Jits `function(shared, *rows)`, which is written for one device, to run on all of them.
 
-        With `donates`, it may overwrite the last of its arguments.
+        The result is split by rows if it `gives_rows`. With `donates`, it may overwrite its last argument.
         """
         inputs, outputs = (_WHOLE, *[_BY_ROWS] * (arguments - 1)), _BY_ROWS if gives_rows else _WHOLE
         if len(self) > 1:
@@ -90,7 +90,7 @@ class Devices:
         )
 
     def own_key(self, key: jax.Array) -> jax.Array:
-        """Within a compiled function: key data that differ from one device to the next."""
+        """Makes key data differ from one device to the next. Call it within a compiled function."""
         if len(self) == 1:
             return key
         return key.at[0].add(jax.lax.axis_index(_ROWS).astype(key.dtype))
@@ -101,12 +101,12 @@ class Devices:
         return jax.NamedSharding(jax.sharding.Mesh(self.members, _ROWS), spec)
 
     def _place(self, spec: Any) -> Any:
-        """Given a device and not a sharding, CPU clients share the memory."""
+        """A target for `device_put`. CPU clients share memory when given a device, and not a sharding."""
         return self.members[0] if len(self) == 1 else self._sharding(spec)
 
 
 def narrowed(tree: Any) -> Any:
-    """As 32-bit host arrays, also in JAX's 64-bit mode."""
+    """The tree with NumPy arrays for leaves, whose numbers have 32 bits even in JAX's 64-bit mode."""
     return jax.tree.map(lambda leaf: np.asarray(leaf, narrow_type(np.asarray(leaf).dtype)), tree)
 
 
@@ -115,7 +115,7 @@ def cores() -> int:
 
 
 def _on_this_host(array: Any) -> Any:
-    """Weights may come from training, spread over all the hosts."""
+    """Gathers an array that is spread over several hosts, as weights from training may be."""
     if getattr(array, "is_fully_addressable", True):
         return array
     return multihost_utils.process_allgather(array, tiled=True)

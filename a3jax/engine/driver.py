@@ -1,4 +1,8 @@
-"""Takes a run's steps. Each is replayed or worked out, gathered from the hosts, saved, and then entered."""
+"""Takes a run's steps, such as the clean pass or a round, and shares each among the hosts and threads.
+
+A step that the journal holds is read from there. Any other is worked out, gathered from the hosts and
+saved. Its result comes in *parts*, each with a *bill*, which counts the passes that the part took.
+"""
 
 import dataclasses
 import functools
@@ -29,14 +33,14 @@ from a3jax.engine.timetable import Timetable
 from a3jax.transforms.speed.precision import Precision
 
 T = TypeVar("T")
-# Told the run's passes so far, and about how many images the round in progress has broken.
+# A progress callback. It gets the run's passes so far, and about how many images this round has broken.
 OnTick = Callable[[Passes, int], None]
 
 _PULSE = 10.0  # seconds between meetings of the hosts within a round
 
 
 class Driver:
-    """`settle` decides the model's settings, once. After that only a lack of memory changes them."""
+    """Takes the steps of one run. Once `settle` has set up the model, only a lack of memory changes it."""
 
     def __init__(
         self, model: SearchModel, images: Images, hosts: Hosts, journal: Journal, interrupts: Interrupts
@@ -50,7 +54,10 @@ class Driver:
     def for_every_image(
         self, title: str, work: Callable[[np.ndarray, Meter], Arrays], owed: Meter | None = None
     ) -> Arrays:
-        """The rows that `work` gives for some ids, for all the images in order. `owed` joins the bill."""
+        """Shares all the images among the hosts, and returns the rows of `work(ids, meter)` in order.
+
+        `owed` has passes that were made before this step, and are to be counted with it.
+        """
         everything, hosts = np.arange(len(self._images)), self.hosts
         unit = self.model.traced.verdict_size * self._devices
         share = batches.deal(everything, np.ones_like(everything), hosts.count, unit)[hosts.index]
@@ -64,7 +71,10 @@ class Driver:
         return batches.take(rows, np.argsort(rows.pop("ids")))
 
     def take_trial(self, calibrate: Callable[[SearchModel, Meter], Trial]) -> Trial:
-        """The leader's result. Every host takes it, so that all compile at once, as does a resumed run."""
+        """Runs the trial on every host, so that all compile at once, and returns the leading host's result.
+
+        A resumed run repeats the trial too, as the journal holds only its cost.
+        """
         meter = Meter(("gradient check", 0))
         trial = Trial(*self.hosts.gather_json(self._within_memory(lambda: calibrate(self.model, meter)))[0])
         bills = [{"bill": meter.bill(0, self._devices)}] if self.hosts.leads else []
@@ -72,7 +82,7 @@ class Driver:
         return trial
 
     def settle(self, trial: Trial, will_search: bool) -> None:
-        """Takes the trial's precision, and the largest batch that fits on every host."""
+        """Gives the model the trial's precision, and the largest batch size that fits on every host."""
 
         def fitted() -> SearchModel:
             model = self.model.replace(precision=Precision(trial.precision), gap_error=trial.gap_error)
@@ -81,16 +91,16 @@ class Driver:
         model = self._within_memory(fitted)
         large, small = zip(*self.hosts.gather_json([model.sizes.large, model.sizes.small]), strict=True)
         self.model = model.replace(sizes=model.sizes.at_most(min(large)))
-        self._unit = max(small)  # in which tries are dealt to the hosts, even if one's batches shrink later
+        self._unit = max(small)  # hosts get their tries in blocks of this size, even if batches shrink later
 
     def run(self, step: Step, round_: Round, ledger: Ledger, on_tick: OnTick) -> None:
-        """A round that the journal holds is entered from there, so a resumed run plans as it did before."""
+        """Searches a round, or reads its outcomes from the journal, and enters them in the ledger."""
         search = functools.partial(self._search, round_, ledger, on_tick)
         parts, totals = self._step(step, search) if len(round_.ids) else ([], [])
         ledger.enter(round_, [Outcome(**part) for part in parts], totals, self._images)
 
     def keep_earlier_witnesses(self, step: Step, attack: str, ledger: Ledger) -> int:
-        """Enters what still holds of the steps that the journal has set aside, as they don't fit the plan.
+        """Enters the witnesses that still hold from saved steps which no longer fit the attack's plan.
 
         Args:
             step: The step that is about to be taken.
@@ -111,7 +121,7 @@ class Driver:
         return len({image for part in parts for image in ledger.adopt(part)})
 
     def _step(self, step: Step, work: Callable[[], list[Arrays]]) -> tuple[list[Arrays], list[Passes]]:
-        """The parts that `work` gives on every host, and the run's passes after the bill of each."""
+        """Returns the parts that `work` gives on all hosts, and the run's passes so far after each part."""
 
         def everywhere() -> Arrays:
             gathered = self.hosts.gather(archive.nest(self._within_memory(work)))
@@ -141,7 +151,7 @@ class Driver:
             gc.collect()  # the failed searches still hold their batches
 
     def _search(self, round_: Round, ledger: Ledger, on_tick: OnTick) -> list[Arrays]:
-        """The outcomes of this host's share of the round."""
+        """Searches this host's share of the round, and returns one outcome for each `Search`."""
         hosts, journal, met_at = self.hosts, self.journal, time.monotonic()
         timetable = Timetable(round_, ledger.problem, self.model.traced.seed)
         model = self.model.for_round(timetable.own_losses, round_.precise)
@@ -170,7 +180,7 @@ class Driver:
         return [searches.pop(0).save(hosts.index) for _ in range(len(searches))]
 
     def _deal(self, timetable: Timetable, ledger: Ledger) -> list[np.ndarray]:
-        """The tries of each of this host's searches, the longest first. Each thread gets as many searches."""
+        """Splits this host's tries into searches, equally many for each thread, with the longest first."""
         hosts, traced, sizes, lengths = self.hosts, self.model.traced, self.model.sizes, timetable.lengths
         numbers = np.argsort(-lengths, kind="stable")
         numbers = numbers[(ledger.to_beat[timetable.round.ids[numbers]] > 0) & (lengths[numbers] > 0)]

@@ -20,16 +20,16 @@ _compilers = ThreadPoolExecutor(min(cores(), MOST_THREADS), "a3jax-compiler")  #
 
 
 class Executable:
-    """`function(shared, *rows)`, where every device gets all of `shared` and its share of the rows.
+    """Runs `function(shared, *rows)` on the devices. Each gets all of `shared`, and its share of the rows.
 
     Args:
-        function: Written for one device.
+        function: What one device computes.
         role: Which compiler options suit it: "model", "kernel", "weights", or None for the verdict.
-        types: Those of the arguments, with the rows of all the devices.
+        types: The arguments' shapes and dtypes, with the rows of all the devices.
         donates: Whether a call may overwrite its last argument.
 
     Attributes:
-        notes: For the report, on anything that had to be done a slower way.
+        notes: Remarks for the report, on anything that had to be done a slower way.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Executable:
         return (self._compiled.get(devices) or self.on(devices))(*arguments)
 
     def start_compiling(self) -> None:
-        """In the background. If that fails, the first call tries again and raises the error."""
+        """Starts to compile in the background. If that fails, the first call tries again and raises."""
         if not (self._compiled or self._lowered):
             # Lowering holds Python's lock, so it is done here, where the earlier programs go first.
             with contextlib.suppress(Exception), outside_mesh(), jax.enable_x64(self._x64):
@@ -57,7 +57,7 @@ class Executable:
                 _compilers.submit(self.on, self.devices)
 
     def on(self, devices: Devices) -> Any:
-        """The compiled program, for its own devices or for a private CPU client's."""
+        """The program compiled for `devices`, which are its own or one thread's private CPU client."""
         with self._lock, outside_mesh(), jax.enable_x64(self._x64):
             if devices not in self._compiled:
                 self._compiled[devices] = self._copy_to(devices) or self._compile(devices)
@@ -65,7 +65,7 @@ class Executable:
         return self._compiled[devices]
 
     def working_bytes(self) -> int:
-        """What one call takes on each device beyond its arguments, or 0 if XLA doesn't say."""
+        """The memory that one call takes on each device beyond its arguments, or 0 if XLA doesn't say."""
         memory = self.on(self.devices).memory_analysis()
         return 0 if memory is None else int(memory.temp_size_in_bytes + memory.output_size_in_bytes)
 
@@ -97,6 +97,7 @@ class Executable:
         return self._compile_with(lowered, {name: options[name] for name in options if name not in refused})
 
     def _copy_to(self, devices: Devices) -> Any:
+        """Loads the compiled program on another CPU client, or returns None if it must be compiled there."""
         if devices == self.devices:
             return None
         self.on(self.devices)
@@ -119,7 +120,7 @@ class Types(NamedTuple):
         return cls(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
     def tree(self, rows_times: int = 1) -> Any:
-        """As `ShapeDtypeStruct`s, with the first axis multiplied."""
+        """The tree of `ShapeDtypeStruct`s, with each first axis multiplied by `rows_times`."""
         leaves = [
             jax.ShapeDtypeStruct((rows_times * shape[0], *shape[1:]) if shape else (), dtype)
             for shape, dtype in self.leaves
@@ -131,5 +132,5 @@ class Types(NamedTuple):
 def small_program(
     function: Callable[..., Any], settings: tuple[Any, ...], devices: Devices, role: str, types: Types
 ) -> Executable:
-    """`function(*settings, shared, *rows)`, which evaluations share because it holds no model."""
+    """The executable of `function(*settings, shared, *rows)`. It holds no model, so evaluations share it."""
     return Executable(functools.partial(function, *settings), devices, role, *types.tree())

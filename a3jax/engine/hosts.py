@@ -18,7 +18,7 @@ from a3jax.engine import archive
 from a3jax.engine.archive import Arrays
 from a3jax.transforms.meshes import outside_mesh
 
-# Each size of message is one compilation.
+# Messages are sent in chunks of these sizes only, since each size is one compilation.
 _CHUNKS = (1 << 12, 1 << 16, 1 << 19, 1 << 22)
 
 
@@ -48,13 +48,13 @@ class Hosts:
 
     @property
     def notes(self) -> list[str]:
-        """For the report."""
+        """The remarks on the hosts that the report should make."""
         if self.count > 1 and _meeting_place().devices[0].platform != "cpu":
             return ["JAX's CPU backend is off, so the hosts met on their accelerators, which is slower."]
         return []
 
     def gather(self, arrays: Mapping[str, Any]) -> list[Arrays]:
-        """Every host's arrays, on every host."""
+        """Sends these arrays to all the hosts, and returns those of every host."""
         if self.count == 1:
             return [{name: np.asarray(value) for name, value in arrays.items()}]
         data, parts = archive.pack(arrays), None
@@ -63,7 +63,7 @@ class Hosts:
         return [archive.unpack(part) for part in parts]
 
     def gather_json(self, value: Any) -> list[Any]:
-        """Every host's value, as JSON reads it back."""
+        """Like `gather`, for a value that JSON can hold."""
         return [archive.to_json(host["json"]) for host in self.gather({"json": archive.from_json(value)})]
 
     def meet(self) -> None:
@@ -92,7 +92,7 @@ class Hosts:
             raise
 
     def _exchange(self, status: _Status, data: bytes) -> list[bytes] | None:
-        """Every host's data, or None while any is still at work."""
+        """Holds one meeting. Returns every host's data, or None while any host is still at work."""
         statuses, high, low = self._all_gather(np.array([status, *divmod(len(data), 1 << 30)], np.int32)).T
         worst = statuses.max()
         if worst == _Status.WORKING:

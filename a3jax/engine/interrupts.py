@@ -21,7 +21,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """A second Ctrl-C is not put off. Signals that the program ignores stay ignored."""
+        """Holds signals back until `raise_pending`, except for a second Ctrl-C. Ignored ones stay ignored."""
         in_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
         before = {n: signal.getsignal(n) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}

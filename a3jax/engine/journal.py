@@ -67,7 +67,10 @@ class SavedRun(NamedTuple):
 
 
 class Journal:
-    """With no folder it keeps nothing. The leading host keeps the steps, and each host its own searches."""
+    """Saves and replays a run's steps, if it has a folder.
+
+    The leading host saves the finished steps, and each host saves its own searches within the current one.
+    """
 
     def __init__(
         self,
@@ -76,18 +79,18 @@ class Journal:
         hosts: Hosts | None = None,
     ) -> None:
         self._out_dir, self._hosts = out_dir, hosts or Hosts(together=False)
-        self._settings = archive.to_json(archive.from_json(settings or {}))  # as it is once it is read back
+        self._settings = archive.to_json(archive.from_json(settings or {}))  # as they will be read back
         self.keeps = self.replaying = self._may_hold_earlier = out_dir is not None
         self._position, self._timed_at = 0, time.perf_counter()
         self._asked: list[str] = []  # the step in progress, to which a saved search must belong
         self._saved: Arrays = {}  # what the folder holds for that step
         self._searches: set[Folder] = set()
         self._handed_over: set[str] = set()
-        self.seconds = 0.0  # that the steps so far took, in whichever process did them
+        self.seconds = 0.0  # the time that the steps so far took, in whichever process did them
         self.replayed_seconds = 0.0  # the part of that in earlier processes
 
     def entry(self, step: Step, work: Callable[[], Arrays]) -> Arrays:
-        """The results of the next step: as saved, or else from `work`, and then saved."""
+        """Reads the next step's results if they are saved, and else gets them from `work` and saves them."""
         self._look_up(step)
         if entry := self._saved:
             self.replayed_seconds += float(entry["seconds"])
@@ -107,7 +110,7 @@ class Journal:
         return may_hold
 
     def earlier_witnesses(self) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-        """The attack, the images and their witnesses from each file that is set aside so far, once."""
+        """Yields an attack's name, image ids and witnesses from each set-aside file that is not yet read."""
         for path in _files(self._out_dir, "earlier-*.npz"):
             if _position_of(path) <= self._position and path.name not in self._handed_over:
                 self._handed_over.add(path.name)
@@ -151,9 +154,9 @@ class Journal:
     def _read_step(self) -> Arrays:
         if (path := self._path("step")).exists():
             return _read(path)[1]
-        # Steps beyond a deleted one may not follow from the one that takes its place,
+        # Steps after a deleted one are set aside, as they may not follow from the one that takes its place.
         later = [path for path in _files(self._out_dir) if _position_of(path) > self._position]
-        # and a search can't be continued on other hardware.
+        # So are searches with other settings, as a search can't be continued on other hardware.
         searches = _files(self._out_dir, self._path("cohort", "-*").name)
         foreign = [path for path in searches if _read(path)[0]["settings"] != self._settings]
         _rename_as_earlier(later + foreign, self._position)
@@ -210,7 +213,7 @@ def discard(out_dir: Folder) -> None:
 
 
 def _rename_as_earlier(paths: list[Folder], position: int) -> None:
-    # From the last, so that a kill meanwhile leaves the step that didn't match, to start this again.
+    # The last goes first. If the process is killed midway, the step that didn't match then starts this again.
     for path in sorted(paths, key=lambda path: (-_position_of(path), path.name.startswith("step"))):
         folders.confirm_lock(path)
         is_renamed = path.name.startswith("earlier")
@@ -229,7 +232,7 @@ def _position_of(path: Folder) -> int:
 
 
 def _files(out_dir: Folder, *patterns: str) -> list[Folder]:
-    """Those that match a pattern, or else all of the journal's."""
+    """The files in `progress/` that match a pattern. With no pattern, all of the journal's files."""
     # Not `glob`, which would take brackets in the folder's own name for a pattern.
     paths = folder.iterdir() if (folder := out_dir / FOLDER).exists() else ()
     return sorted(path for path in paths if any(map(path.match, patterns or _ALL_FILES)))

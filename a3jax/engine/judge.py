@@ -18,7 +18,7 @@ from a3jax.engine.verdict import Verdict
 from a3jax.kernels.batch import Rows
 from a3jax.kernels.observation import Health, is_clear
 
-_TELLING_DRAWS = 10
+_TELLING_DRAWS = 10  # with so many draws in each pass, the search's view of a randomised model is trusted
 
 
 def examine(
@@ -31,7 +31,7 @@ def examine(
     meter: Meter | None = None,
     from_search: bool = False,
 ) -> tuple[np.ndarray, np.ndarray, Verdict]:
-    """Every witness passes through here, whoever found it.
+    """Checks would-be witnesses against the threat and the user's model. Every witness passes through here.
 
     Returns:
         The points, pulled in where rounding had left them just outside the threat; whether each then lies
@@ -60,7 +60,10 @@ def review_earlier(
 
 
 class Judge:
-    """Keeps the outcome of one search's tries. `places` are always those of tries in that search."""
+    """Judges the tries of one search as they stop, and keeps their `Outcome`.
+
+    `numbers` has the search's tries, and a try's *place* is its index there.
+    """
 
     def __init__(
         self,
@@ -124,13 +127,13 @@ class Judge:
 
         Returns:
             For each row, whether its try is over, and its margin as far as that is known. A try goes on if
-            its claim was rejected and it is not `ending`.
+            it has no clear witness and is not `ending`, which means that it has taken its last step.
         """
         results, live = self._results, places >= 0
         record = batches.join([rows.record._replace(point=np.zeros(0))])  # the points stay on the device
         was_rejected = results.rejected[places] > 0
         judged = live & self.needs_verdict(record, was_rejected)
-        # The last pass is the more exact, so the last point may hold where a rough claim doesn't.
+        # If the best point is in doubt, the try's last point is judged too, as its pass is more exact.
         doubtful = was_rejected | ((record.misclassified > 0) & ~record.clearly_misclassified)
         doubtful &= live & ending & self.trusts_claims & (record.found_at < steps - 1)
         best = rows.record.point if self.trusts_claims else rows.query.point
@@ -165,7 +168,7 @@ class Judge:
         )
         margins = np.where(admissible, verdict.margins(goal, model.probabilities), -np.inf)
         np.maximum.at(best, rows, margins)
-        # A witness that is thinner than this is kept, and its try goes on to look for a better one.
+        # A witness whose margin is within rounding is kept, but its try goes on to look for a clear one.
         clear = is_clear(margins - verdict.doubt, verdict.logits(model.probabilities))
         clear &= verdict.correct == 0
 

@@ -45,12 +45,12 @@ class Problem:
     surrogates: frozenset[str] = frozenset()  # the operations that can get a surrogate gradient
     choices: routes.Survey = routes.Survey()  # noqa: RUF009 (it is a tuple)
     draws: int = 1  # the passes behind each gradient of a randomised model
-    # Where this radius stands among those of the evaluation.
+    # An evaluation attacks its radii from the largest down. So many are done, out of `radii`.
     radii_done: int = 0
     radii: int = 1
-    masked: bool = False
+    masked: bool = False  # whether a mask limits the pixels that may change
     rule: Rule = ANY_WRONG_CLASS  # what counts as a break
-    one_hot: bool = False  # whether the labels came as such rows
+    one_hot: bool = False  # whether the user's labels were one-hot rows
     minimises: bool = False  # whether the nearest witness is wanted, and not just any
 
     @property
@@ -80,7 +80,8 @@ class Ledger:
         best_margin: For each image, the nearest that any pass has come to breaking it. It is 0 or more once
             the image is broken.
         best_gaps: The same for each image and class.
-        distances: Of each image's witness. It is 0 for a misclassified image, and infinite with no witness.
+        distances: The distance from each image to its witness. It is 0 for a misclassified image, and
+            infinite with no witness.
         problem: What was known before the attack started.
     """
 
@@ -102,17 +103,18 @@ class Ledger:
         # Logits that order each image's wrong classes, by the name of the pass that saw them.
         self.logits = {CLEAN: logits}
 
-        # The worst verified point of each image that has one, and the verdict on it.
+        # The worst verified point of each image that has one, and the verdict on it. `correct` is 1 for an
+        # unbroken image and 0 for a broken one. For a randomised model it is a share of the draws.
         self.witnesses: dict[int, np.ndarray] = {}
         self.correct, self.predictions = clean.correct.copy(), clean.predictions.copy()
         self.distances = np.where(clean.correct > 0.5, np.inf, 0)
-        # The search's best gap f_c - f_y for each class. The columns of blockers, such as y, are -inf.
+        # The search's best gap f_c - f_y for each class. It is -inf for classes that can't win, such as y.
         self.best_gaps = self.goal.gaps(finite(logits))
         self.best_margin = np.where(clean.predictions < 0, np.inf, self.best_gaps.max(axis=1))
         # For each try of the last round: its gap to its target or its margin, and its witness's distance.
         self.try_margins, self.try_distances = np.zeros((2, 0))
 
-        # How each broken image fell.
+        # How each broken image fell, which is to say by which attack and when it was broken.
         self.fell_to = np.full(count, "", object)
         self.fell_in_restart = np.full(count, -1)
         self.fell_at_passes = np.full((count, 2), -1, np.int64)  # the run's forward and backward totals
@@ -123,7 +125,7 @@ class Ledger:
         self.searched = np.zeros(count, bool)
         # An image that withstood a larger radius gets one search here, in case large steps misled.
         self._withstood_more, self._skipped = np.zeros((2, count), bool)
-        self._smallest_threat = self.threat  # among those whose results it holds
+        self._smallest_threat = self.threat  # the smallest whose results this ledger holds
         self.gradient_tries = np.zeros(count, np.int32)
         self.health = np.zeros(len(Health), np.int64)
         self.rejected_points = 0
@@ -136,7 +138,7 @@ class Ledger:
 
     @property
     def to_beat(self) -> np.ndarray:
-        """A new witness must score below this. It is 0 where nothing is left to gain."""
+        """For each image, the `correct` that a new witness must get below. At 0, nothing is left to gain."""
         return self.clean_correct if self.problem.minimises else self.correct
 
     @property
@@ -146,11 +148,11 @@ class Ledger:
 
     @property
     def useful_gradients(self) -> int:
-        """Those taken so far, without padding. It is the same for any batch size and any devices."""
+        """The gradients taken so far, without padding, so the count is the same on any hardware."""
         return (self.meter.passes.backward - self.meter.padding.backward) // self.problem.draws
 
     def rivals(self, round_: Round, numbers: np.ndarray) -> np.ndarray:
-        """These tries' wrong classes: the target if there is one, and then the likeliest first."""
+        """The wrong classes of the round's tries `numbers`: any target first, and then the likeliest."""
         ids, targets = round_.ids[numbers], round_.targets[numbers]
         logits = self.logits[round_.ranking][ids]
         logits[np.flatnonzero(targets >= 0), targets[targets >= 0]] = np.inf
@@ -167,7 +169,7 @@ class Ledger:
     def enter(
         self, round_: Round, outcomes: Sequence[Outcome], totals: Sequence[Passes], images: Images
     ) -> None:
-        """Takes in a round's outcomes. `totals` has the run's passes at the end of each."""
+        """Records a round's outcomes. `totals` has the run's passes so far at the end of each outcome."""
         if round_.saves_ranking:
             self.logits[round_.saves_ranking] = self.logits[CLEAN].copy()
         # A try is not run on a broken image, so it may have no outcome.
@@ -187,7 +189,10 @@ class Ledger:
 
     @contextlib.contextmanager
     def on_routes(self, count: int) -> Iterator[None]:
-        """For rounds on so many forced routes. Unbroken images forget those margins, as not the model's."""
+        """Encloses rounds that force `count` routes through the model's hard choices.
+
+        A margin on a forced route is not the model's own, so unbroken images get their old ones back.
+        """
         self.took_detours = count >= len(self.problem.choices.ranks)
         margins, gaps = self.best_margin.copy(), self.best_gaps.copy()
         yield
@@ -195,7 +200,7 @@ class Ledger:
         self.best_margin[unbroken], self.best_gaps[unbroken] = margins[unbroken], gaps[unbroken]
 
     def adopt(self, found: Arrays) -> Iterator[int]:
-        """Takes those of `judge.review_earlier`'s witnesses that beat its own, and yields their images."""
+        """Keeps the witnesses from `judge.review_earlier` that beat the ledger's. Yields their images."""
         wants_nearer = self.problem.radii > 1 or self.problem.minimises
         for row, image in enumerate(found["ids"].tolist()):
             correct, distance = found["correct"][row], found["distances"][row]
@@ -225,7 +230,7 @@ class Ledger:
             getattr(self, name)[ids] = getattr(smaller, name)[ids]
 
     def rescore(self, fresh: Verdict) -> None:
-        """It kept a randomised model's lowest scores, which flatter the attack. Those on new keys don't."""
+        """Replaces a randomised model's scores, whose lowest were kept, with unbiased ones on new keys."""
         self.predictions, self.correct = fresh.predictions, fresh.correct
         unmoved = np.setdiff1d(np.arange(len(self)), list(self.witnesses))
         self.clean_correct[unmoved] = self.correct[unmoved]
@@ -234,7 +239,7 @@ class Ledger:
     def _enter_witnesses(
         self, round_: Round, found: Outcome, witnesses: list[np.ndarray], passes: np.ndarray, images: Images
     ) -> None:
-        """`found` and `passes` have a row for each witness."""
+        """Keeps each image's best witness, and how it fell. `found` and `passes` have a row for each."""
         problem, distances = self.problem, np.zeros(len(witnesses))
         for chunk in chunks((len(witnesses), *images.shape[1:])):
             distances[chunk] = self.threat.distances(np.stack(witnesses[chunk]), images[found.ids[chunk]])
@@ -257,7 +262,7 @@ class Ledger:
             self.fell_to_odi_steps[ids] = (odi_steps > 0) & (found.found_at[rows] <= odi_steps)
             self.fell_to_black_box[ids] = any(kernel.black_box for kernel in kernels) & had_fair_tries
 
-        # Copies if a better witness may follow, so that this one's memory can be freed. Else views.
+        # A view keeps its whole array alive, so a witness that a better one may replace is copied.
         may_improve = problem.draws > 1 or problem.minimises or problem.radii_done + 1 < problem.radii
         ids = found.ids[won]
         for image, row in zip(ids.tolist(), won, strict=True):

@@ -1,4 +1,7 @@
-"""A user's model, traced and on the devices, and the passes that give its verdicts."""
+"""A user's model, traced and on the devices, and the passes that give its verdicts.
+
+`verdict.py` explains the *authority*, which has the last word, and the cheaper *stand-in* for it.
+"""
 
 import dataclasses
 import enum
@@ -33,7 +36,7 @@ T = TypeVar("T")
 
 VERDICT_DRAWS = 100  # the keys behind each verdict on a randomised model
 FIXED_KEY = keys.stream(0, "model")
-# Beside a stand-in, the authority is asked about a few points at a time, and its padding is dear.
+# With a stand-in, the authority gets only a few points at a time, so a larger batch would be mostly padding.
 _CLOSE_CALL_BATCH = 4
 
 
@@ -59,7 +62,7 @@ class TracedModel:
         meter: Counts the passes for which the caller gives no other meter.
     """
 
-    output_layout: OutputLayout  # with `whole_output`
+    output_layout: OutputLayout  # set only with `whole_output`
 
     def __init__(
         self,
@@ -106,7 +109,7 @@ class TracedModel:
 
     @property
     def notes(self) -> list[str]:
-        """For the report."""
+        """The remarks on this model that the report should make."""
         notes = [*self._notes, *(self.original.late_notes if self.original else [])]
         authority = "the PyTorch module" if self.original else "a float32 pass"
         if self._stand_in and self._stand_in.objection:
@@ -117,7 +120,10 @@ class TracedModel:
         return notes
 
     def distrust_translation(self, evidence: str, has_same_margins: bool, has_guide: bool) -> None:
-        """Turns to the module for the search too, since its translation was seen to differ from it."""
+        """Makes the search rely on the PyTorch module where it can, as the translation differs from it.
+
+        `evidence` opens the report's note. `has_guide` says whether a surrogate model gives the gradients.
+        """
         assert self.original is not None
         if self._stand_in and not self._stand_in.objection:
             self._stand_in.objection = "The translation can't stand in for a module that it differs from."
@@ -142,7 +148,7 @@ class TracedModel:
         return bool(self.original and self.original.coarse_rounding) or jumps.can_jump(self.program)
 
     def appoint_stand_in(self, sample: np.ndarray, outputs: np.ndarray, probabilities: bool) -> None:
-        """`outputs` are the authority's for the sample."""
+        """Lets a TF32 pass stand in. Its error is measured on `sample`, against the authority's `outputs`."""
         if self.cut is not None and not (probabilities and self.cut <= 0):
             self.authority_size = self.verdict_size  # the head hides how far the logits behind it moved
             return
@@ -159,7 +165,7 @@ class TracedModel:
 
     @property
     def has_unsafe_verdicts(self) -> bool:
-        """Whether the authority took over from a stand-in that had been trusted. Those verdicts are void."""
+        """Whether the stand-in proved unreliable after it had given verdicts alone, which voids those."""
         return bool(self._stand_in and self._stand_in.objection and self._stand_in.was_trusted)
 
     def dismiss_stand_in(self) -> None:
@@ -175,7 +181,7 @@ class TracedModel:
         meter: Meter | None = None,
         from_search: bool = False,
     ) -> Verdict:
-        """Labels stand for the goal of any wrong class.
+        """Asks the user's model whether these points meet the goal. Bare labels mean any wrong class.
 
         With `from_search`, a stand-in may dismiss most near misses by itself. At worst that loses a witness
         which would not hold under TF32.
@@ -193,16 +199,16 @@ class TracedModel:
     def outputs(
         self, images: np.ndarray, meter: Meter | None = None, *, retrace: bool = False, same_key: bool = False
     ) -> np.ndarray:
-        """The authority's outputs, shaped (draws, images, classes)."""
+        """The authority's outputs, shaped (draws, images, classes). `retrace` traces the model anew."""
         size = self.authority_size if len(images) <= 2 * self.verdict_size else self.verdict_size
         return self._outputs(images, meter or self.meter, size, retrace=retrace, same_key=same_key)
 
     def key(self, meter: Meter) -> np.ndarray:
-        """The key for the pass that the meter has just been charged."""
+        """The model's random key for the pass that `meter` has just counted."""
         return meter.key(self.seed) if self.classifier.stochastic else FIXED_KEY
 
     def at_size(self, size: int) -> tuple[Program, list[jax.Array]]:
-        """The model as far as its logits, and its weights, for a batch of this size on each device."""
+        """The program up to the `cut`, and its weights, for a batch of this size on each device."""
         if size not in self._variants:
             try:
                 jaxpr, weights = tracing.trace(self.classifier, (size, *self.image_shape))
@@ -215,7 +221,11 @@ class TracedModel:
 
     @functools.cached_property
     def cut(self) -> int | None:
-        """Where the search stops short of a head that flattens the margins, such as a softmax."""
+        """Where the search cuts the model short to get at its logits, or None if it runs the whole model.
+
+        What is cut off is the *head*: last operations that flatten the margins, such as a softmax. The number
+        is from `heads.find`. It is 0 for the last possible cut, and -1 for a final sigmoid.
+        """
         if self.whole_output:
             return None
         try:
@@ -233,7 +243,7 @@ class TracedModel:
 
     @functools.cached_property
     def choices(self) -> routes.Survey:
-        """Its hard choices, such as a gate's argmax."""
+        """The model's hard choices, such as a gate's argmax."""
         if self.module_use is ModuleUse.EVERYTHING:
             chooses = self.original is not None and self.original.makes_hard_choices()
             return routes.Survey(blind=frozenset(["an index or a branch in PyTorch"] if chooses else []))
@@ -245,7 +255,7 @@ class TracedModel:
         return any(e.primitive.name.startswith("random_bits") for e in jaxprs.equations(self.program.jaxpr))
 
     def _examine(self, examine: Callable[[Any], T], failure: str, default: T) -> T:
-        """What `examine` finds in the jaxpr that the search runs."""
+        """What `examine` finds in the search's jaxpr. If it fails, that is noted and `default` returned."""
         program = self.program if self.cut is None else self.at_size(self.verdict_size)[0]
         try:
             return _examined(program, examine)
@@ -262,7 +272,10 @@ class TracedModel:
         retrace: bool = False,
         same_key: bool = False,
     ) -> np.ndarray:
-        """In float32 they are the authority's. Batches are whole, so that no point depends on the others."""
+        """Runs the model in batches of `size`. With `products` in float32, this is the authority's pass.
+
+        Every batch is padded to the full size, so that no point's result depends on the others.
+        """
         module = self.original if products is Precision.FLOAT32 else None
         if module is None:
             program, weights = self._trace(size) if retrace else self._exact[size]

@@ -1,4 +1,7 @@
-"""The programs behind the search's passes: the model rewritten for the hardware, or a PyTorch module read."""
+"""The programs behind the search's passes.
+
+Most run the traced model, rewritten for the hardware. The last few read a PyTorch module's results instead.
+"""
 
 import dataclasses
 import functools
@@ -84,7 +87,9 @@ class SearchPass:
 def rewritten(
     search_pass: SearchPass, *arguments: Any, notes: set[str], in_mesh: bool = False
 ) -> tuple[Callable[..., Observation], list[frozen.Recipe]]:
-    """The pass in its fastest form, which takes the recipes' arrays in place of the weights.
+    """Rewrites a pass for speed, and returns it with the recipes for the arrays that it takes as weights.
+
+    A recipe says how to make one such array from the model's weights, so that this work is done only once.
 
     Args:
         arguments: The query, the goal and the key, or their types.
@@ -109,7 +114,7 @@ def rewritten(
 
 
 def _leaner_pass(search_pass: SearchPass, notes: set[str]) -> SearchPass:
-    """With the rewrites that come before differentiation."""
+    """Applies the rewrites that must come before differentiation: routes, fused attention, unread tokens."""
     device, program, guide = search_pass.devices.members[0], search_pass.program, search_pass.guide
     fuses = search_pass.may_fuse_attention and attention.is_fused_on(device)
 
@@ -130,7 +135,7 @@ def _leaner_pass(search_pass: SearchPass, notes: set[str]) -> SearchPass:
 
 
 class CompiledPass(Executable):
-    """From `(the recipes' arrays, key), query, goal` to an observation."""
+    """A rewritten pass, from `(arrays, key), query, goal` to an observation. `recipes` make the arrays."""
 
     def __init__(self, search_pass: SearchPass) -> None:
         program, devices, rule, notes = search_pass.program, search_pass.devices, search_pass.rule, set[str]()
@@ -158,7 +163,7 @@ def prepared(recipes: tuple[frozen.Recipe, ...], weights: Any) -> list[Any]:
 
 
 def slopes_of_loss(takes_log: bool, own_losses: _Losses, _: Any, query: Query, goal: Goal) -> Any:
-    """For a module to pull back. The query's point is the module's outputs."""
+    """The loss's gradient at a module's outputs, for PyTorch to pull back. They are the query's point."""
     as_logits = functools.partial(losses.logits_of, probabilities=takes_log)
     return observe(as_logits, query, goal, True, own_losses).gradient
 

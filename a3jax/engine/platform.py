@@ -15,7 +15,7 @@ PRECISIONS = ("auto", Precision.FLOAT32.value)
 
 @dataclasses.dataclass(frozen=True)
 class Platform:
-    """Sizes are for each device."""
+    """The batch sizes and precisions that suit one kind of hardware. All sizes are for one device."""
 
     # The verdict has one batch size whatever the search uses, so that `verify` repeats it.
     verdict_batch: int
@@ -28,7 +28,7 @@ class Platform:
     small_batch_cost: float
     # So many forward passes in a round repay compiling one for the large batch.
     passes_per_program: int
-    # The pixels of the tries of one search. Their witnesses are saved together.
+    # How many pixels the tries of one search may have in all, since their witnesses are saved together.
     search_pixels: int
     # Whether the device is the host's own cores and memory. Each thread then computes on cores of its own.
     on_host: bool
@@ -77,7 +77,7 @@ def platform_of(device: Any) -> Platform:
 
 @contextlib.contextmanager
 def acting_as(platform: Platform) -> Iterator[None]:
-    """Evaluations within use this platform's numbers. A CPU then rounds as an accelerator would."""
+    """Makes the evaluations inside use this platform's numbers, so that a CPU can mimic an accelerator."""
     token = _acted.set(platform)
     try:
         yield

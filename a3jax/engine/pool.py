@@ -24,14 +24,14 @@ from a3jax.kernels.observation import Observation
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.tracing import KEY_TYPE
 
-# Large batches' worth of slots: for tries that await a gradient, a forward pass, the judge and their start.
+# A pool has slots for this many large batches: one each for the tries that await a gradient, a forward pass,
+# the judge and their start.
 BATCHES = 4
 _BEYOND = 1 << 30  # a write to a slot from here on is dropped
 
 
 class Order(NamedTuple):
-    """What the host tells each row of a batch. It travels as one array with these columns, as each transfer
-    takes as long as a small kernel."""
+    """What the host tells each row of a batch. It is sent as one array, since every transfer takes time."""
 
     slot: Any  # within its device's share of the pool
     live: Any  # 0 for padding, which is read and never written
@@ -43,21 +43,23 @@ class Order(NamedTuple):
 
 
 class RowStatus(NamedTuple):
-    """What the host hears of each row after a step. It too travels as one array."""
+    """What the host reads of each row's best point after a step. It is sent as one array too."""
 
-    claims: Any
+    claims: Any  # whether the point is clearly misclassified
     misclassified: Any
     margin: Any
 
 
 class Pool:
-    """No method waits for the devices. `slots` always has an entry for each row, with -1 for padding.
+    """The state of the tries in progress, as arrays on the devices with a row for each slot.
+
+    No method waits for the devices. An argument `slots` has each row's slot, or -1 for padding.
 
     Args:
-        kinds: The `Types` of each kind of kernel. Kernels of one kind share their compiled code.
+        kinds: The `Types` of each kind of kernel in the round. Kernels of one kind share their compiled code.
 
     Attributes:
-        state: Every slot's `Rows`, and its `Running` for each kind. Until `open`, their types.
+        state: Every slot's `Rows`, and its `Running` for each kind. Before `open` it has only their types.
     """
 
     def __init__(self, model: SearchModel, problem: Problem, kinds: list[Types]) -> None:
@@ -118,6 +120,7 @@ class Pool:
         self.state = rows._replace(record=record), running
 
     def program(self, function: Any, size: int, kind: int | None = None) -> Executable:
+        """The executable of one of the programs below, for a batch size and a kind of kernel."""
         if (name := (function, size, kind)) not in self._programs:
             model, types = self._model, () if kind is None else self._kinds[kind]
             arguments = function, model.traced.devices, size, self.capacity, self._x64, self._row, *types
@@ -129,6 +132,7 @@ class Pool:
         return self.program(function, len(orders), kind)(shared, orders, inputs, stored, on=self._on)
 
     def _orders(self, slots: np.ndarray, *columns: Any) -> np.ndarray:
+        """The `Order` of each row, as one array. `columns` has the fields from `halts` on."""
         by_device, live = slots.reshape(len(self._on), -1), slots >= 0
         if not live.all():  # padding repeats a real row, so that the model only ever sees real inputs
             slots = np.where(by_device >= 0, by_device, by_device.max(axis=1, keepdims=True)).ravel()
@@ -139,7 +143,7 @@ class Pool:
 
 
 def start_compiling(model: SearchModel, kernels: Sequence[Kernel], problem: Problem) -> None:
-    """Starts on the programs that these kernels are sure or likely to need, before any round asks."""
+    """Starts to compile the programs that these kernels are likely to need, before any round asks."""
     small, large = model.sizes.small, model.sizes.large
     kernels, own_losses = losses.numbered(kernels)
     plans = [kernel.passes(problem.classes) for kernel in kernels]
@@ -202,7 +206,7 @@ def _gathered(pool: Any, orders: jax.Array) -> Any:
 
 
 def _written(pool: Any, orders: jax.Array, rows: Any, claims: Any = False) -> Any:
-    """The pool with the live rows in their slots, but for those that `claims` halts."""
+    """Writes `rows` to their slots. It skips padding, and rows that halt because they have `claims`."""
     order, beyond = Order(*orders.T), _BEYOND + jnp.arange(len(orders), dtype=jnp.int32)
     slots = jnp.where((order.live > 0) & ~((order.halts > 0) & claims), order.slot, beyond)
 
@@ -216,7 +220,7 @@ def _written(pool: Any, orders: jax.Array, rows: Any, claims: Any = False) -> An
 def _compile(
     function: Any, devices: Devices, size: int, capacity: int, x64: bool, row: Types, *kind: Types
 ) -> Executable:
-    """`kind` has the types of the kernel and of the threat, for the programs that run one."""
+    """Prepares one of the programs above. If it runs a kernel, `kind` has the kernel's and threat's types."""
     rows, pool = row.tree(size), row.tree(capacity)
     (task, record, query), floats = rows, rows.record.margin
     types: Any = {_admit: ((task, query.point), pool), _take: ((), pool), _withdraw: (floats, pool.record)}
@@ -237,7 +241,7 @@ def _compile(
 @functools.lru_cache(maxsize=1024)
 @outside_mesh()
 def _running_types(x64: bool, row: Types, kernel: Types, threat: Types) -> Types:
-    """Those of a kernel's settings and state, in a batch of one."""
+    """The types of a kernel's settings and state, in a batch of one."""
     task = jax.tree.map(lambda leaf: leaf.update(shape=leaf.shape[1:]), row.tree().task)
     _, state = jax.eval_shape(batch.start_row, kernel.tree(), threat.tree(), task, task.clean, KEY_TYPE)
     running = Running(kernel.tree(), state)

@@ -10,7 +10,7 @@ import numpy as np
 from a3jax.engine.cost import Passes
 from a3jax.kernels import Kernel
 
-CLEAN = "clean"
+CLEAN = "clean"  # the name under which the ledger keeps the clean images' logits
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,10 +37,10 @@ class Round:
     Attributes:
         attack: The name under which the report lists the images that this round breaks.
         restart: With that name, this picks the random draws. Give each round its own.
-        stage: For the progress line.
+        stage: What the progress line calls this round.
         ranking: The name of the logits in the ledger that rank each image's wrong classes.
         saves_ranking: The name under which the ledger keeps the logits at each image's best point.
-        note: For the report.
+        note: A remark to add to the report.
         expected_passes: What the attack expects this round and its later ones to take, if that differs
             from its declared cost.
         from_witnesses: Whether a try starts from its image's witness, if it has one.
@@ -65,7 +65,7 @@ class Round:
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
-        """For each try, its place in `tries`."""
+        """For each try, the place in `tries` of the group that it belongs to."""
         return np.repeat(np.arange(len(self.tries)), [len(group.ids) for group in self.tries])
 
     @functools.cached_property
@@ -88,22 +88,22 @@ class Round:
 
 
 class Outcome(NamedTuple):
-    """What some tries came to. It is all that hosts exchange, and all that a run has to save."""
+    """The results of some of a round's tries, in the form that hosts exchange and that a run saves."""
 
     # For each try:
     numbers: np.ndarray  # its place in the round
     ids: np.ndarray
-    margin: np.ndarray
+    margin: np.ndarray  # the best that it reached
     best_gaps: np.ndarray
     logits: np.ndarray  # with no columns unless the round saves a ranking
-    health: np.ndarray
+    health: np.ndarray  # the counts that `Health` names
     rejected: np.ndarray  # points that the search took for witnesses, and the verdict did not
     has_witness: np.ndarray
     # For each try that has a witness, the verdict on it:
-    correct: np.ndarray
+    correct: np.ndarray  # the share of the model's draws that withstand the witness, so usually 0
     predictions: np.ndarray
     clear: np.ndarray  # whether its margin is beyond rounding
-    found_at: np.ndarray
+    found_at: np.ndarray  # the pass of the try that found the witness
     direction: np.ndarray  # ODI's weights on the true and the reached class
     witnesses: Any = None  # only the rows of `has_witness`
 

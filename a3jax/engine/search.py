@@ -1,8 +1,11 @@
 """One thread's search, which takes some of a round's tries to their end.
 
-The tries queue for the slots of a pool. Each launch takes a whole batch of those that want the same kind of
-pass, so a row whose try has ended goes to another at once. The host hears of claims and verdicts a fixed
-number of launches late. It therefore never leaves an accelerator idle, and makes the same choices every time.
+The tries queue for the slots of a pool. A *launch* starts one step on the devices, without waiting for it.
+It takes a whole batch of tries that want the same kind of pass, so a row whose try has ended goes to another
+at once. A try whose point is clearly misclassified *claims* a witness, and stands still until it is judged.
+
+The host reads claims and verdicts a fixed number of launches late. It therefore never leaves an accelerator
+idle, and makes the same choices every time.
 """
 
 from collections.abc import Iterator
@@ -26,35 +29,35 @@ from a3jax.kernels.batch import Position
 
 # On an accelerator, the launches after which the host reads a step's results, and then a verdict's.
 _NEWS_DELAY, _VERDICT_DELAY = 2, 8
-# After a claim is rejected, the try takes a third as many steps again before it may claim, or this many.
+# After a rejected claim, a try can't claim again for a third of its steps so far, or at most this many.
 _LONGEST_PAUSE = 32
 _NEVER = np.iinfo(np.int32).max
 # A slot's status. A try that has ENDED is far from a break, and only has its results to hand in, while a
-# CANDIDATE's point needs a verdict. They are no enumeration, since NumPy is slow to compare arrays with one.
+# CANDIDATE's point needs a verdict. These are plain integers, since NumPy is slow to compare with an enum.
 FREE, RUNNING, ENDED, CANDIDATE, WITH_JUDGE = range(5)
 
 
 class Slots(NamedTuple):
-    """The host's account of the pool, with an entry for each slot. Each device has an equal run of them."""
+    """What the host knows of each slot of the pool. The devices hold equal, consecutive shares of them."""
 
     status: np.ndarray
-    place: np.ndarray  # of its try, among those of the search
-    step: np.ndarray  # the next one to launch
+    place: np.ndarray  # the index of its try in `Search.numbers`
+    step: np.ndarray  # the try's next step
     halts_from: np.ndarray  # the step from which a claim stops the try
 
 
 class News(NamedTuple):
     """A step whose results the host has not read yet."""
 
-    launch: Any
+    launch: Any  # the launch's number
     slots: Any
-    steps: Any  # that each try had taken after it
-    gradient: Any
-    row_status: Any  # as one array
+    steps: Any  # how many each try had taken, with this one
+    gradient: Any  # whether the pass took gradients
+    row_status: Any  # the columns of `RowStatus`, as one array
 
 
 class Review(NamedTuple):
-    """Tries that are with the judge."""
+    """A batch of stopped tries that has been handed to the judge."""
 
     launch: Any
     slots: Any
@@ -65,7 +68,7 @@ class Review(NamedTuple):
 
 
 class Search:
-    """`numbers` says which of the round's tries it runs, the longest first."""
+    """Runs some of a round's tries to their end. `numbers` has their places in the round, longest first."""
 
     def __init__(
         self,
@@ -83,14 +86,15 @@ class Search:
         self._groups, self._lengths = round_.groups[numbers], timetable.lengths[numbers]
         self._smooths, self._devices = any(k.smooths for k in round_.kernels), len(model.traced.devices)
 
-        # A large batch is one more program to compile, which forward passes and the endgame rarely repay.
+        # The largest batch with a gradient and without. A large batch is one more program to compile, which
+        # forward passes and precise rounds rarely repay.
         forward_passes = self._lengths.sum() - timetable.wants_gradient.sum(axis=1)[self._groups].sum()
         repays = forward_passes >= model.traced.devices.platform.passes_per_program
         self._largest = {
             True: sizes.small if round_.precise and not on_host else sizes.large,
             False: sizes.large if repays else sizes.small,
         }
-        runs_ahead = not (on_host or model.has_callbacks)  # which may not be safe to call from two threads
+        runs_ahead = not (on_host or model.has_callbacks)  # a callback may not be safe on two threads
         self._news_delay, self._verdict_delay = (_NEWS_DELAY, _VERDICT_DELAY) if runs_ahead else (0, 0)
 
         self._pool = Pool(model, ledger.problem, timetable.kinds)
@@ -101,7 +105,7 @@ class Search:
 
     @property
     def meter(self) -> Meter:
-        """Its passes so far, with the judge's."""
+        """The passes of this search so far, with those of its judge."""
         return self._meter.plus(self.judge.meter)
 
     def steps(self, on: Devices) -> Iterator[None]:
@@ -125,7 +129,7 @@ class Search:
         return len(self.numbers) - self._admitted
 
     def _choose(self, eligible: np.ndarray, size: int, priority: np.ndarray | int = 0) -> np.ndarray:
-        """A batch in which each device has its own eligible slots of the highest priority. Padding is -1."""
+        """Picks a batch of `size` eligible slots, by priority within each device's share. Padding is -1."""
         keys = np.where(eligible, -priority, np.inf).reshape(self._devices, -1)
         slots = np.argsort(keys, axis=1, kind="stable")[:, : size // self._devices]
         slots += np.arange(self._devices)[:, None] * keys.shape[1]
@@ -199,7 +203,7 @@ class Search:
         table.step[chosen[chosen >= 0]] += 1
 
     def _begin_kernels(self, chosen: np.ndarray) -> None:
-        """Always as a large batch, which saves a program. Each row stays with its device."""
+        """Starts the kernels that are due in these slots, always as a large batch, which saves a program."""
         table, by_device = self._slots, np.full(self._model.sizes.large, -1).reshape(self._devices, -1)
         by_device[:, : len(chosen) // self._devices] = chosen.reshape(self._devices, -1)
         padded = by_device.ravel()
@@ -217,7 +221,7 @@ class Search:
             self._obey(self._reviews.pop(0))
 
     def _wait(self) -> None:
-        """With nothing to launch, it takes the next results however recent they are."""
+        """Takes the next results however recent they are, for when there is nothing to launch."""
         if self._news:
             while self._news:
                 self._read(self._news.pop(0))
@@ -227,6 +231,7 @@ class Search:
             self._hand_in(whole_batches=False)
 
     def _read(self, news: News) -> None:
+        """Stops the tries that claimed a witness in this step, or that took their last one."""
         table = self._slots
         # A try that had already claimed a witness stood still in this step.
         moved = (news.slots >= 0) & (table.status[news.slots] == RUNNING)
@@ -241,7 +246,7 @@ class Search:
             table.step[chosen[stopped]] = steps[stopped]
 
     def _hand_in(self, whole_batches: bool) -> None:
-        """Candidates go apart from the other tries, so that they fill the verdict's batches."""
+        """Sends stopped tries to the judge. Candidates go by themselves, to fill the verdict's batches."""
         table, sizes = self._slots, self._model.sizes
         for status, largest in ((CANDIDATE, sizes.small), (ENDED, sizes.large)):
             while (count := np.count_nonzero(table.status == status)) >= (largest if whole_batches else 1):
@@ -263,7 +268,7 @@ class Search:
             self._pool.withdraw_claims(np.where(rejected, review.slots, -1), margins)
 
     def save(self, host: int) -> Arrays:
-        """Its outcome so far and its bill. Unless it has finished, all that it needs to go on exactly."""
+        """Returns the outcome and passes so far and, if unfinished, all that `restore` needs to go on."""
         reviews = [review.resolved() for review in self._reviews]  # the judge is idle after this
         saved = self.judge.save() | {"bill": self.meter.bill(host, self._devices)}
         if not self.finished:

@@ -33,17 +33,17 @@ _MEMORY_SHARE = 0.6
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SearchModel:
-    """The settings are fixed. For others, use `replace`, which keeps what has been compiled.
+    """A traced model with the search's settings. `replace` gives a variant that shares the compiled code.
 
     Attributes:
-        probabilities: Whether the model returns them. The search then uses the logits behind them.
+        probabilities: Whether the model returns probabilities. The search then uses the logits behind them.
         always_smooth: Whether every gradient can be smoothed. A width of 0 gives the true gradient, so an
             attack that smooths then needs no second program.
         draws: The keys behind each pass of a randomised model.
         gap_error: How far the search's gaps between logits have been seen to lie from the verdict's.
-        rule: That of the goals which it is given.
+        rule: The kind of goal that all the images share.
         own_losses: The user's loss functions that the queries may ask for.
-        guide: The user's surrogate model. It gives the gradients, and `traced` the logits.
+        guide: The user's surrogate model. It gives the gradients, while `traced` still gives the logits.
     """
 
     traced: TracedModel
@@ -72,12 +72,12 @@ class SearchModel:
 
     @property
     def leader(self) -> TracedModel:
-        """The model that is differentiated."""
+        """The model that gives the gradients: the user's surrogate model if there is one."""
         return self.guide or self.traced
 
     @property
     def runs_in_module(self) -> bool:
-        """Whether PyTorch makes its passes, from the host's loop. Beside a guide, JAX calls PyTorch back."""
+        """Whether the host calls the PyTorch module for each pass. With a `guide`, a JAX callback does."""
         return self.traced.module_use is ModuleUse.EVERYTHING and not self.guide
 
     @property
@@ -90,12 +90,12 @@ class SearchModel:
 
     @property
     def has_verdicts_margins(self) -> bool:
-        """Whether its margins can be compared with the verdict's. Those behind a head are in other units."""
+        """Whether the search's margins are in the verdict's units, which cutting a head off can change."""
         return self.traced.cut is None or (self.probabilities and self.traced.cut <= 0)
 
     @property
     def largest_margin(self) -> float:
-        """Beyond this the verdict's margins don't tell, as when a probability has underflowed."""
+        """The size beyond which a verdict's margin means nothing, as when a probability has underflowed."""
         return -0.9 * math.log(TINY) if self.probabilities else HUGE / 2
 
     def for_round(self, own_losses: tuple[TracedFunction, ...], precise: bool) -> "SearchModel":
@@ -104,7 +104,7 @@ class SearchModel:
         return self.replace(own_losses=own_losses)
 
     def within_free_memory(self) -> "SearchModel":
-        """With a large batch that fits, going by what the compiled small one takes."""
+        """A variant whose large batch fits in memory, going by what the small batch takes."""
         devices, sizes = self.traced.devices, self.sizes
         if sizes.large == sizes.small:
             return self
@@ -132,7 +132,7 @@ class SearchModel:
         if name not in self._bound:
             self._bound[name] = self._bind(len(goal), gradient, smooth, on)
         executable, weights = self._bound[name]
-        if self.has_callbacks:  # on a CPU, one that is launched before its inputs are ready can deadlock
+        if self.has_callbacks:  # on a CPU, a callback can deadlock if its inputs aren't ready
             jax.block_until_ready(query)
         seen = executable((weights, key), query, goal, on=on)
         if takes_modules_logits:
@@ -141,7 +141,7 @@ class SearchModel:
         return seen
 
     def observe_margins(self, points: np.ndarray, goal: Goal, gradient: bool, meter: Meter) -> Any:
-        """The observation of any number of points, on the host."""
+        """Observes the margin at any number of points, and brings the result to the host."""
         each = Passes(1, int(gradient)).times(self.draws)
 
         def observe(points: np.ndarray, goal: Goal) -> Observation:
@@ -175,20 +175,20 @@ class SearchModel:
         return self.using(passes.compile_pass, search_pass)
 
     def using(self, compile_: Callable[..., Any], *key: Any) -> Any:
-        """The executable that the cached function `compile_` gives, to one thread at a time."""
+        """Gets an executable from the cached function `compile_`, under a lock, and keeps it for `notes`."""
         with self._lock:
             executable = compile_(*key)
             self._used.add(executable)
         return executable
 
     def _programs(self, size: int, gradient: bool) -> tuple[list[Program], list[jax.Array]]:
-        """The model and, where it is needed, the guide. The weights of both follow."""
+        """The model's program and, for a gradient, any guide's; and the weights of both in one list."""
         models = [self.traced, self.guide] if self.guide and gradient else [self.traced]
         sized = [model.at_size(size // len(self.traced.devices)) for model in models]
         return [program for program, _ in sized], [weight for _, weights in sized for weight in weights]
 
     def _bind(self, size: int, gradient: bool, smooth: bool, on: Devices | None) -> tuple[Executable, Any]:
-        """A pass, and the arrays that it takes in place of the weights. The passes share those."""
+        """A pass's executable, and the arrays made from the weights that it takes. All passes share those."""
         executable, weights = self.executable(size, gradient, smooth), self._programs(size, gradient)[1]
         names, prepared = [frozen.identity(recipe, weights) for recipe in executable.recipes], self._prepared
         with self._lock:
@@ -202,7 +202,7 @@ class SearchModel:
     def _observe_module(
         self, query: Query, goal: Goal, key: Any, gradient: bool, on: Devices | None
     ) -> Observation:
-        """With the PyTorch module's own logits and gradient. The host's loop calls it, so JAX never does."""
+        """Observes a batch with the PyTorch module's own logits and gradient, called from the host."""
         original = self.traced.original
         assert original is not None
         precision = self.precision.for_pass(gradient)

@@ -16,10 +16,12 @@ from a3jax.transforms import jaxprs
 from a3jax.transforms.speed.clients import CoreClients
 
 TICK, SAVE_EVERY = 0.2, 120.0  # seconds between looks at the threads, and between saves of a search
-_HEAVY_WEIGHTS = 1 << 20
+_HEAVY_WEIGHTS = 1 << 20  # a model with so many weights has large matrix products
 
 
 class Threads:
+    """The threads that run searches. On a CPU, each may get an XLA client with cores of its own."""
+
     def __init__(self, model: TracedModel) -> None:
         self._devices, program = model.devices, model.program
         # A user's callback may not be safe to call from two threads.

@@ -23,7 +23,10 @@ class Timetable:
     """A round's steps. The tables have a row for each group of tries, and a column for each step.
 
     Attributes:
-        kinds: The different kinds of kernel. Everything else refers to them by their place here.
+        kinds: The `Types` of the round's kernels, without repeats. A kernel's kind is its place in this list.
+        kind_at: The table of the kind of kernel that takes each step.
+        kernel_step: The table of each step's number within its kernel.
+        wants_gradient: The table of whether each step's pass takes a gradient.
         lengths: How many steps each of the round's tries takes.
         own_losses: The user's loss functions, which the kernels refer to by number.
     """
@@ -38,7 +41,7 @@ class Timetable:
         # The extra column is for tries that have ended.
         self.kind_at, self.kernel_step = np.full((2, len(groups), self.lengths.max() + 1), -1, np.int32)
         self.wants_gradient = np.zeros(self.kind_at.shape, bool)
-        # For each phase, which is a place among a try's kernels: its first step, its kind and its settings.
+        # For each group's kernels in turn: the first step, the kind, and the row in that kind's `_settings`.
         self._phases = np.full((len(groups), max(map(len, groups)), 3), -1)
 
         settings: dict[Types, list[Kernel]] = {}
@@ -55,7 +58,7 @@ class Timetable:
         self._settings = [jax.tree.map(lambda *fields: np.stack(fields), *each) for each in settings.values()]
 
     def starting(self, numbers: np.ndarray, steps: np.ndarray) -> Iterator[tuple[int, np.ndarray, Any, Any]]:
-        """The kernels that start before these steps of these tries, in order. A step of -1 is padding.
+        """Finds the kernels that start as the tries `numbers` come to `steps`. A step of -1 is padding.
 
         Yields:
             A kind, a mask of the tries that start it, and a kernel and key data for every try.

@@ -1,6 +1,7 @@
-"""Who judges a point: the authority, or a cheaper pass that stands in where its error leaves no doubt.
+"""The verdict, which is the decision whether a point meets its goal in the user's own model.
 
-The authority is the user's PyTorch module, or else the unmodified program in float32.
+The *authority* has the last word. It is the user's PyTorch module, or else the unmodified program in float32.
+On an accelerator a cheaper TF32 pass, the *stand-in*, answers where its error can't change the result.
 """
 
 import functools
@@ -19,11 +20,11 @@ from a3jax.engine.cost import Meter, Passes
 from a3jax.kernels.observation import CLEAR_MARGIN
 from a3jax.transforms.meshes import outside_mesh
 
-# From any number of points to their outputs, at the meter's expense.
+# Gives the model's outputs for any number of points, and counts the passes on the meter.
 Pass = Callable[[np.ndarray, Meter], np.ndarray]
 
-# The doubt is this many times the largest error on the sample. On a WRN-28-10 and an H100, the largest
-# error in 10,000 images was 13 times the median, and that of a sample is about 6 times.
+# The stand-in is taken to err by up to this many times its largest error on the sample. On a WRN-28-10 and an
+# H100, the largest error in 10,000 images was 13 times the median, and that of a sample is about 6 times.
 _SAFETY = 4
 # Errors are shares of the leading logits' size. Between these they are put down to TF32.
 _LEAST_ERROR, _MOST_ERROR = 1e-5, 0.02
@@ -46,7 +47,7 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of(cls, draws: np.ndarray, goal: Goal) -> "Verdict":
-        """From outputs shaped (draws, images, classes)."""
+        """The verdict on outputs that are shaped (draws, images, classes)."""
         doubt = np.zeros(draws.shape[1], np.float32)
         if goal.rule.function is not None:
             values, sizes, _ = map(np.stack, zip(*(measure_goal(draw, goal) for draw in draws), strict=True))
@@ -88,7 +89,7 @@ def _measure_goal(outputs: jax.Array, goal: Goal) -> tuple[jax.Array, ...]:
 
 
 class StandIn:
-    """A rough pass that answers for the authority, which judges every close call and some other points.
+    """Gives verdicts from a `rough` pass, and asks the authority about close calls and some spot checks.
 
     Until the two disagree, a point's verdict depends on that point alone, whoever asks and whenever.
 
@@ -97,7 +98,7 @@ class StandIn:
         expected: The authority's outputs for them.
 
     Attributes:
-        objection: For the report, once the authority has taken over.
+        objection: Why the rough pass is no longer trusted, in words for the report. It is None until then.
         was_trusted: Whether it has given any answer that the authority did not see.
     """
 
@@ -114,7 +115,7 @@ class StandIn:
     def verdict(
         self, points: np.ndarray, goal: Goal, meter: Meter, from_search: bool = False
     ) -> Verdict | None:
-        """None once the authority has taken over. `from_search` is as in `TracedModel.verdict`."""
+        """The verdict, or None if there is an `objection`. `TracedModel.verdict` explains `from_search`."""
         with self._lock:
             _ = self._doubt_share
         if self.objection:
@@ -138,11 +139,12 @@ class StandIn:
         return Verdict.of(outputs[None], goal)._replace(doubt=doubt)
 
     def doubt(self, outputs: np.ndarray) -> np.ndarray:
+        """For each point, the most that the rough pass is taken to have moved its margin."""
         return np.float32(self._doubt_share) * np.maximum(self._sizes(outputs), self._typical_size)
 
     @functools.cached_property
     def _doubt_share(self) -> float:
-        """It is measured at the first verdict, so that nothing waits for the rough pass to compile."""
+        """The doubt as a share of the logits' size. It is measured late, so nothing waits for a compile."""
         errors = self._errors(self._rough(self._sample, Meter()), self._expected)
         shares = errors / np.maximum(self._sizes(self._expected), self._typical_size).clip(1e-30)
         if wrong := np.sum(~(shares <= _MOST_ERROR)):
@@ -153,7 +155,7 @@ class StandIn:
         return _SAFETY * float(np.max(shares, where=shares <= _MOST_ERROR, initial=_LEAST_ERROR))
 
     def _is_close(self, outputs: np.ndarray, goal: Goal, doubt: np.ndarray, from_search: bool) -> np.ndarray:
-        """Whether rounding could change the prediction, or whether the goal is met."""
+        """For each point, whether the rough pass's error could change its prediction or its verdict."""
         rough = Verdict.of(outputs[None], goal)
         second, first = np.partition(rough.logits(self._probabilities), -2, axis=1)[:, -2:].T
         margins = rough.margins(goal, self._probabilities)

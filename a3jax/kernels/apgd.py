@@ -14,7 +14,7 @@ from a3jax.core.threat import L1, Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task, select
 
 _MOMENTUM = 0.25
-_STEADY_SHARE = 0.75  # of an interval's steps must raise the loss, or the step is halved
+_STEADY_SHARE = 0.75  # the step is halved unless more than this share of an interval's steps raise the loss
 
 
 class Iterate(NamedTuple):
@@ -33,9 +33,9 @@ class ApgdState(NamedTuple):
     previous_loss: jax.Array
     step_size: jax.Array
     rises: jax.Array  # steps that raised the loss since the last checkpoint
-    interval: jax.Array
-    checkpoint: jax.Array  # the pass at which the next one falls
-    checkpoint_loss: jax.Array  # the best loss at the last one
+    interval: jax.Array  # the steps from the last checkpoint to the next
+    checkpoint: jax.Array  # the pass at which the next checkpoint falls
+    checkpoint_loss: jax.Array  # the best loss at the last checkpoint
     just_halved: jax.Array
 
 
@@ -159,7 +159,7 @@ class SparseApgd(Kernel):
 
 
 def _aim(kernel: Apgd | SparseApgd, task: Task) -> Objective:
-    """The rank is 1 unless it is set, so at that rank the margin stays untargeted."""
+    """The kernel's objective. `target_rank` defaults to 1, so the margin at that rank stays untargeted."""
     is_untargeted = (kernel.loss == Loss.MARGIN) & (kernel.target_rank == 1)
     return task.aim(kernel.loss, jnp.where(is_untargeted, 0, kernel.target_rank))
 

@@ -29,7 +29,7 @@ class Task(NamedTuple):
             reject class is left out, and the likeliest is repeated at the end.
         mask: The pixels that may change, or None. The threat and the gradient already allow for it.
         target: The only class that counts as a break, or None. `aim` already allows for it.
-        given: What a goal function gets as its label. The classes are then 0, the label, and 1, a break.
+        given: What a goal function gets as its label. There are then two classes, and class 1 is a break.
         rule: The rest of the goal, which `aim` allows for too.
     """
 
@@ -43,7 +43,7 @@ class Task(NamedTuple):
 
     @classmethod
     def of(cls, clean: Any, goal: Goal, rivals: Any, mask: Any) -> "Task":
-        """For one image or for a batch."""
+        """Makes the task of one image, or those of a batch, from its goal."""
         return cls(clean, goal.label, rivals, mask, goal.target, goal.given, goal.rule)
 
     @property
@@ -75,7 +75,7 @@ class Task(NamedTuple):
         for asked, used in replacements.items():
             loss = jnp.where(loss == asked, used, loss)
         loss = jnp.where((loss == Loss.MARGIN) & (rank > 0), Loss.GAP, loss)
-        # Under top-k, the likeliest others go along with the class of that rank.
+        # Under top-k, k classes must overtake the label: the likeliest k - 1, and the one of that rank.
         top = self.rule.top_k
         rivals = jnp.append(self.rivals[: top - 1], self.rivals[jnp.maximum(rank, top) - 1])
         return losses.objective(loss, losses.gap_weights(self.label, rivals, self.classes))
@@ -145,15 +145,15 @@ class Kernel(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         if {"init", "step"} & vars(cls).keys() and "projects" not in vars(cls):
-            cls.projects = False  # its parent's promise was about other code
+            cls.projects = False  # a new `init` or `step` may not project as the parent's did
 
     @classmethod
     def suits(cls, threat: Threat) -> bool:
-        """A step and a projection are far too weak under a sparse threat, so a kernel must name that."""
+        """Whether it is defined for a threat. Plain steps fail under L0 and patches, so those are opt-in."""
         return not isinstance(threat, Sparse) if cls.norms is None else threat.name in cls.norms
 
     def phases(self, threat: Threat) -> tuple["Kernel", ...]:
-        """The kernels that carry out this one under the given norm."""
+        """The kernels that run in this one's place under a threat. Usually that is just this one."""
         return (self,)
 
     def passes(self, classes: int) -> Sequence[bool]:
@@ -176,7 +176,7 @@ def select(condition: ArrayLike, chosen: T, other: T) -> T:
 
 
 def when(condition: ArrayLike, compute: Callable[[], jax.Array], otherwise: jax.Array) -> jax.Array:
-    """`compute()` where the condition holds. Unlike in `lax.cond`, `vmap` skips it if no row needs it."""
+    """Gives `compute()` if the condition holds. Unlike in `lax.cond`, `vmap` skips it if no row needs it."""
 
     def once(state: Any) -> tuple[jax.Array, jax.Array]:
         return jnp.zeros_like(state[0]), compute().astype(otherwise.dtype)  # they can differ in 64-bit mode

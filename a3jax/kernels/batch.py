@@ -26,16 +26,16 @@ class Record(NamedTuple):
     point: Any
     logits: Any
     margin: Any
-    misclassified: Any
-    clearly_misclassified: Any
+    misclassified: Any  # a share of the model's draws
+    clearly_misclassified: Any  # by more than rounding, so that the try claims the point as a witness
     found_at: Any  # the try's pass that found the point
     best_gaps: Any  # for each class, over all passes
-    direction: Any  # ODI's, if the try has one
+    direction: Any  # ODI's direction among the logits, if the try has one
     health: Any
 
 
 class Rows(NamedTuple):
-    """What each try holds, whichever kernel it is at."""
+    """The state of a batch of tries, apart from that of their kernels. Each try is a row."""
 
     task: Task
     record: Record
@@ -58,14 +58,14 @@ class Position(NamedTuple):
 
 
 class Axes(NamedTuple):
-    """For `vmap`: 0 where each row has its own, and None where all rows share one."""
+    """The `vmap` axes of the threat and the kernel: 0 if each row has its own, and None if all share one."""
 
     threat: Any = None
-    kernel: int | None = 0  # with its position
+    kernel: int | None = 0  # also the axis of the `Position`
 
 
 def first_rows(task: Task, start: Any = None) -> Rows:
-    """Tries that have not begun. They start from the clean images unless `start` is given."""
+    """The rows of tries that have not begun. They start from the clean images unless `start` is given."""
     count, classes = task.clean.shape[0], task.classes
     record = Record(
         point=task.clean,
@@ -113,14 +113,14 @@ def _advance_row(
     counts = threat.holds(query.point, task.clean) if kernel.leaves_ball else jnp.bool_(True)
     margin = seen.margin - gap_error - _CLEARANCE * jnp.abs(jnp.max(seen.logits))
     wrong, was_wrong = seen.misclassified, record.misclassified
-    # Within the search's own error a claim would often be rejected, so such a point waits for the try's end.
+    # The verdict would often reject a point within the search's own error, so that waits for the try's end.
     clear = seen.clearly_misclassified & (seen.margin > gap_error)
     improves = seen.margin > record.margin
-    if kernel.minimises:  # it claims no witness until it ends
+    if kernel.minimises:  # such a kernel goes on after a break, and its nearest point is kept
         wrong, clear = jnp.where(margin > 0, wrong, 0), jnp.bool_(False)
         nearer = threat.length(query.point - task.clean) < threat.length(record.point - task.clean)
         improves = jnp.where(wrong > 0, nearer, improves)
-    # A tie can be a misclassification, so that comes before the margin.
+    # A tie can be a misclassification, so being misclassified counts for more than the margin.
     better = counts & ((wrong > was_wrong) | ((wrong == was_wrong) & improves))
     found = record._replace(
         point=query.point,
@@ -131,7 +131,7 @@ def _advance_row(
         found_at=at.try_step,
     )
     gaps = jnp.where(counts, task.goal.gaps(seen.logits), -jnp.inf)
-    # One program serves both kinds of pass, so a forward pass comes with a stand-in for the gradient.
+    # One program serves both kinds of pass, so a forward pass comes with a dummy gradient.
     wanted = (at.wants_gradient > 0) | (jnp.arange(len(Health)) == Health.NON_FINITE_LOGITS)
     gradient = threat.movable(jnp.where(at.wants_gradient > 0, seen.gradient, 0))  # type: ignore[arg-type]
     new_record = select(better, found, record)._replace(

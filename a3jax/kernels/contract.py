@@ -21,7 +21,7 @@ class _KeyData(NamedTuple):
 
 
 def check_kernel(kernel: object, threat: Threat, classes: int, attack: str) -> None:
-    """What can be checked without tracing it."""
+    """Refuses a kernel for any mistake that shows without tracing it."""
     if not isinstance(kernel, Kernel):
         raise InputError(f"The attack {attack!r} has {kernel!r} where a kernel belongs, such as Pgd(10).")
     name = type(kernel).__name__

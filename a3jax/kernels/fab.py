@@ -66,7 +66,7 @@ class Fab(Kernel):
 
 
 def _cross(threat: Norm, task: Task, point: jax.Array, plane: Plane) -> jax.Array:
-    """Steps just over the plane, leaning towards the clean image's own way there."""
+    """Steps just over the plane. The step is blended with the one from the clean image, to stay near that."""
     gap_at_clean = plane.gap + jnp.sum(plane.normal * (task.clean - point))
     from_point = threat.move_to_plane(point, plane.normal, plane.gap)
     from_clean = threat.move_to_plane(task.clean, plane.normal, gap_at_clean)

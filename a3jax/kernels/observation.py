@@ -21,7 +21,7 @@ CLEAR_MARGIN = 1e-4
 
 
 class Health(enum.IntEnum):
-    """What can be counted against a pass. `GRADIENTS` is the number that the next two are out of."""
+    """The columns of a `health` array, which counts faults. `GRADIENTS` is the total for the next two."""
 
     GRADIENTS = 0
     ZERO_GRADIENTS = 1
@@ -35,11 +35,11 @@ class Observation(NamedTuple):
     logits: jax.Array
     loss: jax.Array
     margin: jax.Array  # infinite where a logit is NaN
-    misclassified: jax.Array  # the share of draws
+    misclassified: jax.Array  # the share of draws that meet the goal, so usually 0 or 1
     clearly_misclassified: jax.Array
     health: jax.Array
     gradient: jax.Array | None
-    route: jax.Array | None = None  # the query's, with the options that its ranks stood for
+    route: jax.Array | None = None  # the query's route, with each rank replaced by the option it picked
 
 
 def observe(
@@ -52,7 +52,8 @@ def observe(
 ) -> Observation:
     """One forward pass over a batch and, for a gradient, one backward pass. The rows may share one loss.
 
-    A model that is `rerouted` also gives each route's lead, which then has to be positive as well.
+    A `rerouted` model runs with some of its hard choices forced. It also gives each row's *lead*, which is
+    positive once the model would make those choices by itself. A break then needs a positive lead as well.
     """
     outputs, pull_back = jax.vjp(model, query.point) if gradient else (model(query.point), None)
     raw, lead, route = routes.unpacked(outputs) if rerouted else (outputs, None, query.route)
@@ -69,10 +70,10 @@ def observe(
 
 
 def _with_lead(seen: Observation, slopes: jax.Array, lead: jax.Array) -> tuple[Observation, jax.Array]:
-    """Also the slopes of the joint loss, for the logits and then for the lead."""
+    """Joins a route's lead to the loss and the margin. The new slopes are the logits' and then the lead's."""
 
     def joint(gap: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """What is positive where both are, and its slopes. While both fall short, both are climbed."""
+        """A value that is positive if the gap and the lead both are, and its slopes with respect to them."""
         both = jnp.stack([gap, lead])
         is_short, distance = (both < 0).all(), jnp.hypot(gap, lead)
         shares = jnp.where(is_short, -both / distance, jnp.stack([gap <= lead, gap > lead]))
@@ -95,7 +96,7 @@ def with_gradient_of(logits: jax.Array, surrogate_logits: jax.Array) -> jax.Arra
 
 
 def mean_over_draws(each: Observation) -> Observation:
-    """The observations of a randomised model, stacked on a first axis, as one."""
+    """Averages a randomised model's observations, which are stacked on a first axis."""
     mean = jax.tree.map(lambda values: values.mean(0, dtype=jnp.float32), each)
     return mean._replace(
         route=jax.tree.map(lambda route: route[0], each.route),
@@ -121,6 +122,7 @@ def is_clear(margin: Any, logits: Any) -> Any:
 def _read_logits(
     own_losses: Sequence[losses.OwnLoss], raw: jax.Array, goal: Goal, chosen: jax.Array, weights: jax.Array
 ) -> tuple[Observation, jax.Array]:
+    """One row's observation without its gradient, and the loss's slopes with respect to the logits."""
     logits, undefined = finite(raw), jnp.isnan(raw).any()
     loss, slopes = losses.value_and_gradient(logits, goal, losses.Objective(chosen, weights), own_losses)
     margin, met = goal.judge(raw)
@@ -140,7 +142,7 @@ def _read_logits(
 def _read_output(
     output: jax.Array, goal: Goal, chosen: jax.Array, weights: jax.Array
 ) -> tuple[Observation, jax.Array]:
-    """The same through a goal function, which is every loss but ODI's."""
+    """Like `_read_logits`, under a goal function. That function then replaces every loss but ODI's."""
     # Two scores leave ODI no direction to choose, so its random weights seed one among the outputs.
     key = keys.fold(jax.lax.bitcast_convert_type(weights, np.uint32))
     direction = 2 * keys.uniform(key, output.shape) - 1
@@ -153,12 +155,13 @@ def _read_output(
 
 
 def _add_gradient(seen: Observation, gradient: jax.Array, point: jax.Array, loss: jax.Array) -> Observation:
+    """Adds one row's gradient to its observation, with non-finite entries replaced, and counts its faults."""
     broken = ~jnp.isfinite(gradient)
     largest = jnp.max(jnp.where(broken, 0, jnp.abs(gradient)))
     # A pixel with no derivative, such as a square root's at 0, is sent inwards to where it has one.
     sign = jnp.where(jnp.isnan(gradient), jnp.where(point < 0.5, 1, -1), jnp.sign(gradient))
-    # On a sound model cross-entropy can underflow, and DLR is flat where the label ranks third.
-    # A user's own loss may be flat anywhere.
+    # A zero gradient is not always a fault. On a sound model cross-entropy can underflow, and DLR is flat
+    # where the label ranks third. A user's own loss may be flat anywhere.
     telling = (loss != Loss.CROSS_ENTROPY) & (loss < len(Loss)) & (seen.misclassified == 0)
     counts = jnp.array([telling, telling & (largest == 0) & ~broken.any(), broken.any()], jnp.int32)
     return seen._replace(

@@ -49,7 +49,7 @@ class Pgd(Kernel):
         return [True] * checked_count(self.steps, "The number of PGD steps") + [False]
 
     def cosine(self, index: jax.Array) -> jax.Array:
-        """η over eps. A short run has no steps to spare for fine moves, so it ends higher."""
+        """The step η as a share of eps. A short run can't spare steps for fine moves, so it ends higher."""
         floor = jnp.where(self.steps <= 10, 0.1, 0.001)
         cosine = optax.cosine_decay_schedule(1.0, decay_steps=1)(index / (self.steps + 1))
         return jnp.asarray(floor + (1 - floor) * cosine, jnp.float32)

@@ -33,7 +33,7 @@ class ClimbState(NamedTuple):
 class HillClimb(Kernel):
     """Tries random steps from the best point, keeping what raises the margin or the gap to `target_rank`.
 
-    It is a (1+1) evolution strategy. Under L2, Square's windows find the region and can't settle in it.
+    It is a (1+1) evolution strategy. Under L2 it refines a point that Square's windows are too coarse for.
     """
 
     queries: int = 1000
@@ -65,7 +65,7 @@ class HillClimb(Kernel):
 class Candidate(NamedTuple):
     point: jax.Array
     signs: jax.Array  # for each entry, the bound that it goes to if it changes
-    scores: jax.Array  # which choose the entries that change
+    scores: jax.Array  # the entries with the highest scores are those that change
 
 
 class Draws(NamedTuple):
@@ -134,7 +134,7 @@ def _signs(threat: Threat, clean: jax.Array, draws: jax.Array) -> jax.Array:
 def _swap_or_recolour(
     threat: Threat, clean: jax.Array, best: Candidate, boldness: jax.Array, draws: Draws
 ) -> tuple[jax.Array, jax.Array]:
-    """L0: the signs and scores of a proposal. `boldness` falls from 1 to 0 during the search."""
+    """The signs and scores of a proposal under L0. `boldness` falls from 1 to 0 during the search."""
     choices, colours, places = draws
     changed = best.point != clean
     free = threat.movable(jnp.ones_like(clean)) * ~changed
@@ -152,7 +152,7 @@ def _swap_or_recolour(
 def _move_or_repaint(
     threat: Any, clean: jax.Array, best: Candidate, boldness: jax.Array, draws: Draws
 ) -> tuple[jax.Array, jax.Array]:
-    """The same for a patch."""
+    """The signs and scores of a proposal that moves the patch, or gives a square within it a new colour."""
     choices, colours, places = draws
     channels = channel_axes(clean.shape)
     axes = tuple(axis for axis in range(clean.ndim) if axis not in channels)

@@ -12,13 +12,14 @@ from a3jax.core.solvers import TINY
 from a3jax.core.threat import L1, Threat
 from a3jax.kernels.base import Kernel, Query, Reply, Task, when
 
-# The widths of the last step, as shares of the first step's. A discontinuity has no slope to converge to.
+# The surrogate's widths at the last step, as shares of those at the first. The widening stays large, since a
+# discontinuity has no slope to converge to.
 _LAST_SMOOTHING, _LAST_WIDENING = 0.01, 0.25
 # Under L1 the projection keeps only the steepest pixels, so a step is measured on the steepest, not by eps.
 _L1_FIRST_STEP, _L1_LAST_STEP = 3.0, 1 / 60
 # `Shrink`'s radius changes by at most this factor in one step, at the first step and at the last.
 _FIRST_CHANGE, _LAST_CHANGE = 2.0, 1.05
-_BLIND_RADIUS = 0.02  # of the inputs' range: the first radius, if the first gradient is zero
+_BLIND_RADIUS = 0.02  # the first radius where the gradient can't give one, as a share of the inputs' range
 _SETTLING_PASSES, _OVERSHOOT = 5, 1e-5
 
 
@@ -29,7 +30,7 @@ class SmoothedState(NamedTuple):
 
 @traced_fields
 class SmoothedPgd(Kernel):
-    """The step falls from eps along a cosine, and the surrogate's two widths fall geometrically.
+    """PGD on a surrogate gradient. Its step falls from eps along a cosine, and the widths geometrically.
 
     Attributes:
         target_rank: With 0 the loss is the margin, and else the gap to the wrong class of that rank.
@@ -75,7 +76,7 @@ class SmoothedPgd(Kernel):
 
 
 class ShrinkState(NamedTuple):
-    slope: jax.Array  # of the gap, against the radius
+    slope: jax.Array  # how fast the gap grows with the radius
     noise: jax.Array
     has_crossed: jax.Array
 
@@ -154,7 +155,7 @@ class Shrink(Kernel):
 
 
 def _sharpened(query: Query, steps: int, last_smoothing: float = _LAST_SMOOTHING) -> Query:
-    """With the surrogate's widths of the next step."""
+    """The query with its surrogate's widths narrowed by one step."""
     return query._replace(
         smoothing=query.smoothing * jnp.float32(last_smoothing ** (1 / steps)),
         widening=query.widening * jnp.float32(_LAST_WIDENING ** (1 / steps)),

@@ -28,10 +28,10 @@ _FIRST_CHANGE, _LAST_CHANGE = 3.0, 1.2
 
 
 class Temper(NamedTuple):
-    """How the choice of entries departs from their scores."""
+    """How far noise and habit sway the choice of entries, beside their scores."""
 
     lasting: float  # the weight of noise that is drawn once for a try
-    fresh: float  # and of noise that is drawn at each step
+    fresh: float  # the weight of noise that is drawn at each step
     loyalty: float  # by the last step, a changed entry scores this much more
 
 

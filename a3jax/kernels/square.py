@@ -106,6 +106,7 @@ def _side(area: jax.Array) -> jax.Array:
 
 
 def _stripes(threat: Norm, clean: jax.Array, key: jax.Array) -> jax.Array:
+    """Linf: the first point, which has vertical stripes of ±eps."""
     shape = clean.shape if clean.shape[1] == 1 else (1, *clean.shape[1:])
     return threat.clip(clean + threat.eps * keys.signs(keys.uniform(key, shape)))
 
@@ -149,13 +150,14 @@ def _normalised(threat: Norm, offset: jax.Array) -> jax.Array:
 
 
 def _spend(threat: Norm, clean: jax.Array, offset: jax.Array) -> jax.Array:
+    """Turns an offset into a point within the threat. Under L2 it is scaled to use all of eps."""
     if isinstance(threat, L2):
         return threat.clip(clean + threat.eps * threat.unit(threat.movable(offset)))
     return threat.project(clean + offset, clean)
 
 
 def _tiles(threat: Norm, clean: jax.Array, key: jax.Array) -> jax.Array:
-    """L2 and L1: a grid of bumps, five to a side, each with a random sign for each channel."""
+    """L2 and L1: the first point, a grid of bumps, five to a side, with a random sign for each channel."""
     height, width, channels = clean.shape
     side = max(min(height, width) // 5, 1)
     grid = (height // side, width // side)

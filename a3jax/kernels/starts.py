@@ -117,10 +117,10 @@ class Odi(Kernel):
 
 @traced_fields
 class Detour(Kernel):
-    """Forces the hard choices at the sites from `first` to `last`, as `gradients.routes` describes.
+    """Forces the model's hard choices numbered `first` to `last` another way. See `gradients.routes`.
 
-    It makes no pass. At the try's first one, the option of this `rank` has its fate reversed. The later
-    kernels then climb the margin on that route, together with the route's lead.
+    It makes no pass itself. At the try's first pass, the option of this `rank` is dropped if it was chosen,
+    and chosen if not. Later kernels climb both the margin on that route and the model's leaning towards it.
     """
 
     first: int = 0

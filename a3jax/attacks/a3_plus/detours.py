@@ -1,7 +1,8 @@
 """Tries that change one of the model's hard choices, such as which expert or exit an image takes.
 
-An image's margin says nothing of how near a choice is to changing, so the odds can't lead to these tries.
-Every route is scouted on every image, and those that came nearest get longer tries.
+A *route* is one way to force the choices, and a *site* is one place where the model makes one. An image's
+margin says nothing of how near a choice is to changing, so the waves would never pick these tries. Instead
+every image gets a short try on every route, and those that came nearest get longer ones.
 """
 
 import dataclasses
@@ -22,11 +23,12 @@ _MOST_ROUTES = 24
 _SCOUT_STEPS, _FEWEST_STEPS = 5, 2
 # A retry's steps, and how many images take it on each route: a share of the survivors, and at least so many.
 _FIRST_RETRY, _LATER_RETRY = (20, 0.25, 16), (60, 0.05, 8)
-_BUDGET_SHARE, SCOUTING_SHARE = 0.7, 0.6  # of a budget that is left, and of that share
+# Detours may take this share of the budget that is left, and the first, short tries this share of that.
+_BUDGET_SHARE, SCOUTING_SHARE = 0.7, 0.6
 
 
 def routes(problem: Problem) -> list[Detour]:
-    """The likeliest first. Each site has its turn before any has a second."""
+    """The routes that are worth trying, the likeliest first. Every site gets one before any gets a second."""
     sites = problem.choices.ranks if problem.draws == 1 else ()
     singles = [[Detour(site, site, rank) for rank in ranks] for site, ranks in enumerate(sites)]
     # To reach a late exit, an image must pass up all the earlier ones.

@@ -14,15 +14,16 @@ from a3jax.core.solvers import TINY
 from a3jax.engine.ledger import Ledger
 from a3jax.engine.rounds import CLEAN
 
-_CLASSES, _MOST_REPEATS = 16, 4  # for each image, and for each pair in one wave
+_CLASSES, _MOST_REPEATS = 16, 4  # the classes considered for an image, and a pair's tries in one wave
 # The gains that are expected of a first try, a retry and a precise one before there are results.
 _FIRST_GAIN, _LATER_GAIN, _PRECISE_GAIN = 0.3, 0.05, 0.02
 # A class that has only been seen in passing will gain about this much over its clean gap once it is attacked.
 _HOPE, _NEAREST_HOPE = 0.8, 0.02
-# The odds are scaled by the breaks that came over those foreseen. Both start here, and fade with each wave.
+# The odds are scaled by the ratio of actual to foreseen breaks. Both counts get `_EVIDENCE` added, and are
+# multiplied by `_FADING` at each wave.
 _EVIDENCE, _FADING = 2.0, 0.7
 
-_GAINS = np.geomspace(1e-5, 1e3, 65)  # the sizes at which a `GainEstimate` counts
+_GAINS = np.geomspace(1e-5, 1e3, 65)  # the grid of gains on which a `GainEstimate` keeps its counts
 # A pair's earlier tries put it in a stage, from 0, 1, 3, 7 and so on. Each stage has an estimate of its own.
 _STAGES = 7
 # The prior counts as so many tries at each size of gain, and its tail falls by this power.
@@ -38,7 +39,7 @@ class Proposals(NamedTuple):
     targets: np.ndarray  # 0 for an untargeted try
     gaps: np.ndarray  # before the try
     earlier: np.ndarray  # how many tries the pair has had, with those before it in this table
-    odds: np.ndarray
+    odds: np.ndarray  # the estimated chance that the try breaks its image
 
     def take(self, rows: np.ndarray) -> "Proposals":
         return Proposals(*(column[rows] for column in self))
@@ -66,7 +67,7 @@ class Odds:
         self._tries = {k: np.zeros((len(ledger), ledger.classes if k.targeted else 1), "u2") for k in kinds}
 
     def plan(self, precise: bool, gradients: float) -> Wave:
-        """The tries of the endgame, or else the others, with the best odds for so many gradients."""
+        """Picks the tries with the best odds for so many gradients. `precise` asks for the endgame's."""
         nearest, kinds = _nearest_classes(self._ledger), [k for k in self.kinds if k.precise == precise]
         tables = [self._propose(kind, nearest, int(gradients / kind.steps)) for kind in kinds]
         tries = Proposals(*map(np.concatenate, zip(*tables, strict=True)))
@@ -84,7 +85,7 @@ class Odds:
         return Wave(tries.take(chosen), rate, (chances / steps)[chosen[-1]])
 
     def learn(self, tried: Proposals, after: np.ndarray, breaks: float) -> None:
-        """Takes in what some tries of one kind made of their gaps, and their share of the breaks."""
+        """Learns from some tries of one kind, given their gaps `after` and their share of the `breaks`."""
         place = tried.kinds[0]
         self._breaks[place] = _FADING * self._breaks[place] + breaks
         self._foreseen[place] = _FADING * self._foreseen[place] + tried.odds.sum()
@@ -149,7 +150,7 @@ class GainEstimate:
     def __init__(self, typical: float) -> None:
         reached = 1 / (1 + (_GAINS / typical) ** _TAIL)
         self._prior = reached / np.append(1, reached[:-1])
-        # For each stage and size: the tries seen to set out for it from the size below, and to pass it.
+        # For each stage and size of gain: how many tries reached the size below, and how many this one too.
         self._set_out, self._passed = np.zeros((2, _STAGES, len(_GAINS)))
 
     def odds(self, gaps: np.ndarray, tries: np.ndarray) -> np.ndarray:
@@ -159,7 +160,7 @@ class GainEstimate:
             steps = (self._passed[stage] + _PRIOR_TRIES * steps) / (self._set_out[stage] + _PRIOR_TRIES)
             own = stages == stage
             logs[own] = np.interp(np.log(gaps[own].clip(_GAINS[0])), np.log(_GAINS), np.cumsum(np.log(steps)))
-            # The next stage inherits the sizes of gain. Of n like tries, the last is best one time in n.
+            # These estimates are the next stage's prior, but of n like tries the last gains one time in n.
             steps[0] = 1 / 2 ** (stage + 1)
         return np.exp(logs) * np.sqrt(2.0**stages / (1 + tries))  # within a stage, the odds go on falling
 

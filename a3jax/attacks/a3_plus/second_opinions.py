@@ -21,12 +21,12 @@ from a3jax.kernels import Fab, HillClimb, Kernel, SparseSearch, Square
 from a3jax.transforms.gradients.surrogates import RELU
 
 _FAB_IMAGES, _FAB_STEPS, _FAB_TARGETS = 32, 100, 9
-_CHEAP = 0.05  # of what has been spent
+_CHEAP = 0.05  # a round of FAB is cheap if it takes at most this share of the gradients spent so far
 # The probe fills an accelerator's small batch. With fewer images, each gets more queries, up to a limit.
 _PROBE_IMAGES, _PROBE_QUERIES, _MOST_PROBE_QUERIES = 64, 75, 200
-_PROBE_SHARE = 0.05  # of a budget's queries, at most
+_PROBE_SHARE = 0.05  # the most that the probe takes of a budget's queries
 _PROBE_WINS = 0.125  # the share of the sample on which the probe must do better
-_CLEARLY = 0.05  # better by this share of the margin that is left
+_CLEARLY = 0.05  # to do better, it must close this share of the gap that the gradients left
 _QUERIES, _TARGETED_QUERIES, _CLIMB_QUERIES, _TARGETS = 5000, 1000, 1000, 3
 _FIRST_GROUP = 64
 
@@ -37,7 +37,7 @@ def fab_kernels(problem: Problem) -> tuple[Kernel, ...]:
 
 
 def fab_rounds(ledger: Ledger, spending: Spending) -> Iterator[Round]:
-    """If FAB breaks any of a sample, all survivors get it, target by target.
+    """Runs FAB on a sample. If that breaks any image, all survivors get FAB, target by target.
 
     It stops after two targets that break nothing, unless a further one would cost next to nothing.
     """
@@ -73,7 +73,7 @@ def black_box_cost(problem: Problem, survivors: int, budget: float) -> Passes:
 
 
 def black_box_rounds(ledger: Ledger, spending: Spending, trusted: bool) -> Iterator[Round]:
-    """If the gradients, or their surrogates, are not `trusted`, all survivors get the full search."""
+    """Runs a full black-box search, if the gradients aren't `trusted` or a probe beats them."""
     if trusted and not (yield from _probe(ledger, spending)):
         return
     # Nearest first, in growing groups. If only the probe doubted gradients, a group with no break ends it.
@@ -87,14 +87,14 @@ def black_box_rounds(ledger: Ledger, spending: Spending, trusted: bool) -> Itera
 
 
 def _probe_size(survivors: int, queries_left: float) -> tuple[int, int]:
-    """Its images, and the queries for each."""
+    """How many images the probe takes, and how many queries each gets."""
     queries = int(min(_PROBE_IMAGES * _PROBE_QUERIES, _PROBE_SHARE * queries_left))
     count = min(survivors, queries // _PROBE_QUERIES)
     return count, min(queries // count, _MOST_PROBE_QUERIES) if count else _PROBE_QUERIES
 
 
 def _probe(ledger: Ledger, spending: Spending) -> Generator[Round, None, bool]:
-    """Whether a short search beats the gradients' best margins on a sample."""
+    """Yields a short search on a sample, and returns whether it beat the gradients' best margins."""
     count, queries = _probe_size(len(ledger.survivors), spending.queries_left)
     sample = np.sort(spread_sample(ledger, count))
     to_beat = (1 - _CLEARLY) * ledger.best_margin[sample]
@@ -118,7 +118,7 @@ def _search(ledger: Ledger, spending: Spending, ids: np.ndarray) -> Iterator[Rou
 
 
 def _full_search(problem: Problem, rank: int, share: float = 1) -> tuple[Kernel, ...]:
-    """With this share of the usual queries."""
+    """The kernels of a full black-box try at `rank`, with this share of the usual queries."""
     kernels = black_box_kernels(problem, max(int(share * (_TARGETED_QUERIES if rank else _QUERIES)), 1), rank)
     if isinstance(problem.threat, L2):
         return *kernels, HillClimb(max(int(share * _CLIMB_QUERIES), 1), rank)

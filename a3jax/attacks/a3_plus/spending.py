@@ -11,7 +11,7 @@ from a3jax.engine.rounds import Round, Tries, cost_of
 
 
 class _Allowance(NamedTuple):
-    """So many gradients for `each` survivor, plus a `reserve`, as a set of any size has a few hard images."""
+    """A number of gradients: so many for `each` survivor, plus a `reserve` for a set's few hard images."""
 
     each: int
     reserve: int
@@ -22,7 +22,7 @@ class _Allowance(NamedTuple):
         return self.each * survivors + min(shared, self.reserve_each * images)
 
 
-# With no budget it takes at most `_MOST`, and stops when `_PATIENCE` in a row have broken nothing.
+# With no budget the attack takes at most `_MOST` gradients, and stops after `_PATIENCE` with no break.
 _MOST, _PATIENCE = _Allowance(66, 60_000, 1000), _Allowance(9, 10_000, 350)
 _LAST_OF_PATIENCE = 0.05  # less than this share is not worth a wave
 _TYPICAL_LENGTH = 1.7  # late breaks typically make a run last this many times its patience
@@ -51,7 +51,7 @@ class Spending:
 
     @property
     def spent(self) -> int:
-        """Padding is left out, so that the attack is the same on any hardware."""
+        """The gradients spent so far. Padding is left out, so that the attack is the same on any hardware."""
         return self._ledger.useful_gradients - self.exempt
 
     @property
@@ -65,11 +65,11 @@ class Spending:
         return self._patience_left() > _LAST_OF_PATIENCE * self._patience
 
     def is_losing_patience(self) -> bool:
-        """Whether it has gone well on the way from its last break to stopping. A budget has no such rule."""
+        """Whether over 40% of the patience has gone since the last break. With a budget it is never so."""
         return not self.has_budget and self._patience_left() < 0.6 * self._patience
 
     def affordable_steps(self, steps: int) -> int:
-        """So many steps for every survivor, or as many as a budget pays for."""
+        """The steps that every survivor can take: `steps`, or fewer if a budget can't pay for them."""
         return min(steps, self.left // max(len(self._ledger.survivors), 1)) if self.has_budget else steps
 
     def worth_spending(self) -> int:
@@ -103,7 +103,7 @@ class Spending:
         return Round(self._attack, self._restart, stage, tuple(paid))
 
     def _note_breaks(self) -> int:
-        """Renews the patience if an image has fallen, and returns the number that stand."""
+        """Renews the patience if an image has been broken, and returns the number of survivors."""
         if (survivors := len(self._ledger.survivors)) < self._standing:
             self._standing, self._spent_at_last_break = survivors, self.spent
         return survivors
@@ -118,7 +118,7 @@ class Spending:
 
 
 def typical_gradients(problem: Problem, survivors: int, budget: float | None) -> int:
-    """What the attack usually takes at one radius."""
+    """The gradients that the attack usually takes at one radius."""
     if budget is not None:
         return math.floor(budget * problem.images / problem.draws / problem.radii)
     return int(_TYPICAL_LENGTH * _PATIENCE.of(problem, survivors, survivors))

@@ -16,14 +16,15 @@ T = TypeVar("T")
 
 
 class TryKind(NamedTuple):
-    """One from the clean image is only ever the first at its target, since it would repeat itself."""
+    """A try's length and start. A clean start is used only once for a target, as it would repeat itself."""
 
     steps: int
     start: Literal["clean", "noise", "odi"]
     targeted: bool = True
     precise: bool = False  # whether it is for margins too thin for bfloat16
-    # The least chance of an untargeted try on the nearest miss, and the places in the ranking that halve it.
-    # The nearest misses are often the luckiest so far, so their gains understate those of far images.
+    # A floor under an untargeted try's odds: its height for the image nearest to breaking, and how many
+    # places down the ranking it has halved. Near images are often the luckiest so far, so their gains
+    # understate those of far ones.
     luck: tuple[float, int] = 0.0, 1
 
 
@@ -39,7 +40,7 @@ TARGETED = TryKind(6, "clean"), TryKind(20, "noise"), TryKind(20, "odi")
 UNTARGETED = TryKind(20, "odi", False, luck=(0.04, 10)), TryKind(10, "odi", False, luck=(0.008, 150))
 ENDGAME = TryKind(80, "noise", precise=True)
 
-# The first of each serves until there are results. A width of 0 is the true gradient.
+# Each setting's candidates. The first is used until there are results. A width of 0 is the true gradient.
 WIDENINGS = 0.4, 1.5, 0.0  # the widths for operations that can hide a gradient
 _TUNINGS = Tuning(0.4), Tuning(1.5), Tuning(0.1), Tuning(0.0)
 _ENDGAME_TUNINGS = Tuning(0.0, first_step=2.0), Tuning(1.0), Tuning(0.3, first_step=2.0), Tuning(2.0)
@@ -49,13 +50,13 @@ _ODI_SHARE = 0.2  # of the steps
 _SPARSE_NOISE = {"clean": 0.0, "noise": 0.25, "odi": 0.5}
 # A retry's inertia carries it over small bumps. The endgame's tries end on all but the true gradient.
 _INERTIA, _ENDGAME_INERTIA, _ENDGAME_LAST_SMOOTHING = 0.3, 0.4, 0.002
-_RANDOMISED_MOMENTUM = 0.8  # which averages out the noise
-_EVIDENCE = 5.0  # the successes before which a candidate's share of the tries moves little
+_RANDOMISED_MOMENTUM = 0.8  # it averages out a randomised model's noise
+_EVIDENCE = 5.0  # a candidate's share of the tries moves little until it has had about so many successes
 _GREED, _LEAST_SHARE = 3, 0.03
 
 
 def tunings(threat: Threat, smooths: bool, precise: bool = False) -> list[Tuning]:
-    """A user's threat may be sparse or not, so both searches compete under it."""
+    """The tunings that compete under a threat. A user's own threat may be sparse or not, so it gets both."""
     chosen = list(_ENDGAME_TUNINGS if precise else _TUNINGS)
     if not isinstance(threat, Norm):
         sparse = [Tuning(width, sparse=True) for width in SPARSE_SMOOTHINGS]
@@ -83,14 +84,14 @@ def kernels_of(problem: Problem, kind: TryKind, tuning: Tuning, widening: float)
 
 
 def every_kernel(problem: Problem) -> list[Kernel]:
-    """One of each type that the tries may use."""
+    """A kernel of each type that the tries may use."""
     kind = TARGETED[0] if problem.draws > 1 else UNTARGETED[0]
     tries = (kernels_of(problem, kind, tuning, 0.0) for tuning in tunings(problem.threat, smooths=False))
     return [kernel for kernels in tries for kernel in reversed(kernels)]
 
 
 class Bandit(Generic[T]):
-    """The candidates for one setting, which earn their shares of the tries. Tries know them by number."""
+    """Shares tries among the candidates for one setting, and gives more to those that have done better."""
 
     def __init__(self, candidates: Sequence[T], stride: float = 2**0.5) -> None:
         self.candidates, self._stride, self._dealt = candidates, stride, 0
@@ -107,7 +108,7 @@ class Bandit(Generic[T]):
         return np.searchsorted(np.cumsum(self._shares())[:-1], draws)
 
     def learn(self, numbers: np.ndarray, successes: np.ndarray) -> None:
-        """Takes in how well some tries did, from 0 to 1. They differed in nothing else but their images."""
+        """Learns how well the candidates `numbers` did, from 0 to 1, in tries that were otherwise alike."""
         used = numbers == np.arange(len(self.candidates))[:, None]
         self._successes += used @ successes
         self._expected += used.sum(axis=1) * (successes.mean() if len(successes) else 0)

@@ -32,7 +32,9 @@ _RANDOMISED_TRIES = (50, 0), (100, 1), (50, 2)  # the steps of each, and the ran
 
 
 class Waves:
-    """With `surrogates` False it keeps to the true gradient.
+    """Plans the gradient search. A *wave* is a round of the tries that are likeliest to break an image.
+
+    With `surrogates` False, the tries keep to the true gradient.
 
     Attributes:
         gradient_is_hidden: Whether a surrogate has proved far better than the true gradient.
@@ -47,7 +49,7 @@ class Waves:
         self._tunings = Bandit(tunings(ledger.threat, RELU in replaced))
         self._endgame_tunings = Bandit(tunings(ledger.threat, RELU in replaced, precise=True))
         self._widenings = Bandit(WIDENINGS if self._suspects else (0.0,), stride=3**0.5)
-        self._survivors_at_endgame = 0  # when its latest round began
+        self._survivors_at_endgame = 0  # how many there were when the latest round of the endgame began
         self.gradient_is_hidden = False
 
     def rounds(self) -> Iterator[Round]:
@@ -116,7 +118,7 @@ class Waves:
         for rows in np.unique(tries.kinds)[:, None] == tries.kinds:
             tried, after = tries.take(rows), ledger.try_margins[rows]
             odds.learn(tried, after, breaks=credit[tried.ids[after >= 0]].sum())
-            # By the root, so that many small gains count beside a rare break.
+            # A success is the root of the share of the gap closed, so small gains count beside a rare break.
             successes = np.sqrt(np.clip(1 - after / np.minimum(tried.gaps, -TINY), 0, 1))
             tunings.learn(settings[rows, 1], successes)
             widenings.learn(settings[rows, 2], successes)
@@ -140,7 +142,7 @@ class Waves:
         return scores.sum(axis=1)
 
     def _randomised_rounds(self) -> Iterator[Round]:
-        """Every image adds to a randomised model's mean accuracy, so each gets a few long tries."""
+        """The rounds for a randomised model. Every image adds to its mean accuracy, so all get long tries."""
         ledger, spending = self._ledger, self._spending
         for most_steps, rank in _RANDOMISED_TRIES:
             if rank < ledger.classes and (steps := spending.affordable_steps(most_steps)):
