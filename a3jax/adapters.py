@@ -12,10 +12,10 @@ from a3jax.pytorch import from_torch
 
 
 def classifier_for(model: Model, image_shape: tuple[int, ...], whole_output: bool = False) -> Classifier:
-    """A PyTorch model is given the images as they are.
+    """Wraps a JAX or PyTorch model. A PyTorch model is given the images in the layout that they have.
 
-    With `whole_output`, it returns all of the model's output as a matrix, for a goal function. Once it has
-    been traced, its `apply` has an `output_layout`.
+    With `whole_output`, the classifier returns all of the model's output as a matrix, for a goal function.
+    Once it has been traced, its `apply` has an `output_layout`.
     """
     if is_pytorch(model, image_shape):
         model = from_torch(WholeOutput(model) if whole_output else model, image_shape, channels_first=True)
@@ -28,7 +28,7 @@ def classifier_for(model: Model, image_shape: tuple[int, ...], whole_output: boo
 
 
 def refuse_encoder(model: Model) -> None:
-    """For a caller that would read the model's outputs as classes."""
+    """Refuses a model that returns embeddings. Call it before reading a model's outputs as classes."""
     if getattr(model, "is_encoder", False):
         raise InputError(
             "The model is an encoder: it returns an embedding, whose coordinates are not classes. Give a "
@@ -37,7 +37,7 @@ def refuse_encoder(model: Model) -> None:
 
 
 def is_pytorch(model: Any, image_shape: tuple[int, ...]) -> bool:
-    """Whether it is a module, or a function of tensors, such as a lambda around a module."""
+    """Whether it is a PyTorch module, or a function of tensors, such as a lambda around a module."""
     if is_torch_module(model):
         return True
     is_jax = isinstance(model, Classifier) or any(name.startswith("flax.") for name in ancestors_of(model))

@@ -13,11 +13,13 @@ from a3jax.core.errors import InputError
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """Nothing is read until `load` is called, so a list may name more models than memory holds.
+    """A model with its test set, norm and radii.
+
+    Nothing is read until `load` is called, so a list may name more models than memory holds.
 
     Attributes:
         load: Returns the model, the images and the labels.
-        radii: Each gets an evaluation of its own.
+        radii: The radii to attack at. Each gets an evaluation of its own.
         source: Where the model and the data come from, as `evaluate` keeps it in a report.
         other_norms: Further norms for a sweep, each with its radii, as in `{"L2": (0.5,)}`.
         published_as: The data set and the name under which figures for these weights are published.
@@ -42,7 +44,7 @@ class Subject:
         norm: str = "Linf",
         eps: Mapping[str, Any] | None = None,
     ) -> Self:
-        """For a model and data that are already in memory.
+        """The subject for a model and data that are already in memory.
 
         Args:
             eps: In place of `radii` and `norm`, a radius or a list of them for each of several norms, as in
@@ -72,7 +74,7 @@ class Subject:
 
 
 def distinct(subjects: Iterable[Subject]) -> list[Subject]:
-    """The subjects as a list, once it is clear that their rows can be told apart."""
+    """The subjects as a list. It refuses an empty one, and two subjects of one name."""
     listed = list(subjects)
     if not listed:
         raise InputError("No model is named. Give at least one.")

@@ -16,7 +16,7 @@ _LOOSE = 8
 
 
 class Bounds(NamedTuple):
-    """Arrays that broadcast to one image. Wherever bounds are optional, None stands for [0, 1]."""
+    """The range of the inputs, as arrays that broadcast to one image. None in its place means [0, 1]."""
 
     low: Any
     high: Any
@@ -37,7 +37,7 @@ def limits(bounds: Bounds | None) -> tuple[Any, Any]:
 
 
 def scale_of(span: Any, pixels: Any) -> Any:
-    """The span, or the size of the pixels themselves if the bounds are loose. For NumPy or JAX arrays."""
+    """The scale of the inputs, for NumPy or JAX: the span, or the largest pixel if the bounds are loose."""
     library = np if isinstance(pixels, np.ndarray) else jnp
     largest = abs(pixels).max()
     largest = library.where(largest > 0, largest, 1)
@@ -45,7 +45,7 @@ def scale_of(span: Any, pixels: Any) -> Any:
 
 
 def rounding_of(low: Any, high: Any, pixels: Any) -> Any:
-    """The size against which each entry's rounding is judged: its range, unless that is vast."""
+    """The scale of each entry's rounding error: the width of its bounds, but at most 1 + |pixel|."""
     return (np if isinstance(pixels, np.ndarray) else jnp).minimum(high - low, 1 + abs(pixels))
 
 
@@ -75,7 +75,7 @@ def read_bounds(bounds: Any) -> Bounds | None:
 
 
 def check_broadcast(name: str, shape: tuple[int, ...], whole: tuple[int, ...], of: str) -> None:
-    """Refuses an array that doesn't broadcast to `whole`, with the axes that would mend it."""
+    """Refuses a shape that doesn't broadcast to `whole`, and suggests one that would."""
 
     def fits(shape: tuple[int, ...]) -> bool:
         pairs = zip(shape[::-1], whole[::-1], strict=False)

@@ -20,10 +20,10 @@ _MOST_CLASSES = 1 << 16  # a goal function's labels that go beyond this are not 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Conditions:
-    """The defaults are a standard evaluation's.
+    """The bounds, mask and goal of an evaluation. The defaults are those of a standard one.
 
     Attributes:
-        mask: It has as many axes as the images, some of length 1.
+        mask: The pixels that may change. It has as many axes as the images, some of length 1.
         goal_labels: What a goal function gets for each image, as a tree of arrays.
     """
 
@@ -34,7 +34,7 @@ class Conditions:
     goal_labels: Any = None
 
     def of(self, ids: np.ndarray | slice) -> Self:
-        """For some of the images."""
+        """The conditions of these images alone."""
         mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[ids]
         targets, goal_labels = jax.tree.map(lambda rows: rows[ids], (self.targets, self.goal_labels))
         return dataclasses.replace(self, mask=mask, targets=targets, goal_labels=goal_labels)
@@ -49,7 +49,7 @@ class Conditions:
         return None if mask is None else np.broadcast_to(mask, (len(ids), *image_shape))
 
     def digests(self, image_shape: tuple[int, ...] = ()) -> dict[str, str]:
-        """A hash of each condition that is set. Given the images' shape, their layout doesn't change it."""
+        """A hash of each condition that is set. Given `image_shape`, it ignores where the channels lie."""
         bounds: Any = self.bounds and self.bounds[:2]
         mask = self.mask
         if has_channels_first(image_shape):
@@ -60,7 +60,7 @@ class Conditions:
 
 
 def read_mask(mask: Any, shape: tuple[int, ...]) -> Any:
-    """Booleans with as many axes as the images, or a refusal. A traced mask's values can't be checked."""
+    """The mask as booleans with as many axes as the images. A traced mask's values can't be checked."""
     if mask is None:
         return None
     if not isinstance(mask, jax.core.Tracer):
@@ -104,7 +104,10 @@ def read_rows(labels: Any, count: int) -> Any:
 
 
 def read_goal_labels(labels: Any, count: int) -> tuple[np.ndarray, Any]:
-    """Class numbers for the report, which are all 0 unless that is what the labels are, and their rows."""
+    """Reads a goal function's labels.
+
+    Returns class numbers for the report, which are all 0 if the labels are not classes, and the labels.
+    """
 
     def narrowed(rows: Any) -> np.ndarray:
         rows = np.asarray(rows)
@@ -146,7 +149,7 @@ def check_goal(goal: Goal, classes: int) -> None:
 
 
 def check_surrogate(surrogates: int | OutputLayout, models: int | OutputLayout) -> None:
-    """Compares the two models' numbers of classes or, under a goal function, the layouts of their outputs."""
+    """Refuses a surrogate whose number of classes, or layout of outputs, differs from the model's."""
     if surrogates != models and isinstance(models, int):
         raise InputError(f"The surrogate has {surrogates} classes, and the model {models}.")
     if surrogates != models:
@@ -154,7 +157,7 @@ def check_surrogate(surrogates: int | OutputLayout, models: int | OutputLayout) 
 
 
 def _with_channels_last(bound: np.ndarray, axes: int) -> np.ndarray:
-    """With as few axes as broadcasting needs, as one would write it for such images."""
+    """Moves a bound's channels last and drops its leading axes of length 1, as a user would write it."""
     moved = np.moveaxis(bound.reshape((1,) * (axes - bound.ndim) + bound.shape), 0, -1)
     return moved.reshape(tuple(itertools.dropwhile(lambda size: size == 1, moved.shape)))
 

@@ -26,7 +26,7 @@ def first_line(error: Exception) -> str:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """JAX raises a `RuntimeError` at a program's first call, as PyTorch does, and a `ValueError` later."""
+    """Whether JAX or PyTorch ran out of memory. After a program's first call, JAX raises a `ValueError`."""
     signs = "resource_exhausted", "out of memory", "alloc_failed", "can't allocate memory"
     return isinstance(error, RuntimeError | ValueError) and any(sign in str(error).lower() for sign in signs)
 

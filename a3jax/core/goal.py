@@ -20,7 +20,7 @@ from a3jax.core.pytrees import traced_fields
 # Stands in for infinite logits. Differences of it still fit in float32.
 HUGE = 1e30
 
-# A reject logit that outweighs all the others counts by the logarithm of its excess over this.
+# `Goal.tempered` shrinks the excess e of a reject logit to T · log(1 + e / T), where T is this.
 _TEMPERING = 0.02
 
 GoalChoice = Callable[[Any, Any], Any] | str | None
@@ -48,7 +48,7 @@ def top_k(k: int) -> Callable[[jax.Array, jax.Array], jax.Array]:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """What the goals of all the images share. It decides the compiled code. The default is any wrong class.
+    """The kind of goal, which all the images share and which is static under jit. By default any wrong class.
 
     Attributes:
         targeted: Whether each image has a target.
@@ -84,18 +84,18 @@ class Rule:
 
     @classmethod
     def from_saved(cls, targeted: bool, saved: dict[str, Any]) -> "Rule":
-        """The rule whose `settings` are among these."""
+        """Rebuilds a rule from a saved run's goal, which holds its `settings` among other entries."""
         return cls(targeted, **{name: saved[name] for name in _SETTINGS if name in saved})
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What a saved run records of it. Targets and functions are recorded by their hashes instead."""
+        """The fields that a saved run records, unless at their default. Targets and functions are hashed."""
         values = {name: getattr(self, name) for name in _SETTINGS}
         return {name: value for name, value in values.items() if value != getattr(ANY_WRONG_CLASS, name)}
 
     @property
     def phrases(self) -> dict[str, str]:
-        """For each of its settings, words that can follow "with"."""
+        """A phrase for each of its `settings`, which can follow "with" in a report."""
         words = {
             "reject_class": f"class {self.reject_class} as rejection",
             "top_k": f"top-{self.top_k} accuracy",
@@ -114,7 +114,7 @@ class Rule:
 
     @property
     def is_met_by_nan(self) -> bool:
-        """NaN logits are wrong, but they are no target and no accepted class, and NaN is not positive."""
+        """Whether NaN logits break an image. They are wrong, but meet no target, acceptance or function."""
         return not self.targeted and self.reject_class is None and self.function is None
 
     def classes(self, outputs: int) -> int:
@@ -126,7 +126,7 @@ class Rule:
         return 1 if self.targeted else classes - 1 - (self.reject_class is not None)
 
     def example(self, count: int) -> "Goal":
-        """A goal with the types of those of so many images."""
+        """A dummy goal for `count` images, with the shapes and types of a real one."""
         labels = np.zeros(count, np.int32)
         row = None if self.function is None else self.function.label_type
         given = jax.tree.map(lambda leaf: np.zeros((count, *leaf.shape), leaf.dtype), row)
@@ -159,7 +159,7 @@ class Goal:
 
     @property
     def when_clean(self) -> "Goal":
-        """What makes a clean image count as misclassified. Any wrong class does, even the reject class."""
+        """The goal by which a clean image counts as misclassified. It ignores targets and a reject class."""
         return self if self.rule.top_k > 1 or self.rule.function is not None else Goal(self.label)
 
     def blocks(self, classes: Any) -> Any:
@@ -170,7 +170,7 @@ class Goal:
         return is_label if self.rule.reject_class is None else is_label | (classes == self.rule.reject_class)
 
     def is_met(self, logits: Any) -> Any:
-        """Of equal logits, the first is the higher, as for `argmax`."""
+        """Whether these logits meet the goal. A tie goes to the first class, as in `argmax`."""
         library, classes = logits.__array_namespace__(), np.arange(logits.shape[-1], dtype=np.int32)
         if self.rule.top_k == 1:
             met = ~self.blocks(logits.argmax(axis=-1, keepdims=True))[..., 0]
@@ -181,7 +181,7 @@ class Goal:
         return library.where(library.isnan(logits).any(axis=-1), self.rule.is_met_by_nan, met)
 
     def tempered(self, logits: Any) -> Any:
-        """With a reject logit that outweighs all the others brought down to just above them.
+        """The logits, with a reject logit that outweighs all the others brought down to just above them.
 
         A defence may reject by a logit of 10,000. The points on the way to a confident mistake would then
         seem further from a break than the clean image.
@@ -197,9 +197,9 @@ class Goal:
         return library.where(is_reject & (excess > 0), lowered, logits)
 
     def gaps(self, logits: Any) -> Any:
-        """How near each class is to meeting the goal: its logit less the best blocker's, or -inf for those.
+        """How near each class is to meeting the goal: its logit less the best blocker's. Blockers get -inf.
 
-        Under top-k, it needs the company of the k - 1 best others.
+        Under top-k, k classes must pass the label together, so every gap is capped at the k-th largest.
         """
         library, top, logits = logits.__array_namespace__(), self.rule.top_k, self.tempered(logits)
         blockers = self.blocks(np.arange(logits.shape[-1], dtype=np.int32))
@@ -223,8 +223,8 @@ class Goal:
     def rivals(self, logits: Any, depth: int | None = None) -> Any:
         """For a batch: the classes that can break each image, the likeliest first.
 
-        There is a column for each wrong class, so the likeliest also fills those of blockers. With a `depth`,
-        a NumPy batch may have only so many ranks in order.
+        There is a column for each wrong class, and any spare column repeats the likeliest. With a `depth`,
+        which needs NumPy logits, only the first `depth` columns are sure to be in order.
         """
         library, classes = logits.__array_namespace__(), logits.shape[1]
         if self.target is not None:

@@ -42,7 +42,7 @@ class Images:
         return as_pixels(self.compact(index))
 
     def compact(self, index: np.ndarray | slice) -> np.ndarray:
-        """As uint8 if they are stored so and mean value/255, and else as float32."""
+        """These images as uint8 if they are stored so and mean value/255, and otherwise as float32."""
         with self._reading:
             stored = np.asarray(self._stored[index]).reshape(-1, *self.shape[1:])
         if self._as_stored:
@@ -50,14 +50,14 @@ class Images:
         return as_pixels(stored).clip(*limits(self.bounds)) if self._clips else stored
 
     def spaced_ids(self, count: int) -> np.ndarray:
-        """So many ids, spread evenly over the set."""
+        """The indices of `count` images, spread evenly over the set."""
         return np.linspace(0, len(self) - 1, count).astype(int)
 
     def chunks(self) -> Iterator[slice]:
         return chunks(self.shape)
 
     def fingerprint(self, labels: np.ndarray) -> str:
-        """It is the same whether the channels come first or last."""
+        """A hash of the images and labels, which is the same whether the channels come first or last."""
         return data_fingerprint(labels, (with_channels_last(self[chunk]) for chunk in self.chunks()))
 
     def _check_range(self) -> None:
@@ -119,7 +119,7 @@ def data_fingerprint(labels: np.ndarray, batches: Iterable[np.ndarray]) -> str:
 
 
 def has_channels_first(image_shape: tuple[int, ...]) -> bool:
-    """The channels are taken to be the shortest axis of a picture or a video."""
+    """Whether the first axis of a picture or a video is its shortest, and so holds the channels."""
     return len(image_shape) >= 3 and image_shape[0] < min(image_shape[1:])
 
 
@@ -128,7 +128,7 @@ def with_channels_last(images: np.ndarray) -> np.ndarray:
 
 
 def laid_out(images: np.ndarray, image_shape: tuple[int, ...]) -> np.ndarray:
-    """The same images in another layout. Flat ones are taken to have their channels last."""
+    """The same images, rearranged to `image_shape`. Flat ones are taken to have their channels last."""
     images = with_channels_last(images)
     if not has_channels_first(image_shape):
         return images.reshape(len(images), *image_shape)

@@ -35,7 +35,7 @@ def fold(key_data: ArrayLike, *, image: ArrayLike = 0, step: ArrayLike = 0) -> j
 
 
 def uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Draws from U(0, 1). XLA compiles the generator three times faster for a flat, round length."""
+    """Draws from U(0, 1). A flat array of a round length is drawn, which XLA compiles three times faster."""
     size = math.prod(shape)
     draws = jax.random.uniform(key, (size + -size % 16,), jnp.float32)
     return jax.lax.optimization_barrier(draws)[:size].reshape(shape)

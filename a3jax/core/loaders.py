@@ -33,8 +33,8 @@ _PAIRS_FROM_A_LOADER = (
 def gathered(images: Any, labels: Any, beside: Sequence[Any] = ()) -> tuple[Any, Any]:
     """The images and labels of a `Dataset` or an iterable of batches. Arrays pass through.
 
-    A `DataLoader` is read whole and in its data set's order. `beside` holds the other arguments that may
-    have a row for each image, such as a mask, with which an order that can't be mended is refused.
+    A `DataLoader` is read whole and in its data set's order. `beside` holds the mask and the targets. If they
+    have a row for each image, images that can't be read in a fixed order are refused.
     """
     is_dataset, is_loader = _DATASET in ancestors_of(images), _LOADER in ancestors_of(images)
     if not (is_dataset or _is_stream(images)):
@@ -65,7 +65,7 @@ def gathered(images: Any, labels: Any, beside: Sequence[Any] = ()) -> tuple[Any,
 
 
 def _repeats(source: Iterable[Any], are_examples: bool, images: np.ndarray) -> bool:
-    """Whether a second reading starts as the first did. An iterator has none, and so passes."""
+    """Whether reading `source` again starts with the same images. A used-up iterator passes."""
     start = 0
     for batch, _ in itertools.islice(_batches(source, are_examples), _BATCHES_READ_AGAIN):
         if not np.array_equal(batch, images[start : start + len(batch)], equal_nan=True):
@@ -124,7 +124,7 @@ def host_memory_bytes() -> float:
 
 
 def _joined(parts: list[np.ndarray], name: str) -> np.ndarray:
-    """Empties `parts` as it goes, so that the set is not held twice."""
+    """Concatenates the batches. It empties `parts` as it goes, so that the set is not held twice."""
     shape, dtype = parts[0].shape[1:], parts[0].dtype
     for number, part in enumerate(parts):
         if (part.shape[1:], part.dtype) != (shape, dtype):
@@ -142,7 +142,7 @@ def _joined(parts: list[np.ndarray], name: str) -> np.ndarray:
 
 
 def _in_order(loader: Any) -> Any:
-    """A copy that yields each image once, in the data set's order. It keeps the loader's class."""
+    """A copy of the loader, of the same class, that yields each image once and in the data set's order."""
     settings: dict[str, Any] = {"drop_last": False, "in_order": True, "persistent_workers": False}
     if _STREAM in ancestors_of(loader.dataset):
         # Several workers would each repeat the stream, or else interleave its parts.
@@ -197,7 +197,7 @@ def _sampler_name(loader: Any) -> str:
 
 
 def _orderly_draws(sampler: Any, dataset: Any) -> list[Any]:
-    """What stands in for the sampler: single indices or batches of them, as it yields."""
+    """A list to use in place of the sampler: the indices in order, in batches if it yields batches."""
     indices = _meant(sampler, dataset)
     first = next(iter(sampler), indices)  # drop_last leaves no batch at all of a small set
     if not (indices and _is_batch(first)):
@@ -206,7 +206,7 @@ def _orderly_draws(sampler: Any, dataset: Any) -> list[Any]:
 
 
 def _meant(sampler: Any, dataset: Any) -> list[Any]:
-    """The indices that the user listed, or else the whole data set's."""
+    """The indices that a sampler is meant to cover: those that the user listed, or the whole data set's."""
     ancestors = ancestors_of(sampler)
     if _BATCH_SAMPLER in ancestors and hasattr(sampler, "sampler"):
         return _meant(sampler.sampler, dataset)

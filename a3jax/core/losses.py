@@ -54,6 +54,8 @@ _MEMORY = 0.85  # the weight that the classes which stood in the way earlier kee
 
 
 class Objective(NamedTuple):
+    """What a search maximises: a loss's number, and a weight on each class for the losses that use one."""
+
     loss: jax.Array
     weights: jax.Array
 
@@ -73,7 +75,7 @@ def read_loss(loss: object) -> Loss | LossFunction:
 
 
 def numbered(kernels: T, known: Sequence[LossFunction] = ()) -> tuple[T, list[LossFunction]]:
-    """Kernels with a number in place of each loss's name or function, and those functions in order."""
+    """Replaces each loss's name or function in the kernels by its number. Also returns the functions."""
     functions = list(known)
 
     def number(field: Any) -> Any:
@@ -142,7 +144,7 @@ def value_and_gradient(
 
 
 def with_memory(asked: Objective, last: Objective, logits: jax.Array, goal: Goal) -> Objective:
-    """A try's next objective. If its aim has not changed, it remembers which classes were in the way."""
+    """A try's next objective: the one asked for, with `_balanced`'s weights if its aim has not changed."""
     same_classes = ((asked.weights > 0) == (last.weights > 0)).all()
     same_loss = (asked.loss == last.loss) & (last.loss != Loss.WEIGHTED)
     goes_on = same_loss & ((last.loss != Loss.GAP) | same_classes)
@@ -150,10 +152,11 @@ def with_memory(asked: Objective, last: Objective, logits: jax.Array, goal: Goal
 
 
 def _balanced(logits: jax.Array, goal: Goal, chosen: Objective) -> tuple[jax.Array, jax.Array]:
-    """The margin of classes that must all pass every blocker, and the weights to climb for it.
+    """The margin when several gaps must close at once, and the weights on the logits to climb for it.
 
-    The margin's own gradient sees one pair at a time, so a search that follows it zigzags and stalls short of
-    the optimum. These weights raise the classes that have lately lagged, and lower the blockers that led.
+    The *climbers* are the classes that must pass every blocker. The margin's own gradient sees one pair at a
+    time, so a search that follows it zigzags and stalls. These weights are a running mean that raises the
+    climbers that have lately lagged, and lowers the blockers that led.
     """
     index, gaps, is_aimed = jnp.arange(logits.size), goal.gaps(logits), chosen.loss == Loss.GAP
     blockers, climbers = goal.blocks(index), jnp.where(is_aimed, chosen.weights > 0, gaps == gaps.max())
@@ -170,7 +173,7 @@ def _balanced(logits: jax.Array, goal: Goal, chosen: Objective) -> tuple[jax.Arr
 def _past_rejection(
     logits: jax.Array, goal: Goal, climbers: jax.Array, memory: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """This step's weights and those to remember, for a class that must pass the label and be accepted."""
+    """This step's weights and the running mean, when the climbers must pass the label and be accepted."""
     index, reject = jnp.arange(logits.size), goal.rule.reject_class
     is_label, is_reject = (jnp.float32(index == each) for each in (goal.label, reject))
     own = logits.max(where=climbers, initial=-jnp.inf)
@@ -189,14 +192,14 @@ def _past_rejection(
 
 
 def _shares(shortfalls: jax.Array, among: jax.Array) -> jax.Array:
-    """In proportion to the shortfalls, or all to the narrowest lead if there are none."""
+    """Weights that sum to 1 over `among`: in proportion to the positive shortfalls, or all on the largest."""
     shortfalls = jnp.where(among, shortfalls, -jnp.inf)
     shares = jnp.where(shortfalls.max() > 0, jnp.maximum(shortfalls, 0), shortfalls == shortfalls.max())
     return shares / shares.sum()
 
 
 def _largest(logits: jax.Array, count: int) -> jax.Array:
-    """As `jax.lax.top_k`, which takes ten times as long on a CPU."""
+    """The `count` largest logits. `jax.lax.top_k` takes ten times as long on a CPU."""
     index, rest, values = jnp.arange(logits.size), jax.lax.stop_gradient(logits), []
     for _ in range(count):
         is_next = index == jnp.min(jnp.where(rest == rest.max(), index, logits.size))

@@ -10,7 +10,7 @@ from a3jax.core.outputs import OutputLayout
 
 
 class Original(Protocol):
-    """A classifier's `apply` that also gives access to the model that it was made from.
+    """A classifier's `apply` that also gives access to the PyTorch model that it was made from.
 
     Its methods take images as the classifier does, and give a column for each class.
     """
@@ -21,16 +21,16 @@ class Original(Protocol):
         """Whether these are still the weights that it was made with."""
 
     def for_evaluation(self) -> "Original":
-        """One whose traces compile no check of their own, and don't keep the model alive in caches."""
+        """A version whose traces compile no check of their own, and don't keep the model alive in caches."""
 
     def as_pair(self, function: Callable[..., jax.Array]) -> "Original":
-        """With its one output p read as [1 - p, p], which is what `function` computes."""
+        """A version that reads the model's one output p as [1 - p, p], which is what `function` computes."""
 
     def for_goal_function(self) -> "Original":
-        """One whose search looks behind no final softmax or sigmoid."""
+        """A version whose search uses the model's own outputs, even after a softmax or sigmoid."""
 
     def outputs(self, points: np.ndarray, seed: int, draws: int) -> np.ndarray:
-        """From one batch, shaped (draws, points, classes)."""
+        """The PyTorch model's outputs on one batch, shaped (draws, points, classes)."""
 
     def search_pass(
         self, points: Any, seed: int, precision: str, slopes_of: Callable[[Any], Any] | None
@@ -51,15 +51,15 @@ class Original(Protocol):
 
     @property
     def precisions(self) -> set[str]:
-        """Those that `search_pass` can compute in."""
+        """The precisions that `search_pass` can compute in."""
 
     @property
     def fails_in_bfloat16(self) -> bool:
-        """Whether it has done so yet. `search_pass` then uses TF32 in its place."""
+        """Whether a pass in bfloat16 has failed so far. `search_pass` then uses TF32 in its place."""
 
     @property
     def late_notes(self) -> list[str]:
-        """For the report, on what has come to light since it was made."""
+        """Notes for the report, on what has come to light while the model ran."""
 
     @property
     def searches_logits(self) -> bool:
@@ -70,7 +70,7 @@ class Original(Protocol):
         """The relative spacing of the model's numbers if it computes in less than float32, and else 0."""
 
     def makes_hard_choices(self) -> bool:
-        """Whether it picks an expert, an exit or a branch by what its layers compute."""
+        """Whether the model picks an expert, an exit or a branch by what its layers compute."""
 
     @property
     def kept_training(self) -> list[str]:

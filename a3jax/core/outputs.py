@@ -32,7 +32,7 @@ jax.tree_util.register_pytree_node(
 
 
 def as_tree(node: Any) -> Any:
-    """With `Fields` in place of each mapping and dataclass, which JAX may not know how to open."""
+    """The same data with `Fields` in place of each mapping and dataclass, which JAX may not traverse."""
 
     def opened(part: Any) -> Any:
         if isinstance(part, Mapping):
@@ -46,7 +46,7 @@ def as_tree(node: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class OutputLayout:
-    """How one image's output lies in its row."""
+    """The tree structure, shapes and types of one image's output, by which its row is unpacked."""
 
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
@@ -54,7 +54,7 @@ class OutputLayout:
 
     @classmethod
     def of(cls, outputs: Any, count: int) -> Self:
-        """From the arrays or tensors that a model returned for `count` images."""
+        """The layout of the arrays or tensors that a model returned for `count` images."""
         named, structure = jax.tree.flatten_with_path(outputs)
         if not named:
             raise InputError(f"The model returns {outputs!r}, which holds no array for the goal to read.")
@@ -73,11 +73,11 @@ class OutputLayout:
 
     @property
     def width(self) -> int:
-        """The length of a row. A single number z travels as a binary model's does, as [-z/2, z/2]."""
+        """The length of a row. A single number z is held as [-z/2, z/2], like a binary model's logit."""
         return max(sum(map(math.prod, self.shapes)), 2)
 
     def read(self, row: jax.Array) -> Any:
-        """One image's output, as the model gave it."""
+        """Unpacks a row into one image's output, as the model gave it."""
         sizes = list(map(math.prod, self.shapes))
         if len(row) > sum(sizes):
             row = 2 * row[1:]

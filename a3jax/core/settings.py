@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-# No field can have these names.
+# The keys for a class's name, and for marking a user's own class. No field can have these names.
 CLASS, BY_USER = "class", "by user"
 
 
@@ -19,10 +19,10 @@ def is_users(value: object) -> bool:
 
 
 def as_data(value: Any, on_code: Callable[[Any], None] = lambda _: None) -> Any:
-    """A dataclass becomes a dictionary of its fields, with its name under "class".
+    """`value` as data for JSON. A dataclass becomes a dictionary of its fields, with its name under "class".
 
     Args:
-        on_code: Is given each function and each object of a user's class, whose code the data lacks.
+        on_code: It is called with each function and each object of a user's class, whose code the data lacks.
     """
     if isinstance(value, enum.Enum):  # as a user writes it: "cross-entropy"
         return value.name.lower().replace("_", "-")
@@ -61,7 +61,7 @@ def digest_of(data: Any) -> str:
 
 
 def array_bytes(array: Any) -> bytes:
-    """A random key's bytes are those of its data."""
+    """The bytes of an array, which may be one of JAX's random keys."""
     is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
 

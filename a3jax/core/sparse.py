@@ -17,18 +17,19 @@ _FAINT = 0.01  # of the inputs' range
 
 
 class Sparse(Threat):
-    """The entries that may change are the *support*, and each may take any value within the bounds."""
+    """A threat that lets a few entries, the *support*, take any values within the bounds."""
 
     @abc.abstractmethod
     def best_support(self, scores: jax.Array, favour: Any = 1.0) -> jax.Array:
-        """A mask of the support with the highest sum of scores, which are not negative.
+        """A mask of the allowed support with the highest sum of `scores`, which must not be negative.
 
-        `favour` is one number or is shaped like them. It scales the worth of each pixel, or of each window.
+        `favour` is one number or is shaped like `scores`. It scales the worth of each pixel or window.
         """
 
     def project(self, point: jax.Array, clean: jax.Array) -> jax.Array:
         inside = self.clip(point)
-        saved = (inside - clean) * (2 * point - inside - clean)  # of the squared distance, by each entry
+        # How much of the squared distance to `point` each entry saves by joining the support.
+        saved = (inside - clean) * (2 * point - inside - clean)
         return jnp.where(self.best_support(saved), inside, clean)
 
     def linear_gain(self, gradient: jax.Array, point: jax.Array) -> jax.Array:
@@ -107,10 +108,10 @@ class Patch(Sparse):
 def restricted(
     threat: Threat, values: jax.Array, clean: jax.Array, scores: jax.Array, favour: Any = 1.0
 ) -> jax.Array:
-    """A point of any threat that takes the best-scored of these values, which lie within the bounds."""
+    """A point within the threat that takes `values` at the best-scored entries, and is clean elsewhere."""
     if isinstance(threat, Sparse):
         return jnp.where(threat.best_support(scores, favour), values, clean)
-    # A user's threat shows its choice by what its projection keeps of a faint offset with these squares.
+    # Any other threat reveals its support by what its projection keeps of a faint offset, sized by score.
     scores = scores * favour
     sizes = _FAINT * widths(threat) * jnp.sqrt(scores / divisor(scores.max()) + _FAINT**2)
     inwards = jnp.where(threat.high - clean > clean - threat.low, sizes, -sizes)

@@ -1,6 +1,6 @@
 """Threat geometry: an eps-ball cut by the inputs' bounds, with one class per norm.
 
-Device methods take one image and are meant for `vmap`. Host methods take a NumPy batch.
+Methods on JAX arrays take one image and are meant for `vmap`. Those on NumPy arrays take a batch.
 """
 
 import abc
@@ -26,7 +26,7 @@ _RELATIVE_ROUNDING = 1e-5
 
 # The standard norms, whose names a user's threat may not take.
 BUILT_IN_NORMS = ("Linf", "L2", "L1")
-# Every threat by name, and a3jax's own. A user's "L0" or "patch" takes the place of ours in the first.
+# All threats by name, and only a3jax's own. A user's "L0" or "patch" replaces ours in `NORMS`.
 NORMS: dict[str, type["Threat"]] = {}
 BUILT_IN_THREATS: dict[str, type["Threat"]] = {}
 
@@ -121,7 +121,7 @@ class Threat(abc.ABC):
         return self.with_eps(self.eps * factor)
 
     def around(self, clean: jax.Array, mask: jax.Array | None) -> Self:
-        """As a kernel sees it for one image: with the mask as bounds, and with a finite span."""
+        """The threat as a kernel sees it for one image: with the mask as bounds, and with a finite span."""
         if self.bounds is None and mask is None:
             return self
         low, high = (
@@ -195,6 +195,7 @@ class Norm(Threat):
         return np.linalg.norm(offsets.reshape(len(points), math.prod(points.shape[1:])), self.order, axis=1)
 
     def _towards_plane(self, point: jax.Array, normal: jax.Array, gap: jax.Array) -> tuple[jax.Array, ...]:
+        """Each pixel's direction, slope and room on the way to the plane, and the gain that reaches it."""
         normal, scale = _rescale(normal)
         sign = -jnp.sign(gap) * jnp.sign(normal)
         return sign, jnp.abs(normal), self.room(point, sign), jnp.abs(gap) / scale
@@ -266,7 +267,7 @@ class L1(Norm):
 
 
 def _steepest_first(weight: jax.Array, room: jax.Array, gain: jax.Array, needed: Any) -> jax.Array:
-    """Moves that gain `needed`. The steepest pixels use all their room, and the next what is still needed."""
+    """How far each pixel moves to gain `needed` in all. The steepest go first, and use all their room."""
     shape, (weight, room, gain) = room.shape, map(jnp.ravel, (weight, room, gain))
     low, high = bisect(lambda cut: jnp.sum(jnp.where(weight > cut, gain, 0)) >= needed, jnp.max(weight))
     full, partial = weight > high, (weight > low) & (weight <= high)
@@ -282,7 +283,7 @@ def _rescale(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def within(distances: Any, eps: float, bounds: Bounds | None) -> Any:
-    """Whether distances count as at most eps. In other units than [0, 1], only float64's rounding does."""
+    """Whether distances are at most eps, allowing `TOLERANCE` in [0, 1] and float64's rounding elsewhere."""
     return distances <= (eps + TOLERANCE if bounds is None else eps * (1 + 1e-12))
 
 

@@ -163,14 +163,18 @@ def run_or_resume(wanted: WantedRun, folder: Folder | None, display: Progress) -
 def _attack(
     wanted: WantedRun, folder: Folder | None, kept: Folder | None, display: Progress
 ) -> Report | None:
-    """None if a trusted stand-in was caught out on any host. All must then be judged again without it."""
+    """Runs the attacks, and returns the saved report.
+
+    On an accelerator a fast TF32 pass, the *stand-in*, gives the verdicts that are not close. If it is caught
+    in an error on any host, this returns None, and must be called again to judge everything without it.
+    """
     request, hosts, interrupts = wanted.request, wanted.hosts, Interrupts()
     is_new = kept and not journal.holds_progress(kept)
     saved = journal.Journal(folder, wanted.description.as_json(), hosts)
     try:
         run = Run(request, display, hosts, saved, interrupts)
     except mismatch.Mismatch:
-        if kept and is_new:  # its clean pass would bar the mended data from the folder
+        if kept and is_new:  # or else the folder would refuse the corrected data as another run
             journal.discard(kept)
         raise
 

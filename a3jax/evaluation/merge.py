@@ -32,7 +32,7 @@ _OF_A_WITNESS = ("witness_distance", "adversarial_predictions", "best_margin")
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Merge:
-    """The run with the new witnesses, and the key in `OUTCOMES` of each image handed in."""
+    """What `merge_witnesses` returns: the new report, and a key of `OUTCOMES` for each image handed in."""
 
     report: Report
     outcomes: np.ndarray
@@ -146,7 +146,7 @@ def _aligned(report: Report, adversarial: Any, indices: Any) -> tuple[np.ndarray
 
 
 def _settle(threat: Threat, points: np.ndarray, clean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The points in float32 and why each is plainly unfit, or ""."""
+    """The points in float32 within [0, 1], and for each "outside-box", "outside-ball" or "" if it may do."""
     scale = np.float32(255 if points.dtype == np.uint8 else 1)
     with np.errstate(over="ignore"):
         points = points.astype(np.float32).reshape(clean.shape) / scale
@@ -158,7 +158,7 @@ def _settle(threat: Threat, points: np.ndarray, clean: np.ndarray) -> tuple[np.n
 
 
 def _with_witnesses(draft: Report, witnesses: dict[int, np.ndarray], name: str) -> Report:
-    """Completes a report in which only the fields in `_OF_A_WITNESS` know of these witnesses."""
+    """Adds the witnesses to a draft report, whose fields in `_OF_A_WITNESS` are already up to date."""
     adversarial, perturbed = np.array(draft.adversarial), draft.perturbed.copy()
     for image, point in witnesses.items():
         adversarial[image], perturbed[image] = point, True

@@ -113,7 +113,10 @@ def verify(
 
 
 def own_model(report: Report, model: Model, goal: GoalChoice, refused: str) -> tuple[TracedModel, Goal]:
-    """The report's own model, traced, and its goal. If it is another model, `refused` says what follows."""
+    """Traces the model for a report, and returns it with each image's goal.
+
+    Any model but the report's is refused. `refused` says what follows, as in "nothing was merged".
+    """
     images = Images(report.clean_images(slice(_SAMPLE)), report.restrictions.bounds)
     traced, goals, same_model = _reopen(report, model, images, goal)
     if not same_model:
@@ -146,7 +149,7 @@ def _reopen(report: Report, model: Model, images: Images, goal: GoalChoice) -> t
 
 
 def _outcomes(report: Report) -> tuple[str, str]:
-    """What the witnesses do if they hold, and if they don't."""
+    """Words for what the witnesses do if they hold, and for what they do if they don't."""
     rule = report.restrictions.rule
     if report.has_goal_function:
         return "meet the goal", "miss the goal"
@@ -185,7 +188,7 @@ def _check_data(report: Report, saved: Images, images: Any, labels: Any) -> Iter
 def _check_verdicts(
     report: Report, saved: Images, model: TracedModel, goal: Goal, allows_ties: bool
 ) -> tuple[list[str], tuple[int, ...]]:
-    """The problems and the ties. Unlike the search's judge, this never pulls a point into the ball."""
+    """Judges every image again, and returns the problems and the ties. No point is pulled into the ball."""
     threat, parts, tied = report.threat(), [], np.zeros(report.n, bool)
 
     def score(points: np.ndarray, ids: np.ndarray, goal: Goal, claimed: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Reads the arguments of `perturb` and `pgd`. It refuses what `evaluate` does, as far as it can be seen."""
+"""Reads the arguments of `perturb` and `pgd`. It refuses what `evaluate` does, unless a value is traced."""
 
 import dataclasses
 import math
@@ -23,7 +23,7 @@ _ROUNDING = 1e-3  # a pixel this near to the bounds was meant to lie within them
 
 class PureInputs(NamedTuple):
     clean: jax.Array
-    goal: Goal  # whose label is None unless the labels are plainly classes
+    goal: Goal  # its label is None if a loss function's labels are not plainly classes
     threat: Threat
     mask: Any
     key: jax.Array
@@ -44,7 +44,7 @@ def read_inputs(
     rule: Rule,
     own_loss: bool,
 ) -> PureInputs:
-    """With `own_loss` or a goal function, the labels may be any arrays that have a row for each image."""
+    """Checks and converts the arguments. With `own_loss` or a goal function, labels may be any arrays."""
     refuse_loss_beside_goal(rule, own_loss)
     bounds = read_bounds(bounds)
     clean = _read_images(without_torch(images), bounds)
@@ -61,7 +61,7 @@ def read_inputs(
         seen = _can_be_seen(targets)
         targets = read_targets(targets, known, count) if seen else _read_classes(targets, count, "target")
     threat = _read_threat(norm, without_torch(eps), bounds, count)
-    # The function joins once the model's output is known. It may be a new lambda at each call.
+    # A goal function is added later, once the model's output is known. It may be a new lambda at each call.
     goal = Goal(label, targets, given, dataclasses.replace(rule, function=None))
     return PureInputs(clean, goal, threat, read_mask(mask, clean.shape), _read_key(key))
 
@@ -92,7 +92,7 @@ def _read_classes(labels: Any, count: int, noun: str) -> Any:
 
 
 def _classes_in(labels: Any, count: int) -> Any:
-    """One integer or boolean for each image is a class."""
+    """The labels as classes if they are one integer or boolean for each image, and otherwise None."""
     is_classes = getattr(labels, "size", None) == count and labels.dtype.kind in "biu"
     return _read_classes(labels, count, "label") if is_classes else None
 
@@ -120,7 +120,7 @@ def _read_key(key: Any) -> jax.Array:
 
 
 def widened(threat: Threat, clean: jax.Array) -> Bounds:
-    """Bounds for each image that leave a pixel free if it lies outside them, as one can under `jit`."""
+    """Each image's bounds, lifted for any pixel that lies outside them, as one can under `jit`."""
     excess = jnp.maximum(threat.low - clean, clean - threat.high)
     scale = 1 if threat.bounds is None else rounding_of(threat.low, threat.high, clean)
     outside = excess > _ROUNDING * scale

@@ -24,11 +24,13 @@ from a3jax.transforms.speed.precision import Precision, at_highest
 
 # A model's jaxpr, which takes the weights, the images and a key, and those weights.
 Traced = tuple[Any, list[jax.Array]]
-# About the most by which each precision moves a margin, as a share of the largest logit.
+# A rough limit on how far each precision moves a margin, as a share of the largest logit.
 _DOUBT = {Precision.BFLOAT16: 0.02, Precision.TF32: 0.003}
 
 
 def trace(classifier: Classifier, images: Any, key: jax.Array, whole_output: bool = False) -> Traced:
+    """Traces the model for this batch. A single output from a sigmoid becomes two probabilities."""
+
     def model(images: jax.Array, key: jax.Array) -> jax.Array:
         outputs = classifier(images, keys.fold(key) if classifier.stochastic else None)
         return tracing.checked_logits(outputs, len(images))
@@ -57,11 +59,11 @@ class PureModel:
     The search uses the logits behind a final softmax or sigmoid, unless the loss or the goal is the user's.
 
     Attributes:
-        trace_for: Both of them, traced for a batch like this one.
+        trace_for: Traces the model and any surrogate for a batch like the given one.
         functions: The user's losses, in the order in which the queries number them.
-        on_one_device: Whether it is outside any mesh, so that all the rewrites apply.
-        precision: That of the search.
-        draws: The keys behind each pass, if the model is randomised.
+        on_one_device: Whether the batch and weights are outside any mesh, so that all the rewrites apply.
+        precision: The precision of the search.
+        draws: How many keys each pass averages over, if the model is randomised.
         whole_output: Whether a goal function reads the outputs.
     """
 
@@ -73,7 +75,7 @@ class PureModel:
     whole_output: bool = False
 
     def logits(self, points: jax.Array, key: jax.Array) -> jax.Array:
-        """Those that the search climbs, from one draw and with nothing rewritten for speed."""
+        """The logits that the search uses, from one draw and with nothing rewritten for speed."""
         jaxpr, weights = self.trace_for(points)[0]
         return unstable.evaluate(self._behind_head(jaxpr), *weights, points, key)[0]
 
@@ -83,6 +85,7 @@ class PureModel:
         return unstable.evaluate(jaxprs.rewrite(jaxpr, at_highest), *weights, points, key)[0]
 
     def observe(self, query: Query, goal: Goal, key: jax.Array, gradient: bool, smooth: bool) -> Observation:
+        """Sends the queries' points through the model, with the same pass as `evaluate`'s search."""
         traced, devices = self.trace_for(query.point)[: 2 if gradient else 1], Devices.local()
         program, *guides = (self._program(jaxpr) for jaxpr, _ in traced)
         search_pass = passes.SearchPass(
@@ -96,14 +99,14 @@ class PureModel:
             own_losses=tuple(map(user_functions.own_loss, self.functions)),
             guide=next(iter(guides), None),
             may_reroute=False,
-            # The caller's jit may spread the batch over devices, which cuDNN's token counts don't follow.
+            # The caller's jit may spread the batch over devices, and cuDNN's token counts would not follow.
             may_fuse_attention=self.on_one_device and (devices.are_cpus or jax.device_count() == 1),
         )
         notes: set[str] = set()
         search, recipes = passes.rewritten(
             search_pass, query, goal, key, notes=notes, in_mesh=not self.on_one_device
         )
-        if attention.FUSED in notes:  # nor do they follow vmap
+        if attention.FUSED in notes:  # cuDNN's token counts don't follow the caller's vmap either
             search = jax.custom_batching.sequential_vmap(search)
         # What depends on the weights alone is the same at every step, so XLA can take it out of the loop.
         weights = [weight for _, each in traced for weight in each]
@@ -124,6 +127,7 @@ class PureModel:
         return tracing.unnamed(jaxpr)
 
     def _behind_head(self, jaxpr: Any) -> Any:
+        """The jaxpr without its final softmax or sigmoid, unless the user's goal or loss reads that."""
         keeps_head = self.whole_output or self.functions
         return jaxpr if keeps_head else sigmoids.without_sigmoid_or_softmax(jaxpr) or jaxpr
 

@@ -94,6 +94,7 @@ def perturb(
     def parts(problem: Problem) -> list[Any]:
         return [part for chosen in attacks for part in chosen.parts(problem)]
 
+    # The user's losses must be known before the model is traced, so a dummy problem lists the kernels.
     outline = Problem(norm_named(norm)(0.0), images=1, classes=2)
     functions = losses.numbered([list(part.kernels(outline)) for part in parts(outline)])[1]
 

@@ -1,4 +1,4 @@
-"""Drives the search's step with JAX's own loops, in which all of a batch's tries move in step."""
+"""The search of `perturb` and `pgd`: the kernels' step inside JAX's loops, for a whole batch at once."""
 
 import dataclasses
 import functools
@@ -30,13 +30,13 @@ _NEVER = np.iinfo(np.int32).max
 
 
 class Plan(NamedTuple):
-    """A kernel's passes, as data for a compiled loop. A field is traced where the cases differ in it."""
+    """A kernel and its passes, as data for a compiled loop. A field is traced if restarts differ in it."""
 
     kernel: Kernel
-    present: Any  # False if the chosen try leaves this kernel out
+    present: Any  # False if this restart leaves the kernel out
     leading: Any  # how many passes at the start need the gradient
-    trailing: Any  # how many follow them
-    wants_gradient: Any = None  # for each pass, if some trailing ones do
+    trailing: Any  # how many passes follow those
+    wants_gradient: Any = None  # a flag for each pass, or None if no trailing pass needs the gradient
 
     @property
     def length(self) -> Any:
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, lookup: Lookup, classes: int) -> "Plan | None":
-        """For a choice among kernels, which must be of one type or None."""
+        """The plan of the kernel that `lookup` picks. Its cases are kernels of one type, or None."""
         if (example := next(filter(None, lookup.cases), None)) is None:
             return None
         plans, passes = [], [list(kernel.passes(classes)) if kernel else [] for kernel in lookup.cases]
@@ -64,9 +64,9 @@ class Found(NamedTuple):
     point: jax.Array
     margin: jax.Array
     broken: jax.Array
-    searched: jax.Array
+    searched: jax.Array  # whether it has had a try of more than one pass
     logits: jax.Array  # at the latest try's best point
-    gradients: jax.Array  # that tries took before they broke it
+    gradients: jax.Array  # how many its tries took until it was broken
     fell_to_odi_steps: jax.Array
     # If the latest restart broke it, ODI's weights on the true and the reached class. Otherwise zeros.
     fell_with_direction: jax.Array
@@ -89,14 +89,14 @@ class Tried(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PureSearch:
-    """Some images under attack.
+    """The search on one batch, or on a group of its images.
 
     Attributes:
-        threat: It has bounds for each image, and may have an eps for each.
+        threat: The threat, with bounds for each image and perhaps an eps for each.
         ids: The images' places in the whole batch, which pick their random draws.
         can_break: False if the labels are not classes, so that only the loss counts.
-        varies: A False that varies among `shard_map`'s devices as the inputs do.
-        takes_groups: Whether the model can be run on a group of so many of the images.
+        varies: A constant False, which JAX types as varying among `shard_map`'s devices as the inputs do.
+        takes_groups: Whether the model can be run on a group of the given size.
     """
 
     model: PureModel
@@ -109,7 +109,7 @@ class PureSearch:
     takes_groups: Callable[[int], bool]
 
     def for_each_image(self, function: Callable[..., T], points: jax.Array) -> T:
-        """`function(threat, point, clean)`, with each image's own threat and mask."""
+        """Maps `function(threat, point, clean)` over the images, each with its own threat and mask."""
 
         def one(threat: Threat, point: jax.Array, task: Task) -> T:
             return function(threat.around(task.clean, task.mask), point, task.clean)
@@ -117,7 +117,7 @@ class PureSearch:
         return jax.vmap(one, (self._axes.threat, 0, 0))(self.threat, points, self.task)
 
     def rounded_inwards(self, points: jax.Array) -> jax.Array:
-        """Near 255, a pixel plus eps can round a hundred times as far outside the ball as in [0, 1]."""
+        """Moves a point that rounding left outside the ball one float inwards. Pixels near 255 need this."""
 
         def one(threat: Threat, point: jax.Array, clean: jax.Array) -> jax.Array:
             outside = threat.length(point - clean) > threat.eps + TOLERANCE
@@ -151,7 +151,7 @@ class PureSearch:
         return [plan for lookup in lookups if (plan := Plan.of(lookup, self.task.classes))]
 
     def _attack(self, attack: StateMachine, problem: Problem, before: Found, is_first: bool) -> Found:
-        """What `StateMachine.rounds` does in an evaluation."""
+        """Runs all of one attack's restarts, as `StateMachine.rounds` does in an evaluation."""
         found, search, count = before, self, attack.restart_count(problem)
         if glance := attack.glance(problem):
             plans, own_streams = self.plans(Lookup(lambda: glance)), streams(attack.name, [-1], 1)[0]
@@ -176,7 +176,7 @@ class PureSearch:
         )[1]
 
     def _restart(self, found: Found, plans: Sequence[Plan], streams: jax.Array, keep: Keep | None) -> Found:
-        """One try on every image, or on those that `keep` keeps of the unbroken and unsearched ones."""
+        """One try on every image or, with `keep`, on the most promising unbroken or unsearched ones."""
         if keep is None:
             return self._tried_once(found, plans, streams)
         is_open, whole = ~found.broken | ~found.searched, len(self.ids)
@@ -216,6 +216,7 @@ class PureSearch:
         )
 
     def _run_kernel(self, plan: Plan, key: jax.Array, passes: Any, before: Tried) -> Tried:
+        """Runs one kernel on every row. `passes` is how many passes the try has taken before it."""
         kernel: Kernel = losses.numbered(plan.kernel, self.model.functions)[0]
         rows, own_keys = batch.Rows(self.task, before.record, before.query), keys.for_images(key, self.ids)
         rows, running = batch.begin(self.threat, rows, kernel, own_keys, self._axes)
@@ -227,7 +228,8 @@ class PureSearch:
             seen = self._observe(query, model_key, gradient, kernel.smooths)
             return seen if gradient else seen._replace(gradient=jnp.zeros_like(query.point))
 
-        # The task and the kernel's settings stay out of the loop's state, since they never change.
+        # The task and the kernel's settings never change, so they stay out of the loop's state. A `gradient`
+        # of None means that the plan says, pass by pass, whether to take one.
         def step(gradient: Any, index: jax.Array, carried: tuple[Tried, Any]) -> tuple[Tried, Any]:
             (record, query, broken_at), state = carried
             if gradient is None:
@@ -266,11 +268,12 @@ class PureSearch:
         return dataclasses.replace(self, task=self.task._replace(rivals=self.task.goal.rivals(logits)))
 
     def _varying(self, state: T, like: T | None = None) -> T:
-        """A loop's state must keep its types, and vary among `shard_map`'s devices from the start."""
+        """`state` as a loop needs it: varying among `shard_map`'s devices, and with the types of `like`."""
         state = jax.tree.map(lambda x: jnp.where(self.varies, x, x), state)
         return jax.tree.map(lambda x, old: x.astype(old.dtype), state, state if like is None else like)
 
     def _repeat(self, first: Any, count: Any, body: Callable[[Any, T], T], state: T) -> T:
+        """A `fori_loop` of `count` turns from `first`. A known count of 0 or 1 compiles no loop."""
         if isinstance(count, int) and count <= 1:
             return body(jnp.asarray(first, jnp.int32), state) if count else state
 

@@ -1,4 +1,4 @@
-"""Puts a model and a batch together, wherever they are placed, and hands them to a search."""
+"""Traces the models and builds the search for a batch, on one device or across a mesh."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -41,7 +41,13 @@ def run(
     inputs: PureInputs,
     precision: Precision,
 ) -> T:
-    """`search`'s result, which must have a row for each image, as a constant for differentiation."""
+    """Traces the models for the batch, and calls `search`. No gradient flows through the result.
+
+    Args:
+        search: Its result must have a row for each image.
+        functions: The user's losses.
+        draws: How many keys each pass averages over, if the model is randomised.
+    """
     clean, key, whole_output = inputs.clean, inputs.key, goal_function is not None
     models = [each for each in (model, surrogate) if each is not None]
     classifiers: list[Any] = [classifier_for(each, clean.shape[1:], whole_output) for each in models]
@@ -119,7 +125,7 @@ def _search_of(model: PureModel, inputs: PureInputs, takes_groups: Callable[[int
 
 
 def _classes_behind(given: Any, logits: jax.Array) -> tuple[jax.Array, Any]:
-    """The classes that a loss function's labels stand for, and whether they are classes in earnest.
+    """The classes that a loss function's labels stand for, and whether the labels really are classes.
 
     Scores, such as clean logits, stand for their largest entry, and anything else for the clean prediction.
     """

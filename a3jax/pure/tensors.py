@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 def read_key(key: Any, images: Any) -> Any:
-    """With tensors, a seed or a `torch.Generator` will do. Under `jit` a seed would never change."""
+    """Turns a `torch.Generator` into a key, and a seed too if the images are a tensor.
+
+    A seed is not taken with JAX arrays, because under `jit` it would give the same draws at every call.
+    """
     if "torch._C.Generator" in ancestors_of(key):
         import torch
 
@@ -43,10 +46,10 @@ def run(
     allows_bfloat16: bool,
     like: Any,
 ) -> T:
-    """`attack(model, surrogate, inputs, precision)`, as tensors if `like` is one.
+    """Calls `attack(model, surrogate, inputs, precision)`, and returns tensors if `like` is one.
 
     Args:
-        settings: All else that the attack depends on.
+        settings: All else that the attack depends on. With PyTorch models, it is compiled once for each.
         whole_output: Whether a goal function reads the models' outputs.
     """
     fastest, shape = setting.fastest_precision(precision, allows_bfloat16), inputs.clean.shape[1:]

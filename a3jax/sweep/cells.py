@@ -1,4 +1,4 @@
-"""A cell is one evaluation: its settings, its folder and its row."""
+"""A sweep's *cells*. Each is one evaluation, with its own settings, folder and row of the table."""
 
 import dataclasses
 import itertools
@@ -57,7 +57,7 @@ class Cell:
 
         A new one's name ends in a hash of the settings and then one of the model.
         """
-        # Not by the model's name in the table where there is another, since that changes with its neighbours.
+        # The model's name in the table depends on the other models, so its source is preferred.
         source, run = self.subject.source, wanted.description
         label = PurePath(source.get("checkpoint") or source.get("model") or self.subject.name).name
         label = re.sub(r"[^A-Za-z0-9_+-]", "_", f"{label[:60]}-{self.attack.name[:30]}")
@@ -87,7 +87,7 @@ def plan(
     seeds: Sequence[int],
     bounds: Bounds | None = None,
 ) -> list[Cell]:
-    """Every cell. A mistake in the settings is refused here, before any work."""
+    """Lists every cell of a sweep. A mistake in the settings is refused here, before any work."""
     seeds = list(dict.fromkeys(checked_count(seed, "A seed", least=0) for seed in seeds))
     if not seeds:
         raise InputError("No seed is given. Give at least one, such as 0.")

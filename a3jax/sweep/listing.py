@@ -38,7 +38,7 @@ def read(path: Folder) -> list[dict[str, str]]:
 
 
 def update(path: Folder, rows: Collection[Row]) -> None:
-    """Writes a sweep's rows after those of other sweeps. The file is read anew, as one may be running."""
+    """Writes a sweep's rows after those of other sweeps. It reads the file anew, as one may be running."""
     keys = {_key(row) for row in rows}
     finished = {row["folder"] for row in rows if row["status"] == DONE}
     settings = {_settings(row) for row in rows if row["status"] == DONE}
@@ -83,10 +83,10 @@ def _rows(reader: csv.DictReader) -> Iterator[dict[str, str]]:
 
 
 def _key(row: Row) -> tuple[str, ...]:
-    """A spreadsheet saves a radius of 1.0 as 1."""
+    """The columns that name a cell, as text. A radius of 1.0 becomes 1, as a spreadsheet saves it."""
     return tuple(str(row[name]).strip().removesuffix(".0") for name in KEY)
 
 
 def _settings(row: Row) -> tuple[str, ...]:
-    """What stays the same for other weights or another version of the attack, which end a folder's name."""
+    """A row's key and folder, less the folder's last hash, which is of the model and the attack's version."""
     return *_key(row), re.sub(r"-\w{6}$", "", row["folder"])

@@ -38,16 +38,16 @@ def sweep(
 ) -> list[Row]:
     """Evaluates each subject under each attack, at each of its norms and radii, and with each seed.
 
-    A cell that `out_dir` holds for the same weights, data and settings is resumed, or not run again.
-    The table keeps the rows of earlier sweeps into that folder.
-    One that fails gets its error in its row, and the others go on. Under `jax.distributed`, every host
-    makes this same call, runs whole cells on its own devices, and returns all the rows.
+    Each such evaluation is a *cell*. One that `out_dir` holds for the same weights, data and settings is
+    resumed, or not run again. A cell that fails gets its error in its row, and the others go on. The table
+    keeps the rows of earlier sweeps into that folder. Under `jax.distributed`, every host makes this same
+    call, runs whole cells on its own devices, and returns all the rows.
 
     Args:
         subjects: The models, each with its data, norms and radii.
         attacks: Names or attack objects. Each runs alone. The default is that of `evaluate`.
         out_dir: A folder or an object store's URL, for the table and each cell's report.
-        seeds: One cell for each.
+        seeds: The random seeds. Each gets its own cells.
         budget: As in `evaluate`, for the cells of "a3-plus".
         batch_size: As in `evaluate`, and so are `progress`, `bounds`, `mask`, `targets`, `goal`,
             `reject_class` and `trust_labels`. They hold for every cell.

@@ -18,13 +18,13 @@ SECONDS_BETWEEN_MEETINGS = 10.0
 
 
 def deal(cells: Sequence[Cell], host: int, hosts: int) -> list[Cell]:
-    """Deals out each attack's cells in turn, so that no host gets all those of the dearest attack."""
+    """This host's cells. Each attack's are dealt in turn, so that no host gets all of the dearest attack."""
     by_attack = sorted(range(len(cells)), key=lambda index: cells[index].attack.name)
     return [cells[index] for index in sorted(by_attack[host::hosts])]
 
 
 def pool(own: Iterator[Row], enter: Callable[[list[Row]], None], hosts: Hosts) -> None:
-    """Works through `own`, and passes every host's rows to `enter`. When one host stops, all do."""
+    """Runs this host's cells, `own`, and passes every host's rows to `enter`. When one host stops, all do."""
     if hosts.count == 1:
         for row in own:
             enter([row])
@@ -58,6 +58,7 @@ def _keep_meeting(
     enter: Callable[[list[Row]], None],
     hosts: Hosts,
 ) -> None:
+    """Exchanges the rows in `outbox` with the other hosts, until every host is idle or one has failed."""
     with hosts.in_step():
         while True:
             done, news = idle.wait(SECONDS_BETWEEN_MEETINGS), []

@@ -23,9 +23,9 @@ from a3jax.evaluation.reports.report import Finding
 from a3jax.kernels.observation import Health
 from a3jax.transforms import jaxprs
 
-_UPHILL_SHARE = 0.75  # of the probe's steps must beat their opposites
+_UPHILL_SHARE = 0.75  # this share of steps along the gradient must beat a step against it
 _ZERO_GRADIENT_SHARE = 0.1  # a sound ReLU network has a few dead spots
-_TIED_SHARE = 0.05  # and one in bfloat16 has a few ties
+_TIED_SHARE = 0.05  # a sound network in bfloat16 has a few ties
 _BLACK_BOX_SHARE = 0.002  # RobustBench's threshold
 _PUBLISHED_SLACK, _PUBLISHED_SIGMAS = 0.01, 4
 _ONE_CLASS_SHARE, _FEWEST_IMAGES = 0.9, 10  # on fewer, a sound model can give one class by chance
@@ -39,7 +39,7 @@ MASKING_CODES = frozenset({"no-gradients", "zero-gradients", "misleading-gradien
 
 
 def check_clean_pass(request: Request, clean: Verdict) -> Iterator[Finding]:
-    """All that can be seen before the first gradient. What would make the figure meaningless is refused."""
+    """The findings that need no gradient. What would make the figure meaningless is refused instead."""
     yield from _check_goal_values(clean) if request.model.whole_output else _check_logits(request, clean)
     yield from _check_repeats(request.model, clean.outputs, request.images)
     if not request.problem.minimises:
@@ -99,7 +99,7 @@ def _check_logits(request: Request, clean: Verdict) -> Iterator[Finding]:
 
 
 def _masked_classes(outputs: np.ndarray) -> np.ndarray:
-    """Those at -inf for every image. If under two are left, it is more likely that the rest underflowed."""
+    """The classes at -inf for every image. If fewer than two would be left, it is taken for underflow."""
     masked = np.isneginf(outputs).all(axis=0)
     return np.asarray(masked & (np.sum(~masked) >= 2))
 
@@ -111,7 +111,7 @@ def _saturated(probabilities: np.ndarray) -> np.ndarray:
 
 
 def _check_accuracy(clean: Verdict, goal: Goal, published: float | None) -> Iterator[Finding]:
-    """Whether the model does better than one that ignores the images, and as well as is published."""
+    """Checks that the model beats one that ignores the images, and is near any published accuracy."""
     labels, accuracy, chance = goal.label, clean.correct.mean(), goal.rule.top_k / clean.outputs.shape[1]
     favourite = np.bincount(clean.predictions + 1).argmax() - 1
     given, others = clean.predictions == favourite, labels != favourite
@@ -212,7 +212,7 @@ def _iterates(equation: Any) -> bool:
 
 
 def check_gradients(trial: Trial) -> Iterator[Finding]:
-    """From the margin's gradient on a sample, before any attack."""
+    """The findings from the margin's gradient on a sample, before any attack."""
     yield from _check_health(np.asarray(trial.health), "near the clean images")
     if trial.decided >= calibration.IMAGES // 4 and trial.uphill < _UPHILL_SHARE * trial.decided:
         yield Finding(
@@ -223,7 +223,7 @@ def check_gradients(trial: Trial) -> Iterator[Finding]:
 
 
 def check_search(ledger: Ledger) -> Iterator[Finding]:
-    """From what the attacks met."""
+    """The findings from what the attacks met, once they are over."""
     yield from _check_health(ledger.health, "during the search")
     if ledger.threat.eps and (untried := np.sum(~ledger.searched & (ledger.correct > 0.5))):
         yield Finding(

@@ -29,20 +29,20 @@ _CERTAIN_GAIN, _CERTAIN_RISK = 0.05, 1e-5
 _LIKELY_GAIN, _LIKELY_RISK = 0.02, 1e-2
 # A weak model may really mistake one class for another, but seldom so often that a swap gains this much.
 _WINS_PER_LOSS = 3
-# Random weights, suitably relabelled, beat guessing too. They don't get this far from there towards 100%.
+# *Skill* is how far an accuracy lies on the way from guessing to 100%. Relabelled random weights get less.
 _LEAST_SKILL = 0.4
-# With few classes they get further, so a refusal also needs this much, divided by the number of classes.
+# With few classes they get more, so a refusal also needs this skill, divided by the number of classes.
 _LUCKY_SKILL = 1.4
 _HELD_OUT_SHARE = 0.2
 # Other channels and layouts are tried block by block, until they fall this many images behind the least gain.
 _BLOCK, _MOST_IMAGES, _PATIENCE = 32, 512, 3
-_SHARE_NEAR_UNIT = 0.9  # of a score's values lie within 0.5 of [0, 1], if it was fitted to 0 and 1
+_SHARE_NEAR_UNIT = 0.9  # an output that was fitted to 0 and 1 lies this often within 0.5 of [0, 1]
 _LISTED_CLASSES = 30
 _IF_THE_LABELS_ARE_RIGHT = "If the labels are right, pass trust_labels=True or --trust_labels."
 
 
 class Mismatch(InputError):
-    """The refusal. If it is about the labels, `order[labels]` are those that fit."""
+    """The data doesn't fit the model. If the labels are the cause, `order[labels]` are those that fit."""
 
     order: np.ndarray | None = None
 
@@ -54,18 +54,21 @@ class _Evidence(enum.IntEnum):
 
 
 class _Comparison(NamedTuple):
-    """Two readings of the same images."""
+    """Which images are right as the data was given, beside the labels and predictions of another reading."""
 
     right_as_given: np.ndarray
-    labels: np.ndarray  # under the other reading
-    predictions: np.ndarray  # likewise
+    labels: np.ndarray
+    predictions: np.ndarray
 
     @property
     def right(self) -> np.ndarray:
         return self.labels == self.predictions
 
     def evidence(self, log_rivals: float = 0) -> _Evidence:
-        """`log_rivals` allows for a reading that was picked from many for its accuracy on these images."""
+        """How sure it is that the other reading is the right one.
+
+        If that reading was the best of many on these images, `log_rivals` is the logarithm of their number.
+        """
         count, hits = len(self.labels), int(self.right.sum())
         wins, losses = np.sum(self.right & ~self.right_as_given), np.sum(~self.right & self.right_as_given)
         if not wins or wins < _WINS_PER_LOSS * losses:
@@ -127,7 +130,7 @@ def _flattens_first(model: TracedModel) -> bool:
 
 
 def check_labels(model: TracedModel, clean: Verdict, goal: Goal, trust_labels: bool = False) -> list[Finding]:
-    """From the clean pass alone."""
+    """Tries other numberings of the classes, and another threshold for one output. It takes no new pass."""
     labels = goal.label
     findings = _check_threshold(model, clean, labels) if sigmoids.has_one_output(model.program.jaxpr) else []
     if trust_labels:
@@ -162,14 +165,14 @@ def check_order(labels: np.ndarray, predictions: np.ndarray, classes: int) -> li
 
 
 def _held_out(labels: np.ndarray, predictions: np.ndarray, classes: int) -> _Comparison:
-    """An order from most of the images, tried on the rest. This is the keener test for many classes."""
+    """Fits an order on most of the images, and tries it on the rest. This test is keener for many classes."""
     tested, fitted = np.split(_shuffled(len(labels)), [math.ceil(_HELD_OUT_SHARE * len(labels))])
     order = relabelling.matched(labels[fitted], predictions[fitted], classes)
     return _Comparison((labels == predictions)[tested], order[labels[tested]], predictions[tested])
 
 
 def _check_threshold(model: TracedModel, clean: Verdict, labels: np.ndarray) -> list[Finding]:
-    """One output that was fitted to 0 and 1 can pass for a logit, but its classes part at 0.5."""
+    """Tries a threshold of 0.5 on a single output. One that was fitted to 0 and 1 can pass for a logit."""
     scores = 2 * clean.outputs[:, 1]
     if np.mean(np.abs(scores - 0.5) < 1) < _SHARE_NEAR_UNIT:
         return []
@@ -230,7 +233,7 @@ def _compare(
 
 
 def _shuffled(count: int) -> np.ndarray:
-    """A test set may be sorted by class. The seed is fixed, so that every host decides alike."""
+    """A random order, since a test set may be sorted by class. Its seed is fixed, so that all hosts agree."""
     return np.random.default_rng(0).permutation(count)
 
 

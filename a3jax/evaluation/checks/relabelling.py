@@ -19,7 +19,10 @@ class Relabelling(NamedTuple):
 
 
 def candidates(labels: np.ndarray, predictions: np.ndarray, classes: int) -> Iterator[Relabelling]:
-    """The likeliest orders of each kind. A shift can be seen even with one image to a class."""
+    """The likeliest renumberings: all classes shifted, a run of them shifted, and any permutation.
+
+    A shift can be seen even with one image to a class.
+    """
     wrong = (predictions != labels) & (predictions >= 0)
     offsets, counts = np.unique((predictions - labels)[wrong], return_counts=True)
     for offset in offsets[np.argsort(-counts, kind="stable")[:_OFFSETS_TRIED]].tolist():
@@ -35,7 +38,7 @@ def candidates(labels: np.ndarray, predictions: np.ndarray, classes: int) -> Ite
 
 
 def matched(labels: np.ndarray, predictions: np.ndarray, classes: int) -> np.ndarray:
-    """Any order: pairs of a label and a prediction are matched from the commonest down.
+    """A permutation that fits the labels to the predictions, by matching the commonest pairs first.
 
     Where a model fits some order well, this finds the same one as an optimal assignment, in far less time.
     """

@@ -25,7 +25,7 @@ _SPECIAL_METHODS = ("__call__", "__post_init__")  # the others are mostly made b
 
 
 def code_digest(value: Any) -> str:
-    """Of a function, or of an object's class. An object that is no dataclass counts with its attributes."""
+    """The hash of a function, or of an object's class. Unless it is a dataclass, its attributes count too."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = type(value)
     digest = hashlib.sha256()

@@ -21,11 +21,11 @@ _OWN_CLASSES = {
 
 @dataclasses.dataclass(frozen=True)
 class ThreatDescription:
-    """Where the attack could go. The last three are hashes, and are empty in a standard run.
+    """The threat of a run. `code`, `bounds` and `mask` are hashes, and are empty in a standard run.
 
     Attributes:
-        radii: From the smallest.
-        code: Of a user's own norm, whose name says nothing of what it computes.
+        radii: The radii, from the smallest.
+        code: A hash of a user's own norm, whose name says nothing of what it computes.
     """
 
     norm: str
@@ -52,7 +52,7 @@ class AttackDescription:
 
     @classmethod
     def of(cls, attack: attacks.Attack, request: Request | None = None) -> Self:
-        """A request that has the attack is needed to trace any loss function in it."""
+        """Describes an attack. Given the `request`, a loss function is hashed by its trace, not its code."""
         users_losses, hashes = losses.numbered(request.kernels)[1] if request else (), []
 
         def hash_code(value: Any) -> None:
@@ -67,7 +67,7 @@ class AttackDescription:
 
     @property
     def earlier_version(self) -> str:
-        """What follows the attack's name wherever it is shown, if a3jax's own has moved on since."""
+        """Text such as " version 2" to follow the name, or "" unless a3jax's attack has since changed."""
         today = None if BY_USER in self.settings else _OWN_CLASSES.get(self.settings.get(CLASS, ""))
         return "" if getattr(today, "revision", self.version) == self.version else f" version {self.version}"
 
@@ -85,9 +85,9 @@ class Description:
         attacks: For each in turn, its `name`, `version` and `settings`.
         surrogate: The model whose gradients led the search, or None.
         seed: The seed of the random draws.
-        precision: The one that was asked for.
+        precision: The precision that was asked for.
         image_shape: How each image was laid out. It is not compared.
-        goal_name: That of a goal function, which is not compared either.
+        goal_name: The name of a goal function. It is not compared either.
     """
 
     model: ModelIdentity
@@ -137,12 +137,12 @@ class Description:
 
     @property
     def attack_key(self) -> str:
-        """It is equal for runs whose attacks have the same names, versions, settings and code."""
+        """A hash that is equal for runs whose attacks have the same names, versions, settings and code."""
         return digest_of([dataclasses.asdict(attack) for attack in self.attacks])
 
     @property
     def settings_key(self) -> str:
-        """It is equal for runs that differ only in their models, or in the versions of their attacks."""
+        """A hash that is equal for runs that differ only in their models, or in their attacks' versions."""
         attacks = [(attack.settings, attack.code) for attack in self.attacks]
         return digest_of([self.data, dataclasses.asdict(self.threat), self.goal, attacks, self.seed])
 
@@ -163,7 +163,10 @@ class Description:
         return self.model.matches(other.model)
 
     def differences(self, other: Self, where: str = "now") -> dict[str, str]:
-        """A phrase for each aspect in which the runs differ. It calls this one "there", the other `where`."""
+        """A phrase for each aspect in which the runs differ, such as "seed (0 there, 1 now)".
+
+        In it "there" marks this run's value, and `where` the other's.
+        """
         found: dict[str, str] = {}
 
         def contrast(aspect: str, ours: Any, theirs: Any, name: str = "") -> bool:
@@ -198,7 +201,7 @@ class Description:
         return found
 
     def as_json(self) -> dict[str, Any]:
-        """All but the model's predictions, which are arrays."""
+        """The description as data for JSON, without the model's predictions, which are arrays."""
         data = dataclasses.asdict(self.with_predictions(None))
         for model in filter(None, (data["model"], data["surrogate"])):
             del model["predictions"]

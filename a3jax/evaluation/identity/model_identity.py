@@ -1,7 +1,8 @@
 """Tells whether two runs were of the same model, even if they ran on other hardware.
 
-A hash proves a difference only between runs that would have computed it alike, so each is kept under the
-name of its *scope*. Beyond that, a model is known by what it predicts.
+A hash proves a difference only between runs that would have computed it alike. So each is kept under its
+*scope*, which names the versions and devices that it depends on. Beyond that, a model is known by what it
+predicts.
 """
 
 import dataclasses
@@ -39,7 +40,7 @@ class Predictions(NamedTuple):
     """What a model makes of a whole test set.
 
     Attributes:
-        scores: For each image, its two highest outputs and how far a rough pass may have moved them. For a
+        scores: For each image, its two highest outputs and how far rounding may have moved them. For a
             randomised model, its share of correct draws. Reports in formats 1 and 2 have none.
     """
 
@@ -73,15 +74,16 @@ class Predictions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ModelIdentity:
-    """What is None is unknown, as in an old report, or doesn't apply.
+    """The evidence by which a model is recognised. A field is None if it is unknown or doesn't apply.
 
     Attributes:
         fingerprint: A SHA-256 of the compiled program and the weights.
-        hashes: By scope, those of the weights, of the operations and of the program.
+        hashes: Hashes of the weights, of the operations and of the program, each under its scope.
         is_opaque: Whether part of the model, such as a callback or a PyTorch module, is beyond the hashes.
         outputs: Some outputs on the first images, as they are and then with noise.
-        gradient: Part of a gradient there. It is empty if the outputs settle the gradient.
-        spread: The standard deviation of a randomised model's outputs there.
+        gradient: Part of a gradient on the noisy images. It is empty if the model has no callback and no
+            derivative rule of its own, since equal outputs then mean equal gradients.
+        spread: The standard deviation of a randomised model's outputs on those images.
     """
 
     fingerprint: str
@@ -95,13 +97,13 @@ class ModelIdentity:
 
     @classmethod
     def of(cls, model: TracedModel, images: Images) -> Self:
-        """All but the predictions, which take a pass over the whole set."""
+        """A model's identity, without the predictions, which take a pass over the whole set."""
         clean = images[np.arange(PROBED_IMAGES) % len(images)]
         noise = np.random.RandomState(0).uniform(-_NOISE, _NOISE, (len(clean), clean[0].size))
         noisy = np.clip(clean + laid_out(noise, clean.shape[1:]), *limits(images.bounds)).astype(np.float32)
         draws = model.outputs(np.concatenate([clean, noisy]), same_key=True)
         outputs = _as_list(np.column_stack([draws[0, :, :_CLASSES], draws[0].max(axis=1)]))
-        # A translation would have to be compiled for this alone.
+        # A PyTorch module's translation gets no gradient here, which would be compiled for this alone.
         is_translated = model.original is not None and model.original.is_translated
         gradient = None if is_translated else _as_list(_gradient_sketch(model, noisy))
 
@@ -170,7 +172,10 @@ def _are_close(first: Any, second: Any, share: float = _OUTPUT_ROUNDING) -> bool
 
 
 def _scale(table: np.ndarray) -> np.ndarray:
-    """Rounding follows an entry's size or its row's top. A log-probability near 0 rounds as others do."""
+    """The scale of each entry's rounding: its own size, or its row's top if that is larger.
+
+    A log-probability near 0 rounds as the others do, so the median size, up to 1, is a floor.
+    """
     top = np.abs(table.max(axis=-1, keepdims=True))
     return np.maximum(np.maximum(np.abs(table), top), min(np.median(np.abs(table)), 1))
 
@@ -186,7 +191,7 @@ def _operations(model: TracedModel) -> Iterator[str]:
 
 @outside_mesh()
 def _gradient_sketch(model: TracedModel, points: np.ndarray) -> np.ndarray:
-    """Some components of a gradient, and their negatives. It is empty if the outputs settle the gradient."""
+    """A few random projections of a gradient, and their negatives: `ModelIdentity.gradient`."""
     program = model.program
     has_own_rules = program.callbacks or any(map(jaxprs.is_users_rule, jaxprs.equations(program.jaxpr)))
     if model.gradient_error or not has_own_rules:
@@ -198,7 +203,7 @@ def _gradient_sketch(model: TracedModel, points: np.ndarray) -> np.ndarray:
 
     batch = points if model.original else np.resize(points, program.images.shape)
     model.meter.charge(Passes(len(batch), len(batch)), needed=Passes())
-    if model.original:  # which needs nothing compiled
+    if model.original:  # PyTorch gives the gradient with nothing to compile
         _, gradient = model.original.search_pass(batch, 0, "float32", lambda z: np.tile(slopes, (len(z), 1)))
     else:
         gradient = jax.jit(jax.grad(gain))(batch, model.weights)

@@ -31,7 +31,7 @@ def missing_fields(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def description(saved: Mapping[str, Any], format_version: int, image_shape: tuple[int, ...]) -> Description:
-    """`saved` is a report's summary, or the settings in the header of saved progress."""
+    """The description in an old report's summary, or in the settings in the header of old progress."""
     conditions, probe = saved.get("conditions", {}), saved.get("model_probe")
     text, _, code = saved["attack_settings"].partition(", code=")
     norm_code = "" if saved["norm"] in BUILT_IN_NORMS else code
@@ -62,7 +62,10 @@ def description(saved: Mapping[str, Any], format_version: int, image_shape: tupl
 def without_layout(
     old: Description, read: Callable[[slice], np.ndarray], labels: np.ndarray, conditions: Conditions
 ) -> Description:
-    """These formats hashed images as they were laid out. Each hash of this data is made anew."""
+    """Replaces the hashes of channels-first data by today's, which don't depend on the layout.
+
+    A hash is replaced only if it is that of the given images or conditions.
+    """
     shape = (len(labels), *old.image_shape)
     if not has_channels_first(old.image_shape):
         return old

@@ -33,7 +33,7 @@ def say_which(model: TracedModel) -> str:
 
 
 def with_two_classes(model: TracedModel, images: Images) -> TracedModel:
-    """The model as it should be evaluated. Tracing alone takes any single output for a logit."""
+    """Traces a model again if its one output is a probability, since tracing takes that for a logit."""
     if not sigmoids.has_one_output(model.program.jaxpr):
         return model
     is_probability, evidence = _read_output(model, images)
@@ -84,7 +84,7 @@ def _probes(images: Images) -> np.ndarray:
 
 
 def as_two_probabilities(classifier: Classifier) -> Classifier:
-    """For a model whose one output is the probability of class 1."""
+    """Makes a model whose one output is the probability p of class 1 return [1 - p, p]."""
 
     def apply(params: Any, images: jax.Array, *key: Any) -> jax.Array:
         probability = jnp.asarray(classifier.apply(params, images, *key), jnp.float32).reshape(len(images), 1)

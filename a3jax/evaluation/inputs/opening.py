@@ -35,7 +35,8 @@ _MISSING_ARGUMENT = re.compile(
 _LEAVES_JAX = re.compile(r"__array(_interface)?__|__dlpack__|Tracer\b|traced array")
 # Outputs that should be equal may differ by this share of their size.
 _ROUNDING = 1e-5
-_SAMPLE, _NOISE = 64, 8 / 255  # for a stand-in's error. The noise is a share of the pixels' range
+# The sample on which the TF32 pass's error is measured, and its noise as a share of the pixels' range.
+_SAMPLE, _NOISE = 64, 8 / 255
 
 
 def open_model(
@@ -51,8 +52,9 @@ def open_model(
     """The model, traced for these images.
 
     Args:
-        exact: If not, a cheaper pass may give verdicts, and the caller must heed `has_unsafe_verdicts`.
-        is_new: If not, it is being held to a report, and only has to give what that report says.
+        exact: If False, a TF32 pass may give the verdicts that are not close. The caller must then check
+            `has_unsafe_verdicts` when the run is over.
+        is_new: False if the model is only being checked against a report. Its normalisation is then trusted.
         whole_output: Whether its outputs are for a goal function, and are not read as logits.
     """
     _refuse_other_bounds(model, images)
@@ -107,7 +109,7 @@ def open_surrogate(surrogate: Model, model: TracedModel, images: Images) -> Trac
 
 
 def _refuse_other_bounds(model: Any, images: Images) -> None:
-    """A Foolbox model states the range of its inputs, and would take any other without complaint."""
+    """Refuses bounds other than a Foolbox model's own, which it would take without complaint."""
     if "foolbox.models.base.Model" in ancestors_of(model):
         (low, high), own = limits(images.bounds), tuple(model.bounds)
         if np.min(low) < own[0] or np.max(high) > own[1] or (images.bounds is None and own != (0, 1)):
@@ -126,7 +128,7 @@ def _sample(images: Images) -> np.ndarray:
 
 
 def _trace(classifier: Classifier, shape: tuple[int, ...], **options: Any) -> TracedModel:
-    """If that fails, other batch sizes and layouts are tried, to name the cause."""
+    """Traces the model. If that fails, other batch sizes and layouts are tried, to name the cause."""
     try:
         return TracedModel(classifier, shape[1:], **options)
     except Exception as error:  # the user's code can raise anything
@@ -190,7 +192,7 @@ def _with_channel_axis(classifier: Classifier) -> Classifier:
 
 
 def _refuse_unstable(model: TracedModel, images: Images) -> None:
-    """An image's logits must depend on that image alone, and on the key if the model takes one."""
+    """Refuses a model whose logits depend on more than the image, and the key if it takes one."""
     size = model.authority_size
     batch = images[images.spaced_ids(size)]
     # A second trace, because noise from NumPy or from a stateful generator is frozen into the first.

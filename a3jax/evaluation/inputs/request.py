@@ -48,8 +48,8 @@ class Request:
     Attributes:
         threats: From the smallest radius to the largest. An attack that minimises takes no eps, and gets
             one threat that reaches everywhere within the bounds.
-        published_accuracy: A zoo model's, on clean images.
-        notes: From the loaders in `a3jax.data`.
+        published_accuracy: The clean accuracy that is published for a zoo model, or None.
+        notes: Any notes for the report that a loader in `a3jax.data` attached to the labels.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Request:
         choose_attacks(attack, budget, self.threats)  # only to refuse a mistake, as the model isn't known yet
         self.seed = checked_count(seed, "The seed", least=0)
         self.batch_size = None if batch_size is None else checked_count(batch_size, "The batch size")
-        CPU.allowed(precision, allows_bfloat16=False)  # likewise
+        CPU.allowed(precision, allows_bfloat16=False)  # only to refuse an unknown precision
         self.precision, self.trust_labels = precision, trust_labels
         rule = Rule.read(goal, reject_class, targets is not None)
         whole_output = rule.function is not None
@@ -131,7 +131,7 @@ class Request:
 
     @property
     def problem(self) -> Problem:
-        """As far as it is known before the model's checks, at the largest radius."""
+        """What attacks plan from, at the largest radius and as far as it is known before the checks."""
         model = self.model
         return Problem(
             threat=self.threats[-1],
@@ -163,7 +163,7 @@ class Request:
 
     @property
     def precisions(self) -> list[Precision]:
-        """Those that the search may use, from the fastest."""
+        """The precisions that the search may use, from the fastest."""
         rough = all(attack.allows_bfloat16 for attack in self.attacks)
         return self.model.devices.platform.allowed(self.precision, rough)
 
@@ -179,7 +179,7 @@ class Request:
 
 
 def _refuse_radius_for_each_image(eps: Radii, images: int) -> None:
-    """`perturb` reads such an array as each image's own radius. A short list in order is surely a curve."""
+    """Refuses radii that may be meant one for each image, as in `perturb`. A short sorted list is a curve."""
     radii = np.asarray(_listed(eps), float)
     steps = np.diff(radii)
     is_curve = len(radii) <= _LONGEST_USUAL_CURVE and ((steps > 0).all() or (steps < 0).all())

@@ -18,7 +18,7 @@ from a3jax.transforms.user_functions import NO_GRADIENT, GoalFunction
 
 
 def with_traced_goal(conditions: Conditions, model: TracedModel, labels: np.ndarray) -> Conditions:
-    """A goal function is traced for this model's output. Any other goal is held to its classes."""
+    """Traces any goal function for this model's output. Other goals are checked against its classes."""
     rule = conditions.rule
     if rule.function is None:
         check_goal(conditions.goal(labels), model.classes)
@@ -28,7 +28,7 @@ def with_traced_goal(conditions: Conditions, model: TracedModel, labels: np.ndar
 
 
 def refuse_flat_goal(goal: Goal, model: TracedModel, images: Images) -> None:
-    """A goal such as max(score, 0) has a gradient only where the attack has already won."""
+    """Refuses a goal such as max(score, 0), which has a gradient only where the attack has already won."""
     ids = images.spaced_ids(model.authority_size)
     values, _, has_slope = measure_goal(model.outputs(images[ids])[0], goal[ids])
     if (unmet := values <= 0).any() and not has_slope[unmet].any():
@@ -37,6 +37,7 @@ def refuse_flat_goal(goal: Goal, model: TracedModel, images: Images) -> None:
 
 @outside_mesh()
 def try_threat(threat: Threat, image_shape: tuple[int, ...]) -> None:
+    """Traces a user's `length` and `project` on one image, and refuses an error or a wrong shape."""
     name, image = type(threat).__name__, jax.ShapeDtypeStruct(image_shape, np.float32)
 
     def both(threat: Threat, point: jax.Array, clean: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -57,7 +57,7 @@ def as_html(report: "Report") -> str:
 
 
 def format_remarks(findings: list["Finding"], notes: list[str]) -> list[str]:
-    """Lines that are to be indented by two spaces."""
+    """The findings and notes as lines of text, which the caller indents by two spaces."""
     wrapped = (textwrap.wrap(f"Finding {finding}", 98, subsequent_indent="  ") for finding in findings)
     return [*(line for lines in wrapped for line in lines), *(f"Note: {note}" for note in notes)]
 
@@ -110,14 +110,14 @@ def confidence_interval(share: float, n: int) -> tuple[float, float]:
 
 
 def is_counted(norm: str) -> bool:
-    """Whether its eps is a whole number of pixels."""
+    """Whether this norm's eps is a whole number of pixels."""
     return any(
         issubclass(kind, Sparse) for name, kind in BUILT_IN_THREATS.items() if name.lower() == norm.lower()
     )
 
 
 def format_eps(eps: float, norm: str = "") -> str:
-    """8/255 where that is exactly what it is, and never rounded: 0.031 is another radius."""
+    """A radius as text, such as 8/255 if it is exactly that. It is never rounded: 0.031 is another radius."""
     if is_counted(norm) and eps == int(eps):
         return str(int(eps))
     levels = round(eps * 255, 3)

@@ -16,7 +16,7 @@ from a3jax.evaluation.reports import printing
 from a3jax.evaluation.reports.printing import confidence_interval
 
 OUTSIDE = "outside:"  # before the name of an attack whose images were merged in
-_SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)  # of the images, at which minimal distances are shown
+_SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)  # the quantiles at which minimal distances are shown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,6 +224,7 @@ class Report:
 
     @property
     def restrictions(self) -> Conditions:
+        """The run's bounds, mask, targets and rule themselves, where `conditions` has their hashes."""
         rule = Rule.from_saved(self.targets is not None, self.description.goal)
         return Conditions(read_bounds(self.bounds), self.mask, self.targets, rule, self.goal_labels)
 

@@ -55,7 +55,7 @@ def holds_report(folder: Folder) -> bool:
 
 
 def save_report(report: Report, folder: Folder) -> None:
-    """Whenever this is cut short, the claimed folder holds either the report before or this one."""
+    """Saves a report in a claimed folder. If that is cut short, the folder holds the old report or this."""
     summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "kind": report.kind}
     summary |= {name: getattr(report, name) for name in (*_DERIVED, *_DESCRIBED, *_SUMMARY_FIELDS)}
     summary["description"] = report.description.as_json()
@@ -97,6 +97,7 @@ def _outline(tree: Any) -> Any:
 
 
 def _filled(outline: Any, arrays: Iterator[np.ndarray]) -> Any:
+    """Undoes `_outline`, with the next of `arrays` in the place of each "array"."""
     if outline in (None, "array"):
         return next(arrays) if outline else None
     if "dict" in outline:
@@ -106,6 +107,7 @@ def _filled(outline: Any, arrays: Iterator[np.ndarray]) -> Any:
 
 
 def _current(folder: Folder, name: str) -> Folder:
+    """The file to read. If a save stopped after writing all three files, it may still have its suffix."""
     new = folder / (name + _NEW)
     return new if (folder / (SUMMARY + _NEW)).exists() and new.exists() else folder / name
 

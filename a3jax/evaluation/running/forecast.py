@@ -9,7 +9,7 @@ from a3jax.engine.rounds import Round, cost_of
 
 
 def cost(parts: Iterable[Attack], problem: Problem, survivors: int) -> Passes | None:
-    """That of some attacks at one radius, or None if one of them doesn't declare it."""
+    """The passes that these attacks take at one radius, or None if one of them doesn't declare its cost."""
     costs = [part.cost(problem, survivors) for part in parts]
     return None if None in costs else Passes.total(filter(None, costs)).times(problem.draws)
 
@@ -22,7 +22,10 @@ def passes_left(
     in_part: Passes,
     in_round: Passes,
 ) -> Passes | None:
-    """For the attack that is in this round, and those that follow it. It has taken so many passes so far."""
+    """The passes that are left for the current attack, `parts[0]`, and those after it, or None if unknown.
+
+    `in_part` and `in_round` are the passes taken so far by that attack, and in this round.
+    """
     whole, afterwards = cost(parts[:1], problem, survivors), cost(parts[1:], problem, survivors)
     if whole is None or afterwards is None:
         return None

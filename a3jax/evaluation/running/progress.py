@@ -49,7 +49,7 @@ ProgressChoice = bool | Callable[[Update], Any]
 
 
 class Progress:
-    """Shows the line, or calls the user's function. A backward pass is as much work as a forward one."""
+    """Shows the line, or calls the user's function. Work is counted as forward plus backward passes."""
 
     def __init__(self, choice: ProgressChoice) -> None:
         self.wants_updates = bool(choice)
@@ -97,7 +97,8 @@ class Progress:
         eps: float = math.nan,
         round_is_over: bool = False,
     ) -> None:
-        """The pace is taken only from `steady` stretches, in which nothing is compiled or replayed."""
+        """Records the search's progress. The pace comes only from `steady` stretches, with no compilation or
+        replay in them."""
         now, is_first = time.monotonic(), not self._robust
         if steady and self._updated_at >= 0:
             self._paced_work += sum(done) - self._done

@@ -1,4 +1,4 @@
-"""Sets a run's ledger out as a report."""
+"""Turns a run's ledger into a report."""
 
 import contextlib
 import platform
@@ -74,7 +74,7 @@ def report_of(run: Run, description: Description, partial: bool) -> Report:
 
 
 def _gathered(read: Callable[[np.ndarray], np.ndarray], ids: np.ndarray, images: Images) -> np.ndarray:
-    """`read(ids)`. A large set is mapped from a temporary file, if the disk has room for one."""
+    """Returns `read(ids)`. A large result is mapped from a temporary file, if the disk has room for one."""
     if len(ids) and len(ids) * (first := read(ids[:1])).nbytes > _MOST_BYTES_IN_MEMORY:
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
             for chunk in images.chunks():

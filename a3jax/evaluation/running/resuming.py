@@ -30,8 +30,9 @@ class Saved(NamedTuple):
     """What a folder holds, and how that differs from the run that is wanted.
 
     Attributes:
-        report: If the run has finished.
-        replays: Whether a stopped run's steps still stand. If not, only its witnesses do.
+        differences: A phrase for each aspect in which the two runs differ.
+        report: The saved report, if the run has finished.
+        replays: Whether a stopped run's saved steps can be replayed. If not, only its witnesses are kept.
     """
 
     differences: dict[str, str]
@@ -40,7 +41,7 @@ class Saved(NamedTuple):
 
 
 class WantedRun:
-    """A request, and its description."""
+    """The run that the user asks for, with the description by which it is compared with others."""
 
     def __init__(self, request: Request, hosts: Hosts) -> None:
         self.request, self.hosts, self.description = request, hosts, Description.of(request)
@@ -66,7 +67,7 @@ class WantedRun:
                 )
 
     def compare(self, folder: Folder) -> Saved | None:
-        """None if the folder holds no run. It changes nothing."""
+        """Compares this run with the folder's, and changes nothing. It returns None if there is none."""
         report = storage.load_report(folder) if storage.holds_report(folder) else None
         progress = None if report and not report.partial else journal.saved_run(folder)
         if progress is not None:
@@ -84,7 +85,7 @@ class WantedRun:
         # Witnesses are judged again if the steps are not replayed, so whichever search found them will do.
         outdated = differences.pop("version", None)
         if is_old and any([self.description.threat.code, *(a.code for a in self.description.attacks)]):
-            for aspect in _OWN_CODE:  # which was hashed in another way
+            for aspect in _OWN_CODE:  # old formats hashed the user's code in another way
                 differences.pop(aspect, None)
         # An old run may share no hash with today's, and a randomised model's outputs can't stand in for one.
         is_unsettled = is_old and there.model.randomised and differences.keys() == {"model"}
@@ -127,7 +128,7 @@ class WantedRun:
         return saved.report
 
     def _differences(self, there: Description) -> dict[str, str]:
-        """The pass over the whole set is made only where nothing cheaper decides."""
+        """How a saved run differs from this one. The whole set is classified only if nothing else decides."""
         here = self.description
         differences = there.differences(here)
         settled = here.model.is_surely(there.model) or not differences.keys() <= _MAY_STILL_RESUME
@@ -145,6 +146,7 @@ class WantedRun:
         return Predictions.of(batches.join(parts), self.description.model.randomised)
 
     def _of_progress(self, progress: journal.SavedRun) -> Description:
+        """The description of a stopped run, with the predictions of its clean pass if that was saved."""
         request, randomised = self.request, self.description.model.randomised
         if progress.format_version < journal.FORMAT_VERSION:
             unsaid = {"stochastic": randomised} if progress.format_version == 1 else {}

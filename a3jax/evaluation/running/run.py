@@ -33,7 +33,7 @@ from a3jax.transforms.speed.precision import Precision
 
 
 class Run:
-    """Constructing it makes the clean pass and the checks that come before any attack."""
+    """An evaluation's state. Constructing it makes the clean pass and the checks, and `attack` the rest."""
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class Run:
         return self.ledger.worst_points(ids, self.images[ids])
 
     def _search_model(self) -> SearchModel:
-        """Its first programs start to compile, while the clean pass runs."""
+        """Builds the model that the search runs. Its first programs compile while the clean pass runs."""
         request, traced, problem = self.request, self.request.model, self.request.problem
         most = request.batch_size or preferred_size(traced.program, traced.devices.platform)
         kernels = [list(part.kernels(problem)) for part in request.parts]
@@ -146,7 +146,7 @@ class Run:
 
     @property
     def _trial_size(self) -> int:
-        """It goes by what a budget leaves, once every image has had one step at every radius."""
+        """How many images the gradient check may use, after one step for every image at every radius."""
         request = self.request
         each = request.budget / request.problem.draws / len(request.threats) - 1
         return calibration.sample_size(each * len(self.images) - request.model.meter.passes.backward)
@@ -156,6 +156,7 @@ class Run:
         return calibration.calibrate(model, self.request.precisions, *sample, meter)
 
     def _clean_logits(self) -> np.ndarray:
+        """The clean logits as the search sees them, which is before any final softmax or the like."""
         model, goal = self.driver.model, self.request.goal
         # Behind a softmax the logarithms serve, unless it has underflowed.
         if model.traced.cut is None or (model.has_verdicts_margins and self._clean.outputs.min() >= TINY):
@@ -168,6 +169,7 @@ class Run:
         return self.driver.for_every_image("clean logits", observe)["logits"]
 
     def _judge_all(self, title: str, points: Callable[..., np.ndarray], owed: Meter | None = None) -> Verdict:
+        """The verdict on `points(ids)` for every image. The passes on the meter `owed` are counted too."""
         goal = self.request.goal.when_clean
 
         def judge(ids: np.ndarray, meter: Meter) -> Arrays:
@@ -176,7 +178,7 @@ class Run:
         return Verdict(**self.driver.for_every_image(title, judge, owed))
 
     def _new_ledger(self, done: int) -> Ledger:
-        """For the radius that follows so many larger ones."""
+        """A new ledger for the next radius, after `done` larger ones."""
         request, trusted = self.request, findings.MASKING_CODES.isdisjoint(self.findings)
         threat, meter = request.threats[-1 - done], self.driver.meter
         problem = replace(request.problem, threat=threat, gradients_trusted=trusted, radii_done=done)
@@ -193,7 +195,7 @@ class Run:
     def _run_round(
         self, round_: Round, ledger: Ledger, parts: list[Attack], part_began: Passes
     ) -> tuple[float, ...]:
-        """Returns its passes and seconds. `parts` are the attack that asks for it, and all later ones."""
+        """Runs a round of the attack `parts[0]`, and returns the round's passes and seconds."""
         driver, problem, attack = self.driver, ledger.problem, parts[0].name
         driver.interrupts.raise_pending()
         check_round(round_, attack, ledger)
@@ -223,6 +225,7 @@ class Run:
         return *driver.meter.passes.minus(began), driver.journal.seconds - seconds
 
     def _keep_earlier_witnesses(self, step: Step, attack: str, current: Ledger) -> None:
+        """Enters the witnesses that still hold from saved steps which could not be replayed."""
         kept = self.driver.keep_earlier_witnesses(step, attack, self.ledger)
         self._earlier_witnesses += kept
         if kept and current is not self.ledger:
