@@ -21,6 +21,8 @@ Result = tuple[list[launch.Row], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Binary:
+    """A script that runs `measure` on the models that its flags name, and saves NAME.csv and NAME.png."""
+
     name: str
     measure: Callable[[list[Subject], flags.FlagValues], Result]
     draw: Callable[[Any], Any]

@@ -72,7 +72,7 @@ class Traffic:
 
 
 def _watched(owner: Any, name: str, count: Callable[[Any], None]) -> Any:
-    """Within, `count` is shown the arguments of each call of that function."""
+    """Returns a context in which `count` is shown the arguments of each call of `owner.name`."""
     function = getattr(owner, name)
 
     def call(*arguments: Any, **options: Any) -> Any:

@@ -69,7 +69,7 @@ def _on_groups(parts: Parts) -> Loss:
 
 
 def _both(*losses: Loss) -> Loss:
-    """It is positive only where all are."""
+    """A loss that is positive only where all of these are."""
     return lambda x, labels: jnp.min(jnp.stack([loss(x, labels) for loss in losses]), axis=0)
 
 

@@ -23,7 +23,7 @@ class Linear:
 
     @classmethod
     def make(cls, seed: int = 0, classes: int = 10, n: int = 60, shape: tuple[int, ...] = (4, 4, 3)) -> Self:
-        """Pixels are multiples of 1/255 and include 0 and 1. A tenth of the labels are wrong."""
+        """Draws a model and images. Pixels are multiples of 1/255, and a tenth of the labels are wrong."""
         rng = np.random.default_rng(seed)
         w = rng.normal(size=(np.prod(shape), classes)).astype(np.float32)
         # Centred on grey, so that every class is predicted somewhere.
@@ -85,7 +85,7 @@ class Linear:
         return eps
 
     def evaluate(self, model: Any = None, *, eps: Any = None, **options: Any) -> a3jax.Report:
-        """With its own model and data unless others are given, and by default at `half_eps`."""
+        """Calls `a3jax.evaluate`, by default with this model and data, at the radius of `half_eps`."""
         eps = self.half_eps(options.get("norm", "Linf")) if eps is None else eps
         defaults: dict[str, Any] = {"images": self.images, "labels": self.labels, "progress": False}
         return a3jax.evaluate(self.model if model is None else model, eps=eps, **defaults | options)

@@ -56,7 +56,7 @@ class Setting:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From model:norm:eps:n."""
+        """Parses "model:norm:eps:n"."""
         try:
             model, norm, eps, n = text.split(":")
             return cls(model, norm, eps, int(n))

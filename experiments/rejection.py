@@ -1,6 +1,7 @@
 """`reject_class` against what one would do without it: a targeted run for each class, and an adaptive PGD.
 
-The demo model rejects an image unless some class has a given probability. Three reject logits say so.
+The demo model rejects an image unless some class has a given probability. It is tried with three
+ways to compute the reject class's logit.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,7 +42,7 @@ def without_reject_class(images: np.ndarray, labels: np.ndarray) -> tuple[np.nda
 
     @jax.jit
     def pgd_breaks(target: jax.Array) -> jax.Array:
-        """By raising the target's probability, which is what the defence looks at."""
+        """Which images PGD breaks by raising the target's probability, which the defence looks at."""
         points = a3jax.pgd(model, images, labels, key, eps=EPS, steps=PGD_STEPS, targets=target)
         return (defended(points).argmax(axis=1) == target) & (runs[0].status != "misclassified")
 

@@ -58,7 +58,7 @@ def _reference_checkpoint(name: str, folder: str) -> Path | None:
 
 
 def _credited(subject: Subject, folder: str) -> Subject:
-    """Published figures belong to a reference model's own weights, and not to its architecture."""
+    """Links a reference model to its published figures, but only if it has its own published weights."""
     name = subject.source["model"]
     if name in reference.MODELS and subject.source["checkpoint"] == str(_reference_checkpoint(name, folder)):
         return dataclasses.replace(subject, published_as=(reference.dataset_of(name), name))

@@ -78,7 +78,7 @@ def _constants(module: Any) -> list[list[float]]:
 
 
 def _description(module: Any) -> str:
-    """Equal for two modules only if they have the same classes, settings and constants."""
+    """A text that is equal for two modules only if they have the same classes, settings and constants."""
     parts: list[Any] = [_constants(module)]
     for name, layer in module.named_modules():
         settings = [item for item in vars(layer).items() if isinstance(item[1], int | float | tuple)]
@@ -107,7 +107,7 @@ def _randomise(module: Any, entry: zoo.Entry) -> Iterator[dict[str, Any]]:
 
 
 def _save(state: dict[str, Any], entry: zoo.Entry, path: Path, legacy: bool) -> None:
-    """As a training run would: from DataParallel, under a key, and beside other weights."""
+    """Saves weights as a training run would: from DataParallel, under a key, and beside other weights."""
     key = entry.keys[0].partition("/")[0] if entry.keys else "state_dict"
     saved = {"epoch": 3, "best": {"weight": torch.ones(1)}, key: {f"module.{n}": state[n] for n in state}}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +115,7 @@ def _save(state: dict[str, Any], entry: zoo.Entry, path: Path, legacy: bool) -> 
 
 
 def _epsilons(module: Any) -> list[float]:
-    """Those of the norms. They matter for trained weights, and too little for the made-up ones to show."""
+    """The normalising layers' epsilons, which matter too little with made-up weights to show in logits."""
     return sorted(
         layer.eps
         for name, layer in module.named_modules()
@@ -159,7 +159,7 @@ def _compare(entry: zoo.Entry, folder: str) -> launch.Row:
 
 
 def _check(entries: Sequence[zoo.Entry]) -> Iterator[launch.Row]:
-    """Entries that are the same on both sides are run once."""
+    """Yields a row for each group of entries that have the same network on both sides."""
     groups: dict[tuple[Any, ...], list[zoo.Entry]] = {}
     for entry in entries:
         groups.setdefault((entry.network, len(entry.sources), _description(_build(entry))), []).append(entry)

@@ -16,7 +16,7 @@ def _uniform(name: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def weights(name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """Values at which activations neither die out nor overflow, and every tensor affects the logits."""
+    """Makes up a tensor at which activations neither die out nor overflow, and which affects the logits."""
     values, kind = _uniform(name, shape), name.rpartition(".")[2]
     if kind == "weight" and len(shape) > 1:
         values *= math.sqrt(3 / math.prod(shape[1:]))

@@ -17,7 +17,7 @@ from a3jax.output.tables import grouped
 
 
 class Fairness(NamedTuple):
-    """Each array has an entry for every class that has an image."""
+    """The clean and robust accuracy of each class. Classes with no image are left out of the arrays."""
 
     classes: np.ndarray
     n: np.ndarray
@@ -34,9 +34,10 @@ class Fairness(NamedTuple):
 
 
 def fairness(report: Report) -> Fairness:
-    """Each class's clean and robust accuracy in a run, including any outside attacks merged into it.
+    """Returns each class's clean and robust accuracy in a run, counting any merged outside attacks.
 
-    The result's `clean_variation` and `robust_variation` are their standard deviations over their means.
+    The result has the arrays `classes`, `n`, `clean_accuracy` and `robust_accuracy`. Its `clean_variation`
+    and `robust_variation` are the standard deviation of those accuracies divided by their mean.
     """
     if report.partial:
         raise InputError("The run is partial, so it overstates robustness. Finish it first.")
@@ -44,6 +45,7 @@ def fairness(report: Report) -> Fairness:
 
 
 def by_class(report: Report) -> Fairness:
+    """Does the work of `fairness`, and also accepts a partial run."""
     classes, places, counts = np.unique(report.labels, return_inverse=True, return_counts=True)
     clean, robust = np.bincount(places, report.status != "misclassified"), np.bincount(places, report.robust)
     return Fairness(classes, counts, clean / counts, robust / counts)
@@ -63,7 +65,7 @@ class SetAccuracy(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """A line through the models: a figure on a shifted set against robust accuracy on the original."""
+    """A line fitted across models: `figure` on a shifted set against robust accuracy on the original."""
 
     test_set: str
     figure: str
@@ -73,9 +75,10 @@ class Trend(NamedTuple):
 
 
 def distribution_shift(model: Model, sets: Mapping[str, tuple[Any, Any]], **search: Any) -> list[SetAccuracy]:
-    """Evaluates the model on each named pair of images and labels, the original first.
+    """Evaluates the model on several test sets, and returns its clean and robust accuracy on each.
 
-    `search` goes to `evaluate`: norm, eps, attack and so on.
+    `sets` maps each name to a pair of images and labels, with the original test set first. `search` holds
+    arguments for `evaluate`, such as `norm`, `eps` and `attack`.
     """
     if len(sets) < 2:
         raise InputError("Pass the original test set first, then at least one shifted set.")
@@ -87,7 +90,12 @@ def distribution_shift(model: Model, sets: Mapping[str, tuple[Any, Any]], **sear
 
 
 def shift_trends(results: Sequence[Sequence[SetAccuracy]]) -> list[Trend]:
-    """From several models' results. Empty unless three or more of them differ in robust accuracy."""
+    """Fits lines that predict accuracy on each shifted set from robust accuracy on the original set.
+
+    `results` holds what `distribution_shift` returned for each model. Each shifted set gets a line for clean
+    and one for robust accuracy, with its `slope`, `intercept` and `correlation`. There are no lines unless
+    the models have at least three different robust accuracies on the original set.
+    """
     original = [sets[0].robust_accuracy for sets in results]
     if len(set(original)) < 3:
         return []
@@ -101,7 +109,7 @@ def shift_trends(results: Sequence[Sequence[SetAccuracy]]) -> list[Trend]:
 
 
 def with_noise(images: Any, sigma: float, seed: int = 0) -> np.ndarray:
-    """The images plus Gaussian noise, clipped to [0, 1]: a stand-in where no shifted set is at hand."""
+    """Adds Gaussian noise to the images and clips them to [0, 1], for when no real shifted set is at hand."""
     if not 0 <= sigma <= 1:
         raise InputError(f"The noise is a standard deviation for pixels in [0, 1], such as 0.1, not {sigma}.")
     clean = Images(images)[:]
@@ -109,10 +117,12 @@ def with_noise(images: Any, sigma: float, seed: int = 0) -> np.ndarray:
 
 
 class Transfer(NamedTuple):
+    """How one model, the target, fares on the images that an attack made against another, the source."""
+
     attack: str
     source: str
     target: str
-    # The target's, on all the images made against the source.
+    # The target's accuracy on all of those images.
     accuracy: float
     # The images that both models classify correctly when clean, and the share of them that fool the target.
     eligible: int
@@ -128,10 +138,11 @@ def transferability(
     eps: float | None = None,
     seed: int = 0,
 ) -> list[Transfer]:
-    """Every source against every target, itself included, under FGSM and ten-step PGD.
+    """Measures how often the adversarial images made against one model fool another.
 
-    PGD takes steps of eps/4 on cross-entropy from a random start. A `success_rate` is among the clean
-    images that both the source and the target classify correctly.
+    There is a result for each `attack`, `source` and `target`, and a model is also its own target. The
+    attacks are FGSM, and ten steps of PGD of size eps/4 on cross-entropy from a random start. `success_rate`
+    is the share of images that fool the target, among those that both models classify correctly when clean.
     """
     threat, given = analysis_threat(norm, eps), Images(images)
     networks = {name: Analysed(model, images, labels) for name, model in models.items()}

@@ -1,4 +1,4 @@
-"""What a model's confidence tells: whether it is right, the image is an outlier, or it was trained on."""
+"""Analyses of a model's confidence: calibration, the detection of outliers, and membership inference."""
 
 import math
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ class Detection(NamedTuple):
 def calibration(
     model: Model, images: Any, labels: Any, *, fit_share: float = 0.2, bins: int = 15, seed: int = 0
 ) -> Calibration:
-    """The expected calibration error, over bins of equal width, before and after temperature scaling.
+    """Measures the expected calibration error, in equally wide bins, before and after temperature scaling.
 
     The temperature is fitted by likelihood on a random `fit_share` of the images, and both errors are
     measured on the others. The result has `before.ece`, `temperature` and `after.ece`.
@@ -70,7 +70,7 @@ def calibration(
 
 
 def reliability(logits: np.ndarray, labels: np.ndarray, bins: int = 15) -> Reliability:
-    """Over bins of equal width in [0, 1]."""
+    """Computes a reliability diagram, with bins of confidence that have equal widths in [0, 1]."""
     confidence, correct = _top_probability(logits), logits.argmax(axis=1) == labels
     values = [confidence, correct, np.ones(len(labels))]
     sums = scipy.stats.binned_statistic(confidence, values, "sum", bins, range=(0, 1)).statistic
@@ -89,10 +89,11 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def out_of_distribution(model: Model, images: Any, outliers: Mapping[str, Any]) -> dict[str, Detection]:
-    """The AUROC of the top softmax probability, at telling test images from each named set of others.
+    """Measures how well the top softmax probability tells the test images from each named set of outliers.
 
-    The test images are the positives. Images are ranked by their log odds, so that probabilities that round
-    to 1 don't tie.
+    The result for each set has the `auroc`, with the test images as the positives, and the top probabilities
+    of the `inliers` and `outliers`. Images are ranked by log odds, so probabilities that round to 1 don't
+    tie.
     """
     if not isinstance(outliers, Mapping) or not outliers:
         raise InputError("Pass the sets of outliers by name, as in {'svhn': images}.")
@@ -111,7 +112,7 @@ def _detect(inside: np.ndarray, outside: np.ndarray) -> Detection:
 
 
 def as_outliers(images: Any, shape: tuple[int, ...]) -> Any:
-    """NHWC images resized to one image's (H, W, C), such as digits for a CIFAR model."""
+    """Converts NHWC images to the (H, W, C) `shape` that a model takes, as for digits on a CIFAR model."""
     given = Images(images)
     if given.shape[1:] == tuple(shape):
         return images
@@ -131,14 +132,13 @@ def _top_probability(logits: np.ndarray) -> np.ndarray:
 
 
 class Leakage(NamedTuple):
-    """The attacks' accuracies weigh members and others equally, so 0.5 is a guess."""
+    """How well two attacks guess whether an image was trained on. `privacy_leakage` explains the fields."""
 
     inputs: str
     member_accuracy: float
     other_accuracy: float
     from_correctness: float
     from_confidence: float
-    # The chance of so good a best threshold if members and others were alike.
     p_value: float
 
 
@@ -151,13 +151,15 @@ def privacy_leakage(
     eps: float | None = None,
     seed: int = 0,
 ) -> list[Leakage]:
-    """Membership inference on clean inputs, then on those of ten-step PGD (Song et al. 2019).
+    """Measures how well an attacker can tell whether the model was trained on an image (Song et al. 2019).
 
-    `members` are images and labels that the model was trained on, and `others` ones that it wasn't.
+    `members` are images and labels that the model was trained on, and `others` ones that it wasn't. There is
+    one result for the clean inputs, and one for those of ten-step PGD.
 
-    One attack guesses from correctness, and the other from the best threshold on the true class's
-    probability. Members and others weigh equally, so 0.5 is a guess. `p_value`, from a one-sided
-    Kolmogorov-Smirnov test, is the chance of so good a threshold if members and others were alike.
+    `from_correctness` is the attacker's accuracy when it guesses from whether the model is right, and
+    `from_confidence` when it uses the best threshold on the true class's probability. Members and others
+    weigh equally, so 0.5 is chance. `p_value`, from a one-sided Kolmogorov-Smirnov test, is the probability
+    of so good a threshold if members and others were alike.
     """
     threat = analysis_threat(norm, eps)
     network = Analysed(model, *others)
@@ -181,6 +183,6 @@ def _infer(inputs: str, logits: list[np.ndarray], labels: tuple[np.ndarray, ...]
 
 
 def _log_odds(logits: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """log p / (1 − p) of one class in each row: it ranks as p does, and doesn't round to a tie near 1."""
+    """Returns log(p / (1 − p)) for each row's class. It ranks rows as p does, with no ties near p = 1."""
     chosen = np.arange(logits.shape[1]) == classes[:, None]
     return logits[chosen] - scipy.special.logsumexp(np.where(chosen, -np.inf, logits), axis=1)

@@ -13,13 +13,13 @@ from a3jax.core.solvers import TINY
 
 
 class LayerSmoothness(NamedTuple):
-    """Means over the images. The search finds a lower bound on each image's constant."""
+    """One layer's local Lipschitz constant, as the mean of the lower bounds found for each image."""
 
     layer: int  # from 1; the last is the logits
-    depth: float  # the layer's number over the last one's
+    depth: float  # `layer` divided by the number of layers
     size: int
     lipschitz: float
-    # Each constant over the norm of the layer's clean output, which rescaling the layer doesn't change.
+    # Divided by the norm of the layer's clean output, so that rescaling the layer doesn't change it.
     relative_lipschitz: float
 
 
@@ -33,13 +33,14 @@ def smoothness(
     most_layers: int = 6,
     seed: int = 0,
 ) -> list[LayerSmoothness]:
-    """The local Lipschitz constant max ‖f(x + δ) − f(x)‖ / ‖δ‖ of evenly spaced layers f, by PGD.
+    """Estimates the local Lipschitz constant of up to `most_layers` evenly spaced layers, by PGD.
 
-    The denominator is in `norm`, and the numerator in its dual: L1 for Linf, as in Yang et al. (2020).
-    A layer's output is what the next convolution or matrix product is fed.
+    For a layer f, the constant is max ‖f(x + δ) − f(x)‖ / ‖δ‖. The denominator is in `norm`, and the
+    numerator in its dual: L1 for Linf, as in Yang et al. (2020). A layer's output is what the next
+    convolution or matrix product is fed, and the last layer is the logits.
 
-    `relative_lipschitz` divides by the norm of the layer's clean output, which makes layers and models
-    comparable.
+    Each layer's result has `lipschitz`, the mean over the images, and `relative_lipschitz`, in which each
+    constant is divided by the norm of the layer's clean output. That makes layers and models comparable.
     """
     threat = analysis_threat(norm, eps)
     steps = checked_count(steps, "The number of steps")
@@ -50,7 +51,7 @@ def smoothness(
     ends = np.cumsum([network.layer_sizes[i] for i in chosen])
 
     def change(outputs: jax.Array, target: Any) -> jax.Array:
-        """The layer is picked by data, so that one compiled search serves them all."""
+        """How far one layer has moved. Its index is an argument, so one compiled search serves all."""
         picked, reference = target
         moves = jnp.split(outputs - reference, ends[:-1])
         # The norm's slope at 0 is NaN, and a layer that doesn't move must not spoil the others'.

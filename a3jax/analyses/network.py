@@ -1,4 +1,4 @@
-"""What the analyses ask of a model: its confidence, and points that climb a loss."""
+"""Runs a model for the analyses: its logits, its hidden layers, and FGSM or PGD against it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from a3jax.evaluation.inputs.opening import open_model
 from a3jax.pure import pgd
 from a3jax.transforms import jaxprs, tracing, unstable
 
-_LARGEST_BATCH = 64  # whose gradients fit in any device's memory
+_LARGEST_BATCH = 64  # small enough that its gradients fit on any device
 # The steps, their size as a share of eps, and whether the start is random.
 ATTACKS = {"FGSM": (1, 1.0, False), "PGD-10": (10, 0.25, True)}
 
@@ -52,7 +52,7 @@ class Analysed:
         self._takes_log = are_probabilities(self._model.outputs(self.images[:32])[0])
 
     def read(self, images: Any, what: str) -> Images:
-        """Another set for the same model."""
+        """Reads another set of images, which must be shaped like the test images. `what` names it."""
         other = Images(images)
         if other.shape[1:] != self.images.shape[1:]:
             raise InputError(
@@ -62,11 +62,11 @@ class Analysed:
         return other
 
     def correct(self, ids: np.ndarray | slice, points: np.ndarray) -> np.ndarray:
-        """Whether these points, which stand for those images, get their labels."""
+        """Whether the model gives each point the label of its test image. `ids` picks those images."""
         return self._model.verdict(points, self.labels[ids]).correct > 0.5
 
     def logits(self, images: Images | np.ndarray) -> np.ndarray:
-        """In float64. For a model that returns probabilities, their logarithms."""
+        """Returns the logits in float64. If the model returns probabilities, these are their logs."""
         chunks = images.chunks() if isinstance(images, Images) else [slice(None)]
         outputs = np.concatenate([self._model.outputs(images[chunk])[0] for chunk in chunks]).astype(float)
         if (undefined := np.isnan(outputs).any(axis=1)).any():
@@ -77,7 +77,7 @@ class Analysed:
         return losses.logits_of(outputs, self._takes_log).clip(-HUGE, HUGE)
 
     def batches(self, images: Images) -> Iterator[tuple[np.ndarray, int]]:
-        """Indices in batches of one size, each with the number that are not padding."""
+        """Yields each batch's indices, padded to one size, and how many of them are not padding."""
         preferred = preferred_size(self._model.program, self._model.devices.platform)
         size = min(preferred, _LARGEST_BATCH, len(images))
         for start in range(0, len(images), size):
@@ -86,7 +86,7 @@ class Analysed:
     def attack(
         self, images: Images, labels: np.ndarray, threat: Norm, attack: str, seed: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Indices and last iterates, batch by batch. Every image moves, whether or not it falls."""
+        """Yields each batch's indices and the attack's last points. No image stops early when broken."""
         steps, share, random_start = ATTACKS[attack]
         if (attack, threat) not in self._attacks:
             options = {"steps": steps, "step_size": share * threat.eps, "loss": _log_odds_against}
@@ -98,7 +98,7 @@ class Analysed:
             yield ids[:count], threat.pull_inside(np.asarray(points), clean)[:count]
 
     def climber(self, outputs: Callable[..., jax.Array], threat: Threat, **options: Any) -> Any:
-        """`pgd` on `outputs(layers)`, as a compiled function of the images, labels and starts."""
+        """Returns a jitted `pgd(images, labels, starts)` on the model whose output is `outputs(layers)`."""
 
         @jax.jit
         def climb(weights: Any, clean: jax.Array, labels: Any, start: jax.Array) -> jax.Array:
@@ -109,7 +109,7 @@ class Analysed:
         return functools.partial(climb, self._traced[1])
 
     def layers(self, points: np.ndarray) -> list[jax.Array]:
-        """What each convolution or matrix product after the first is fed, and last the logits."""
+        """Returns the input of each convolution or matrix product after the first, then the logits."""
         return self._batched_layers(self._traced[1], points)
 
     @property
@@ -123,25 +123,25 @@ class Analysed:
 
     @functools.cached_property
     def _traced(self) -> tuple[Any, list[jax.Array]]:
-        """The model on one image, with its hidden layers as further outputs, and its weights."""
+        """The model's jaxpr for one image, with the hidden layers as extra outputs, and its weights."""
         if self._model.gradient_error:
             raise InputError(
                 f"This analysis needs gradients, and the model has none ({self._model.gradient_error}). "
                 "Use evaluate, which can search without them."
             )
-        with jax.disable_jit():  # which opens nested calls, so that their layers show
+        with jax.disable_jit():  # inlines nested jit calls, so that their layers show
             program, weights = tracing.trace(self._model.classifier, (1, *self.images.shape[1:]))
         outputs = [*_fed_to_linear_layers(program)[1:], *program.outvars]
         return jaxprs.edited(program, outvars=outputs), jax.device_put(weights)
 
 
 def _log_odds_against(logits: jax.Array, label: jax.Array) -> jax.Array:
-    """These odds rise with cross-entropy, and their gradient doesn't underflow on a confident model."""
+    """The log odds against the label. They rise with cross-entropy, but their gradient can't underflow."""
     return jax.nn.logsumexp(logits, where=jnp.arange(logits.size) != label) - logits[label]
 
 
 def _fed_to_linear_layers(program: Any) -> list[Any]:
-    """Values that depend on the image and meet weights. The first is the image itself, preprocessed."""
+    """Finds the values that depend on the image and are multiplied by weights. The first is the input."""
     varying, fed = {id(program.invars[-2])}, {}
     for equation in program.eqns:
         inputs = [var for var in equation.invars if id(var) in varying]

@@ -24,7 +24,7 @@ def switch(description: str, default: bool = False) -> Flag:
 
 
 class Command(NamedTuple):
-    """`run` is called with the flags' values, then the arguments."""
+    """A subcommand of `a3jax`. `run` is called with the flags' values, then the positional arguments."""
 
     name: str
     arguments: list[str]  # The last may end in "...", for one or more. One in square brackets is optional.
@@ -34,6 +34,6 @@ class Command(NamedTuple):
 
 
 def command(synopsis: str, /, **own_flags: Flag) -> Callable[[Callable[..., None]], Command]:
-    """Makes a function a command, such as "merge DIR FILE". Its docstring is the summary in --help."""
+    """Makes a function a command, from a synopsis such as "merge DIR FILE". --help shows its docstring."""
     name, *arguments = synopsis.split()
     return lambda run: Command(name, arguments, own_flags, run.__doc__ or "", run)

@@ -84,7 +84,7 @@ def _run(run: Callable[..., Any], values: Values, source: sources.Source, search
 
 
 def _arguments(values: Values, source: sources.Source, search: dict[str, Any]) -> dict[str, Any]:
-    """All the arguments of a search. What can be refused before any file is read is refused first."""
+    """Builds the arguments of `evaluate` and similar calls, checking the flags before any slow loading."""
     sources.check_model(source)
     given, whole_output = conditions.read(values)
     surrogate = conditions.surrogate_source(values.surrogate) if values.surrogate else None
@@ -111,13 +111,13 @@ def _arguments(values: Values, source: sources.Source, search: dict[str, Any]) -
 
 
 def saved_model(report: a3jax.Report, values: Values, folder: str) -> Model:
-    """The report's model, unless the flags name another."""
+    """Loads the model that a saved report names, unless the flags name another."""
     source = _model_source(report, options.given(values), folder)
     return sources.load_model(source, report.adversarial.shape[1:], report.has_goal_function)
 
 
 def saved_goal(report: a3jax.Report, values: Values, folder: str) -> GoalChoice:
-    """A goal function is code, which runs only if a flag names it."""
+    """Loads the goal of a saved run. A goal function is code, so it is loaded only if --goal names it."""
     if report.has_goal_function and not values.goal:
         saved = report.source.get("goal")
         name = saved if isinstance(saved, str) and saved.isprintable() else "FILE.py:function"
@@ -151,7 +151,7 @@ def _model_source(report: a3jax.Report, given: sources.Source, folder: str) -> s
 
 
 def _data_source(report: a3jax.Report, given: sources.Source, folder: str) -> sources.Source:
-    """The data that the flags name, read with the run's own settings where it is the run's data."""
+    """The flags with which to load the data. If it is the run's own data, the run's settings apply."""
     saved, model = _saved_flags(report), _model_source(report, given, folder)
     named, run = (sources.pick(of, ("data",)) or sources.pick(of, ("dataset",)) for of in (given, saved))
     settings = sources.pick(saved, options.DATA) if named in ({}, run) else {}

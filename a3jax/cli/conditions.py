@@ -26,7 +26,7 @@ FLAGS["reject_class"] = integer("The class that means rejected, which is no brea
 
 
 def read(values: Values) -> tuple[dict[str, Any], bool]:
-    """The arguments that need no model, and whether a goal function reads the model's whole output."""
+    """Reads all these flags but --surrogate as `evaluate`'s arguments, and says if the goal is a function."""
     arrays = [name for name in ("mask", "targets", "goal_labels") if getattr(values, name, None)]
     given: dict[str, Any] = {name: _array(name, values[name].value) for name in arrays}
     given |= {"goal": sources.load_goal(values.goal), "reject_class": values.reject_class}

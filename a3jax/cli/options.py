@@ -73,7 +73,7 @@ def shared(*names: str) -> dict[str, Flag]:
 
 
 def define(table: Mapping[str, Flag], values: flags.FlagValues | None = None) -> flags.FlagValues:
-    """By default the flags stay out of absl's global set, where a user's module may have the same."""
+    """Defines the flags in `values`, or in a new set. absl's global set may hold a user's own flags."""
     values = flags.FlagValues() if values is None else values
     for name, (definer, default, description) in table.items():
         definer(name, default, description, flag_values=values)
@@ -93,7 +93,7 @@ def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
 
 
 def _as_defined(argument: str, values: flags.FlagValues) -> str:
-    """Spells --batch-size as --batch_size, and --no-progress as --noprogress."""
+    """Respells a flag as it was defined: --batch-size as --batch_size, --no-progress as --noprogress."""
     flag = _FLAG.fullmatch(argument)
     if len(argument) > _MAX_ARGUMENT_LENGTH or (flag and len(flag[2]) > _MAX_NAME_LENGTH):
         raise InputError(f"The argument {shortened(argument)} is too long. Write each flag as --name=VALUE.")
@@ -105,7 +105,7 @@ def _as_defined(argument: str, values: flags.FlagValues) -> str:
 
 
 def _unknown_flag(name: str, values: flags.FlagValues) -> str:
-    """absl suggests flags that start as `name` does, and so has nothing for --epsilon."""
+    """Words the refusal of an unknown flag. absl's own suggestions would miss --eps for --epsilon."""
     if re.search(r"\s", name):
         return f"Unknown flag {name!r}. Write each flag as --name=VALUE, and one to a line in a flag file."
     known = sorted(values, key=len, reverse=True)
@@ -145,7 +145,7 @@ def _unquoted(line: str) -> str:
 
 
 def parse_norms(eps: str | None) -> dict[str, list[float]]:
-    """The radii of each norm in Linf:4/255,8/255,L2:0.5. It is empty if the text names no norm."""
+    """Parses text such as Linf:4/255,8/255,L2:0.5 into radii by norm. Plain radii give an empty dict."""
     if eps is None or ":" not in eps:
         return {}
     before, *rest = re.split(r"(?:^|,)\s*([^,:]*?)\s*:", eps)
@@ -158,7 +158,7 @@ def parse_norms(eps: str | None) -> dict[str, list[float]]:
 
 
 def parse_radii(eps: str | None, norm: str = "") -> list[float] | None:
-    """Where eps is a count, 1,5 can't be a number with a decimal comma."""
+    """Parses radii with commas between. 1,5 might mean 1.5, so it is refused unless eps is a count."""
     if eps is not None and not is_counted(norm) and re.fullmatch(r"\d{1,20},\d{1,20}", eps):
         whole, rest = eps.split(",")
         remedy = f"Write {whole}.{rest} for one radius, or {whole}.0,{rest} for two."
@@ -174,7 +174,7 @@ def parse_eps(eps: str) -> float:
 
 
 def parse_budget(budget: str | None) -> float | str | None:
-    """A number if it is one. The library knows the presets, and refuses the rest."""
+    """Returns --budget as a number if it is one. Other text, such as "quick", is left to the library."""
     try:
         return budget and float(budget)
     except ValueError:
@@ -182,7 +182,7 @@ def parse_budget(budget: str | None) -> float | str | None:
 
 
 def given(values: Values) -> sources.Source:
-    """The model and data flags that are set, with paths that hold in any folder."""
+    """Returns the model and data flags that are set, with their paths made absolute."""
     found: sources.Source = {name: getattr(values, name, None) for name in MODEL | DATA}
     found = {name: value for name, value in found.items() if value not in (None, "")}
     for name in _PATHS:
@@ -192,7 +192,7 @@ def given(values: Values) -> sources.Source:
 
 
 def source_and_search(values: Values, usual_norm: str = "Linf") -> tuple[sources.Source, dict[str, Any]]:
-    """The model and data flags, and the search's arguments. A zoo entry fills in what they leave open."""
+    """Returns the model and data flags, and the search's arguments. A zoo entry supplies defaults."""
     search = {name: getattr(values, name) for name in SEARCH if hasattr(values, name)}
     norm, eps = search.get("norm"), search.get("eps")
     by_norm = parse_norms(eps)

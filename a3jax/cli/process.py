@@ -65,7 +65,7 @@ def join_pod(values: Values) -> None:
 
 @contextlib.contextmanager
 def hosts_in_step() -> Iterator[None]:
-    """If one host of a pod fails within, as on a missing file, the others fail with its message."""
+    """Makes an error on one host of a pod, such as a missing file, stop all hosts with its message."""
     hosts = Hosts(together=jax.distributed.is_initialized())
     with hosts.in_step():
         yield

@@ -26,7 +26,7 @@ _NAMES = (flags.DEFINE_multi_string, None, "What to call the model of each DIR, 
 )
 def report(values: Values, *folders: str) -> None:
     """Write a run's page, table rows and methods, or several runs' curves."""
-    runs.name_each(folders, values.name)
+    runs.name_each(folders, values.name)  # refuses the wrong number of names
     given = folders[0] if len(folders) == 1 else folders
     is_one = len(folders) == 1 and charts.several(folders[0]) is None
     classes = None if values.classes is None else list(read_classes(values.classes))

@@ -109,7 +109,7 @@ def benchmark(values: Values) -> None:
     source = sources.with_entry(given, values.threat_model)
     listed = sources.find_entry(source)
     if "data" in source and not listed:
-        source.pop("dataset", None)  # which then only says what --data holds
+        source.pop("dataset", None)  # --dataset then only says what --data holds
     sources.check_model(source)
     threat_model = protocol.threat_model_named(values.threat_model or source.get("threat_model", "Linf"))
     radii = options.parse_radii(values.eps) or []

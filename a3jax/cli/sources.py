@@ -74,7 +74,7 @@ def find_entry(source: Source, norm: str | None = None) -> zoo.Entry | None:
 
 
 def with_entry(source: Source, norm: str | None) -> Source:
-    """The flags, with all that it takes to find their zoo entry again."""
+    """Adds the flags that pin down the zoo entry, if there is one, so that a saved run finds it again."""
     if not (entry := find_entry(source, norm)):
         return source
     dataset = {} if "data" in source else {"dataset": entry.dataset}
@@ -82,7 +82,7 @@ def with_entry(source: Source, norm: str | None) -> Source:
 
 
 def load_inputs(source: Source, whole_output: bool = False) -> tuple[Model, Any, Any]:
-    """The model, the images and the labels. The model's flags are refused before any data is downloaded."""
+    """Loads the model, the images and the labels. Bad model flags are refused before any download."""
     check_model(source)
     if entry := find_entry(source):
         entry.supported_network()
@@ -91,7 +91,7 @@ def load_inputs(source: Source, whole_output: bool = False) -> tuple[Model, Any,
 
 
 def check_model(source: Source) -> None:
-    """Refuses model flags that can't work, and reads no file."""
+    """Refuses model flags that can't work, without reading any file."""
     if not (name := source.get("model")):
         raise InputError("--model is missing. Give it as in --model=Carmon2019Unlabeled.")
     if hub.is_name(name):
@@ -132,7 +132,11 @@ def _unknown_model(name: str, as_architecture: str) -> str:
 def load_model(
     source: Source, image_shape: tuple[int, ...] | None = None, whole_output: bool = False
 ) -> Model:
-    """Only a PyTorch model needs one image's shape, and to know if a goal function reads its output."""
+    """Loads the model that the flags name.
+
+    Only a PyTorch model needs `image_shape`, and `whole_output`, which says that a goal function reads all of
+    the model's output and not just logits.
+    """
     check_model(source)
     name = source["model"]
     if name == DEMO:
@@ -153,7 +157,7 @@ def load_model(
 
 
 def load_data(source: Source) -> data.Labelled:
-    """A zoo entry or a model from the hub supplies the settings that the flags leave open."""
+    """Loads the images and labels that the flags name. A zoo entry or a hub model supplies defaults."""
     entry, n = find_entry(source), source.get("n")
     usual: Source = {"preprocessing": entry.preprocessing, "channels": 3} if entry else {}
     named: Source = {}
@@ -184,13 +188,14 @@ def load_data(source: Source) -> data.Labelled:
 
 
 def _only(source: Source, names: tuple[str, ...], subject: str) -> Source:
+    """Picks these flags, and refuses any other data flag, since it doesn't apply to `subject`."""
     given = pick(source, _FILE_OPTIONS + _DATASET_OPTIONS + _CORRUPTED_OPTIONS)
     refuse_unused(subject, **{name: given[name] for name in given if name not in (*names, "data_dir")})
     return pick(source, names)
 
 
 def load_goal(name: str | None) -> GoalChoice:
-    """The function that --goal names, or else its text."""
+    """Imports the function that --goal names. Other text, such as "top-5", is returned as it is."""
     if not name or not runs_code(name):
         return name or None
     with _users_function("goal", name) as goal:
@@ -213,7 +218,7 @@ def _users_function(flag: str, name: str) -> Iterator[Any]:
 
 
 def _import_file(file: str, flag: str) -> ModuleType:
-    """Imports it once, under a name of its own, since a sweep may have a nets.py in several folders."""
+    """Imports a file once. Its path enters its name, since a sweep may have several called nets.py."""
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"--{flag} names the file {path}, which does not exist.")
@@ -232,6 +237,7 @@ def _import_file(file: str, flag: str) -> ModuleType:
 
 
 def _in_jax(model: Any, shape: tuple[int, ...] | None, whole_output: bool) -> Model:
+    """Converts a PyTorch model for images of this shape, and returns any other model as it is."""
     if shape is None:
         if is_torch_module(model):
             raise InputError("A PyTorch model is converted for one image size. Give --data or --dataset.")

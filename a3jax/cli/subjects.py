@@ -47,7 +47,7 @@ def from_flags(
     defaults: Callable[[Settings], Settings] = demo_defaults,
     whole_output: bool = False,
 ) -> list[Subject]:
-    """A model's own flags come before the common ones, and those before its `defaults`."""
+    """Returns a `Subject` for each --model. Its own flags come first, then common ones, then `defaults`."""
     common = _given(values, _COMMON)
     listed: list[Settings] = []
     for line in values.model if models is None else models:
@@ -63,6 +63,7 @@ def _given(values: Values, table: Mapping[str, Flag]) -> Settings:
 
 
 def own_settings(line: str) -> Settings:
+    """Parses one value of --model, such as "wrn-28-10 --checkpoint=a.pt", into flags by name."""
     # Split at each flag and not at each space, so that a path needs no quotes of its own.
     model, *arguments = re.split(r"\s+(?=--)", line.strip())
     values = options.define(_OWN)
@@ -73,14 +74,14 @@ def own_settings(line: str) -> Settings:
 
 
 def _each_checkpoint(settings: Settings) -> list[Settings]:
-    """A pattern that matches nothing stays as it is, and so is reported as a missing file."""
+    """Expands a pattern in --checkpoint. One with no match stays, to be reported as a missing file."""
     pattern = local_path(settings.get("checkpoint") or ".")
     matches = [] if pattern.exists() else sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207
     return [settings | {"checkpoint": match} for match in matches] or [settings]
 
 
 def _name(own: Settings, listed: Sequence[Settings]) -> str:
-    """A name that several models share is followed by whatever differs among them."""
+    """Names a model in the results. If several share a name, the settings that differ are added to it."""
 
     def base(settings: Settings) -> str:
         return settings.get("name") or settings["model"]
@@ -102,7 +103,7 @@ def _subject(name: str, settings: Settings, whole_output: bool) -> Subject:
 
 
 def _published_as(source: sources.Source, norm: str) -> tuple[str, str] | None:
-    """One name can stand for several sets of weights, one for each data set and norm."""
+    """The data set and name under which figures were published for this model, data and norm, if any."""
     entry = sources.find_entry(source)
     if not entry or entry.threat_model.lower() != norm.lower() or "corruption" in source:
         return None

@@ -22,7 +22,7 @@ _MAX_PARTS = 100
 def read_checkpoint(
     path: str | os.PathLike[str], *, key: str | None = None, prefer: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
-    """The state dict in a checkpoint, read without PyTorch and without running its code.
+    """Reads the state dict in a checkpoint, without PyTorch and without running the file's code.
 
     The weights are found under any key, in dictionaries, lists and objects. A group of tensors counts as
     weights if one of its names is or ends in `weight` or `bias`. Sparse, quantised, float8, big-endian and
@@ -60,7 +60,7 @@ def read_checkpoint(
 
 
 def read_saved_data(path: Path) -> dict[str, np.ndarray]:
-    """The file's tensors and lists of integers. Those without a name are arr_0 and so on, as in NumPy."""
+    """Reads a data file's tensors and lists of integers. Unnamed ones are arr_0 and so on, as in NumPy."""
     with explaining_failure(f"the data file {path}"), path.open("rb") as file:
         size = _checked_size(path)
         saved, read_storage = open_contents(file, size)

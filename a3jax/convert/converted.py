@@ -1,4 +1,4 @@
-"""safetensors files: other people's, and the converted checkpoints that a3jax writes."""
+"""Reads safetensors files, and writes the converted checkpoints that a3jax keeps in that format."""
 
 import re
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def origin_of(path: Path) -> dict[str, str] | None:
-    """What `write_converted` was told, or None unless the file is whole and in today's format."""
+    """Returns the `origin` saved in a converted file, or None if it is unreadable or of another format."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             origin = dict(file.metadata() or {})
@@ -44,10 +44,10 @@ def origin_of(path: Path) -> dict[str, str] | None:
 
 
 def write_converted(path: Path, tensors: Mapping[str, np.ndarray], origin: Mapping[str, str]) -> None:
-    """Fills the file at `path`, which exists."""
+    """Writes the tensors into an existing file, with `origin` as metadata on how they were made."""
     mode = path.stat().st_mode
     try:
         safetensors.numpy.save_file(dict(tensors), path, {**origin, _VERSION_KEY: FORMAT_VERSION})
         path.chmod(mode)  # safetensors makes it private, which would shut colleagues out of a shared folder.
-    except safetensors.SafetensorError as error:  # as a full disk is reported
+    except safetensors.SafetensorError as error:  # which is how safetensors reports a full disk
         raise OSError(str(error)) from error

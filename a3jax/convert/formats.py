@@ -26,6 +26,7 @@ RECIPES = (
 )
 _ARCHIVE_ENDINGS = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".model", "data.pkl")
 
+# How files that are not checkpoints start, and what to tell the user about each.
 _SIGNATURES = {
     rb"(?i)(\xef\xbb\xbf)?\s*<.*(too many users|quota exceeded)": (
         "an HTML page saying that the download quota is used up. Download the checkpoint again later."

@@ -22,9 +22,10 @@ class UnknownKey(InputError):
 
 
 def choose_state_dict(saved: Any, key: str | None, prefer: Sequence[str]) -> StateDict:
-    """The one state dict in `saved`, or at or under `key`: a path through dicts and lists, as in "ema/0".
+    """Picks the one state dict in an unpickled checkpoint, and refuses if that is ambiguous.
 
-    Without a key, the first path in `prefer` that leads to weights settles a choice among several.
+    `key` is a path through dicts and lists, as in "ema/0", at or under which the state dict must lie. Without
+    a key, the first path in `prefer` that leads to weights settles a choice among several.
     """
     found = dict(_Search().state_dicts(saved, ()))
     if not found:
@@ -47,7 +48,7 @@ def choose_state_dict(saved: Any, key: str | None, prefer: Sequence[str]) -> Sta
 
 
 def _networks(found: dict[str, StateDict]) -> dict[str, StateDict]:
-    """Leaves out logs, generator states and the like, if anything has a layer's tensors."""
+    """Keeps the state dicts that have a weight or a bias, which logs lack. If none has one, all are kept."""
     return {
         path: tensors
         for path, tensors in found.items()
@@ -89,7 +90,7 @@ class _Search:
         self.entries = 0
 
     def state_dicts(self, value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, StateDict]]:
-        """Every dict, object or module that holds tensors, with its path."""
+        """Yields the path and the tensors of every dict, object or module that holds tensors."""
         if not isinstance(value, dict | list | tuple | Placeholder) or is_tensor(value):
             return
         check_limit(len(path), MAX_DEPTH, "levels of nesting")

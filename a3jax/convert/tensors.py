@@ -51,7 +51,7 @@ def is_tensor(value: Any) -> bool:
 def read_tensors(
     saved: Mapping[str, Placeholder], read_storage: Callable[[str], bytes], file_size: int
 ) -> dict[str, np.ndarray]:
-    """The values of these tensors. Each storage is read once, and only one is held at a time."""
+    """Reads these tensors into arrays. Each storage is read once, and only one is held at a time."""
     views = {name: _parse_tensor(name, value) for name, value in saved.items()}
     check_expansion(sum(math.prod(view.shape) * view.dtype.itemsize for view in views.values()), file_size)
     names_by_storage = collections.defaultdict(list)
@@ -65,7 +65,7 @@ def read_tensors(
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    """NumPy's own functions don't know bfloat16."""
+    """Converts bfloat16, which NumPy's functions don't know, to float32. Other types stay as they are."""
     return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
 
 

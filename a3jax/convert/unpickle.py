@@ -22,7 +22,7 @@ _IN_PLACE = frozenset({"APPEND", "SETITEM", "BUILD", "MEMOIZE", "BINPERSID", "ST
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Placeholder:
-    """A class or function that the file names or, with `args`, the result of calling it."""
+    """A record of a class or function that the file names. With `args`, it records a call of it."""
 
     name: str
     args: Any = None

@@ -37,13 +37,17 @@ def load_weights(
     saved_name: Callable[[str], str] = str,
     pass_over: Callable[[list[str]], None] | None = None,
 ) -> Network:
-    """The network that `build` makes, in inference mode, with `tensors` as its float32 weights.
+    """Builds a network in inference mode, with a PyTorch state dict as its float32 weights.
 
-    `saved_name` gives a tensor's name in `tensors`, where the network's attributes are named otherwise.
-    `pass_over` is called with the names of the extra tensors, which are then no reason to refuse.
+    Args:
+        build: Makes the network. Its attributes must be named as the PyTorch module's are.
+        tensors: The state dict, as `read_checkpoint` returns it.
+        mismatch: The sentence that opens the error if the tensors don't fit.
+        saved_name: Maps the network's name for a tensor to its name in `tensors`, if they differ.
+        pass_over: If given, it is called with the names of any extra tensors, which are then allowed.
 
     Raises:
-        InputError: The sentence `mismatch`, then every tensor that is missing, extra or unusable.
+        InputError: Some tensors are missing, extra or unusable. The message lists them all.
     """
     abstract = _without_values(build)
     structure, placeholders = nnx.split(abstract)
@@ -80,7 +84,7 @@ def tensor_names(build: Callable[[nnx.Rngs], nnx.Module]) -> list[str]:
 
 
 def _without_values(build: Callable[[Any], Network]) -> Network:
-    """One key stands in for `nnx.Rngs`, since tracing a new key for each tensor is slow."""
+    """Builds the network with shapes for weights. One key serves all, since tracing new keys is slow."""
 
     def with_one_key() -> Network:
         key = jax.random.key(0)

@@ -64,7 +64,7 @@ CORRUPTED = {
 
 
 def unpacked(name: str, split: str, data_dir: Path) -> Path:
-    """An .npz file of the split, made on first use. It lies apart from the folders that TFDS prepares."""
+    """Returns the path of a split's .npz file. The first call downloads the archives and makes it."""
     if not (source := SOURCES[name].get(split)):
         raise InputError(f"{name} has no {split} split. Give --split as one of: {', '.join(SOURCES[name])}.")
     path = data_dir / "a3jax" / f"{name}_{split}_v{_FORMAT_VERSION}.npz"
@@ -80,7 +80,7 @@ def unpacked(name: str, split: str, data_dir: Path) -> Path:
 
 
 def corrupted_array(folder: Path, name: str) -> np.ndarray:
-    """From the folder, or else from its archive, which would take another 2.9 GB to unpack."""
+    """Reads one array of corrupted CIFAR from its folder, or else from the archive, without unpacking it."""
     if folder.is_dir():
         return map_npy(folder / f"{name}.npy")
     path = fetch(CORRUPTED[folder.name], folder.with_suffix(".tar"))

@@ -82,7 +82,7 @@ def read_torch_array(path: Path) -> np.ndarray:
 
 
 def channels_last(images: np.ndarray, path: Path) -> np.ndarray:
-    """PyTorch's images are usually NCHW, but torchvision keeps some sets as NHWC."""
+    """Returns the images as NHWC. PyTorch's are usually NCHW, but torchvision keeps some sets as NHWC."""
     if images.ndim < 4:
         return images
     channels_come_first, channels_come_last = (images.shape[axis] in (1, 3) for axis in (1, -1))

@@ -41,7 +41,7 @@ def fetch(published: PublishedFile, path: Path) -> Path:
 
 
 def download(url: str, path: Path, read: Callable[[Path], Contents], max_bytes: int) -> Contents | None:
-    """What `read` makes of the download, which becomes `path` only if `read` accepts it.
+    """Downloads `url` to `path`, and returns the result of `read`, which checks the file before it is kept.
 
     Returns None if `path` is there already, or if another process has fetched it meanwhile.
     """
@@ -78,7 +78,7 @@ def download(url: str, path: Path, read: Callable[[Path], Contents], max_bytes: 
 
 
 def _transfer(url: str, target: Path, max_bytes: int) -> None:
-    """Starts again if the server won't resume, and holds on to the longer part until the file is whole."""
+    """Downloads or resumes. If the server won't resume, it starts afresh, and keeps the longer attempt."""
     try:
         _persist(url, target, max_bytes)
     except Exception as error:
@@ -97,7 +97,7 @@ def _transfer(url: str, target: Path, max_bytes: int) -> None:
 
 
 def _persist(url: str, target: Path, max_bytes: int) -> None:
-    """Goes on through any number of breaks while it gets further, and waits for a server that is busy."""
+    """Retries a download for as long as each attempt gets further, and waits for a server that is busy."""
     furthest, waits = _received(target.parent), 0
     while True:
         try:
@@ -150,7 +150,7 @@ def _would_not_resume(error: Exception) -> bool:
 
 
 def _may_be_busy(error: Exception) -> bool:
-    """gdown has the same words for a 503 in mid-transfer as for a server that can't resume."""
+    """Whether waiting may help. gdown words a 503 in mid-transfer like a server that can't resume."""
     status = getattr(getattr(error, "response", None), "status_code", 0)
     return status == HTTPStatus.TOO_MANY_REQUESTS or status >= 500 or _would_not_resume(error)
 

@@ -64,7 +64,7 @@ def locate(folder: Path, names: list[str]) -> list[Path]:
 
 
 def usual_preprocessing(paths: list[Path]) -> str | None:
-    """ImageNet's for its images, unless they have been brought to one size already."""
+    """The default for a folder: none, unless it holds ImageNet's classes in images of several sizes."""
     if not _is_imagenet(paths):
         return None
     sizes = (pictures.size_of(path, is_turned_upright(path)) for path in paths)
@@ -77,7 +77,7 @@ def usual_channels(paths: list[Path]) -> int:
 
 
 def is_turned_upright(path: Path) -> bool:
-    """Every published figure reads the files that ImageNet named without their EXIF orientation."""
+    """Whether to apply the file's EXIF orientation. Published figures ignore it in ImageNet's own files."""
     return not imagenet.OWN_FILE.fullmatch(path.stem)
 
 
@@ -86,6 +86,7 @@ def _is_imagenet(paths: list[Path]) -> bool:
 
 
 def _number_classes(folder: Path, names: list[str], filled: list[str]) -> Mapping[str, int]:
+    """Numbers class folders: by their names if those are numerals or WordNet ids, or else in order."""
     numerals = {name: int(name) for name in filled if name.isdecimal() and len(name) < 10}
     for kind, numbers in (("class numbers", numerals), ("ImageNet's classes", imagenet.classes())):
         others = [name for name in filled if name not in numbers]

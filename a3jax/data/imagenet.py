@@ -33,7 +33,7 @@ def classes() -> Mapping[str, int]:
 
 
 def list_validation(data_dir: Path, image_list: StrPath | None, n: int | None) -> Listing:
-    """From `data_dir/val`, as RobustBench has it; from `data_dir` itself; or from TFDS's copy there."""
+    """Lists the validation images in `data_dir/val`, in `data_dir` itself, or in TFDS's copy there."""
     if (data_dir / "val").is_dir():
         return list_folder(data_dir / "val", image_list, n)
     if any(data_dir.glob("n" + "[0-9]" * 8)) or any(data_dir.glob("ILSVRC2012_val_*")):
@@ -49,7 +49,7 @@ def list_validation(data_dir: Path, image_list: StrPath | None, n: int | None) -
 
 
 def list_folder(folder: Path, image_list: StrPath | None, n: int | None) -> Listing:
-    """`n` of the list's images. Their labels come from the list, whichever classes `folder` has."""
+    """Lists `n` of the images in `image_list`. Labels come from the list, and not from `folder`."""
     names, labels = _read_list(image_list, n)
     # The published archive unpacks without class folders.
     flat = not any((folder / wnid).is_dir() for wnid, _ in names) and any(folder.glob("*.JPEG"))

@@ -1,4 +1,4 @@
-"""Lists of class names, and tables of labels and paths. A column is never picked from among rivals."""
+"""Reads lists of class names, and tables of labels and paths. An ambiguous table is refused."""
 
 import re
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ _FIRST_LABEL = (
 
 
 def read_classes(path: StrPath) -> dict[str, int]:
-    """Class numbers by name, from one name to a line. Any other line would shift the numbers after it."""
+    """Reads one class name from each line, and returns their numbers. A stray line would shift those."""
     numbers: dict[str, int] = {}
     for line in read_text(path).rstrip().split("\n"):
         quoted = _QUOTED.fullmatch(line.strip())
@@ -56,7 +56,7 @@ def read_classes(path: StrPath) -> dict[str, int]:
 
 
 def read_label_column(path: StrPath, names: Names, first_label: int | None) -> np.ndarray:
-    """One label to a row, in the images' order."""
+    """Reads a text file that has one label in each row, in the images' order."""
     table = _Table(path, read_rows(path), names)
     table.check_width(1, "one label, or the file a header that names the `label` column")
     column = table.label_column() if table.heads else 0
@@ -65,7 +65,7 @@ def read_label_column(path: StrPath, names: Names, first_label: int | None) -> n
 
 
 def read_labelled_files(path: StrPath, names: Names, first_label: int | None) -> tuple[list[str], np.ndarray]:
-    """Rows of an image's path and its label."""
+    """Reads a text file that has an image's path and its label in each row."""
     rows = read_rows(path)
     if all(len(row.cells) == 1 for row in rows):  # Caffe's lists have a space between them
         rows = [row._replace(cells=row.cells[0].rsplit(maxsplit=1)) for row in rows]
@@ -76,7 +76,7 @@ def read_labelled_files(path: StrPath, names: Names, first_label: int | None) ->
 
 
 def file_names(rows: list[TextRow], column: int) -> list[str]:
-    """A column of paths, with forward slashes. A repeat would count twice in the accuracy."""
+    """Returns a column of paths, with forward slashes. A repeat is refused, since it would count twice."""
     names: dict[str, None] = {}
     for row in rows:
         name = row.cell(column).replace("\\", "/").removeprefix("./")
@@ -88,10 +88,14 @@ def file_names(rows: list[TextRow], column: int) -> list[str]:
 
 
 class _Table:
-    """The rows below the header. Its `titles` are as written and its `heads` plain, or both are empty."""
+    """The rows of a text file below its header, if it has one.
+
+    `titles` are the header's cells as written, and `heads` the same in lower case and without spaces, hyphens
+    or underscores. Both are empty if there is no header.
+    """
 
     def __init__(self, path: StrPath, rows: list[TextRow], names: Names) -> None:
-        """Above a header there may be a title, but no data."""
+        """Finds the header. There may be a title above it, but no data."""
         self.path, self.names, start = path, names, 0
         self.titles: list[str] = []
         self.heads: list[str] = []
@@ -138,7 +142,7 @@ class _Table:
         return candidates[0]
 
     def check_order(self, label_column: int) -> None:
-        """Rows are matched to images by position, so a column that numbers them must agree."""
+        """Refuses rows that a column of ids shows to be shuffled, since they match images by position."""
         for column, head in enumerate(self.heads):
             cells = [row.cell(column) for row in self.rows]
             if column == label_column or head in _LABEL_HEADS or not all(map(_ID.fullmatch, cells)):

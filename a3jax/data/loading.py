@@ -36,7 +36,7 @@ def load_dataset(
     channels: int | None = None,
     image_list: StrPath | None = None,
 ) -> Labelled:
-    """A standard test set, or its first `n` images, as uint8 NHWC images and their labels.
+    """Loads a standard test set, or its first `n` images, as uint8 NHWC images and their labels.
 
     Args:
         name: "mnist", "cifar10" or "cifar100", which are downloaded if need be and come in their authors'
@@ -80,13 +80,15 @@ def load_corrupted(
     image_list: StrPath | None = None,
     preprocessing: str | Transform | None = None,
 ) -> Labelled:
-    """The images of `load_dataset(dataset, n)` under one corruption at one severity, and their labels.
+    """Loads the images of `load_dataset(dataset, n)` under a common corruption, and their labels.
 
     Args:
         dataset: "cifar10", "cifar100" or "imagenet".
+        corruption: A name from `CORRUPTIONS`, such as "fog".
+        severity: From 1 to 5.
         data_dir: The folder that holds `CIFAR-10-C`, `CIFAR-100-C` or `ImageNet-C`, or that folder itself.
             CIFAR's archives are downloaded there if they are missing.
-        preprocessing: RobustBench uses none on CIFAR and Res224 on ImageNet-C, whatever the model.
+        preprocessing: By default RobustBench's for every model: none on CIFAR, and "Res224" on ImageNet-C.
     """
     for kind, value, known in (
         ("corrupted data set", dataset, tuple(_CORRUPTED)),
@@ -121,7 +123,7 @@ def load_corrupted(
 
 
 def load_npz(path: StrPath, n: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The images and labels of an .npz file, or `n` of them, chosen as `load_files` chooses."""
+    """Loads the images and labels of an .npz file, or `n` of them, chosen as in `load_files`."""
     return take(*arrays.read_npz(local_path(path)), n, path)
 
 
@@ -135,7 +137,7 @@ def load_files(
     channels: int | None = None,
     first_label: int | None = None,
 ) -> Labelled:
-    """Your own images and their labels, from an .npz, .npy or .pt file, or from a folder.
+    """Loads your own images and their labels from an .npz, .npy or .pt file, or from a folder.
 
     Args:
         n: Only the first `n` images. If they are grouped by class, the first of each class in proportion.
@@ -206,7 +208,7 @@ def _read_arrays(
 
 
 def refuse_unused(subject: str, **options: object) -> None:
-    """Passing over an option would evaluate other images than were meant."""
+    """Refuses any of these options that is set. Ignoring it would evaluate other images than were meant."""
     for option, value in options.items():
         if value is not None:
             raise InputError(f"--{option} does not apply to {subject}. Leave it out.")

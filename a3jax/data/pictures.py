@@ -31,7 +31,11 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # of the EXIF orientations
 
 
 class LazyImages:
-    """Reads like a uint8 array. `decode(i)` gives image i, and runs once for those that fit the cache."""
+    """A set of images that is indexed like a uint8 array, and decoded only as it is read.
+
+    The loaders return one for image files, and `evaluate` takes it in place of an array. `decode(i)` returns
+    image i. The first 1.25 GB of images are cached once decoded, and the rest are decoded at each read.
+    """
 
     dtype = np.dtype(np.uint8)
     reads_on_demand = True  # tells `evaluate` not to make one array of it
@@ -78,11 +82,11 @@ class Listing(NamedTuple):
 
     pictures: Sequence[Picture] | np.ndarray
     labels: np.ndarray
-    channels: int = 3  # the set's own
-    is_turned_upright: Callable[[Any], bool] = lambda _: False  # as a picture's EXIF orientation asks
+    channels: int = 3  # as the pictures are stored
+    is_turned_upright: Callable[[Any], bool] = lambda _: False  # whether to apply EXIF orientation
 
     def decode(self, preprocessing: str | Transform | None, channels: int | None = None) -> Labelled:
-        """An array of pictures stays as it is if nothing is asked."""
+        """Returns `LazyImages` and the labels. An array that needs no change is returned as it is."""
         transform = Preprocessing.named(preprocessing)
         channels = self.channels if channels is None else channels
         changes_nothing = transform == Preprocessing() and channels == self.channels

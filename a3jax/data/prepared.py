@@ -22,7 +22,7 @@ def is_prepared(name: str, data_dir: Path) -> bool:
 def list_split(
     name: str, data_dir: Path, split: str | None, n: int | None, files: Sequence[str] | None = None
 ) -> Listing:
-    """The records that have `files` as their `file_name`, or else the first `n`.
+    """Lists the first `n` images of a split, or those whose `file_name` is among `files`.
 
     MNIST and CIFAR come in their authors' order, and any other set in TFDS's.
     """
@@ -133,7 +133,7 @@ def _of_kind(info: Any, kind: type) -> list[str]:
 
 
 def _feature(info: Any, role: str, position: int, kind: type) -> str:
-    """The feature that the set declares for this role, or that has its name, or the only one of its kind."""
+    """Finds the image or label feature: the declared one, the one so named, or the only one of its kind."""
     declared = info.supervised_keys[position] if info.supervised_keys else None
     of_kind = _of_kind(info, kind)
     for key in (declared, role, *(of_kind if len(of_kind) == 1 else ())):
@@ -152,7 +152,7 @@ def _by_file_name(images: _Images, files: Sequence[str]) -> np.ndarray:
 
 
 def _original_order(images: _Images, split: str) -> np.ndarray:
-    """Where each image of the source files lies, now that TFDS has sorted them by a hash of their index."""
+    """Returns the records' positions in the authors' order. TFDS sorts them by a hash of their index."""
     from tensorflow_datasets.core.hashing import Hasher
 
     positions = range(len(images))

@@ -23,7 +23,7 @@ class Preprocessing:
 
     @classmethod
     def named(cls, name: str | Transform | None) -> Transform:
-        """A function, such as a hub model's own preprocessing, stands for itself."""
+        """Parses a name such as "Res256Crop224". A function, such as a hub model's, is returned as it is."""
         if callable(name):
             return name
         if name in (None, AS_STORED):

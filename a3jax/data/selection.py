@@ -27,7 +27,7 @@ def how_many(n: int | None, total: int, origin: object) -> int:
 
 
 def choose(labels: np.ndarray, n: int | None, origin: object) -> tuple[np.ndarray, np.ndarray]:
-    """The positions and labels of the first `n` images, or of each class's first if they are grouped.
+    """Returns the positions and labels of the first `n` images, or of the first of each class if grouped.
 
     The first `n` of a set that is sorted by class would be a few classes, whose accuracy is not the set's.
     """
@@ -51,7 +51,7 @@ def choose(labels: np.ndarray, n: int | None, origin: object) -> tuple[np.ndarra
 def take(
     images: np.ndarray, labels: np.ndarray, n: int | None, origin: object, *, first: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`n` images and labels. Of a standard test set, the `first` are what others evaluate."""
+    """Returns the `n` images and labels that `choose` picks, or with `first` simply the first `n`."""
     images, labels = np.atleast_1d(images, labels)
     if len(images) != len(labels):
         raise InputError(f"There are {len(images)} images and {len(labels)} labels for {origin}.")
@@ -73,6 +73,7 @@ def _is_grouped(classes: np.ndarray, sizes: np.ndarray) -> bool:
 
 
 def _from_every_class(classes: np.ndarray, sizes: np.ndarray, n: int) -> np.ndarray:
+    """Returns the positions of `n` images: the first of each class, in proportion to its size."""
     place_when_sorted = np.argsort(np.argsort(classes, kind="stable"))
     place_in_class = place_when_sorted - (np.cumsum(sizes) - sizes)[classes]
     depth = (place_in_class + 0.5) / sizes[classes]

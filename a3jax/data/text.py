@@ -1,4 +1,4 @@
-"""Text that users write: a file of it, its rows, and a name or a number in it."""
+"""Reads text that users write: whole files, rows of CSV, names and fractions."""
 
 import csv
 import decimal
@@ -61,12 +61,12 @@ def read_rows(path: StrPath) -> list[TextRow]:
 
 
 def composed(name: str) -> str:
-    """macOS spells é as e and an accent, and most editors as one letter."""
+    """Brings a name to Unicode's NFC form. macOS spells é as e and an accent, and editors as one letter."""
     return unicodedata.normalize("NFC", name)
 
 
 def parse_fraction(text: str) -> float:
-    """A number such as 8/255 or 0.3. `fractions.Fraction` would take minutes to write out 1e9999999."""
+    """Parses a number such as 8/255 or 0.3. `fractions.Fraction` would take minutes on 1e9999999."""
     numerator, slash, denominator = text.partition("/")
     try:
         return float(decimal.Decimal(numerator) / decimal.Decimal(denominator)) if slash else float(text)

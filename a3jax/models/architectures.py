@@ -1,4 +1,8 @@
-"""The tables of reference networks and of families, and the names by which they are looked up."""
+"""The networks that a3jax knows by name.
+
+`ARCHITECTURES` has the small reference networks, each with the normalisation that it was trained with.
+`FAMILIES` has the zoo's networks, which take the number of classes from the checkpoint.
+"""
 
 import dataclasses
 import difflib
@@ -23,11 +27,20 @@ _MAX_DEPTH, _MAX_WIDTH, _MAX_SIDE = 1000, 100, 4096
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """Everything about a model but its weights. `input_shape` is one image's (H, W, C)."""
+    """Everything about a model but its weights.
 
-    build: Callable[..., nnx.Module]  # from rngs and the number of classes
+    Attributes:
+        build: Makes the network from `nnx.Rngs` and the number of classes.
+        input_shape: One image's (H, W, C).
+        normalisation: What is applied to the images first. None means the checkpoint's constants.
+        usual: The name of the normalisation to assume if the checkpoint has no constants.
+        layout: How checkpoints name the network's tensors.
+        any_size: Whether the network also takes images of another side.
+    """
+
+    build: Callable[..., nnx.Module]
     input_shape: tuple[int, int, int]
-    normalisation: Layer | None = identity  # None takes the checkpoint's constants, or else `usual`
+    normalisation: Layer | None = identity
     usual: str | None = None
     layout: layouts.Layout = layouts.AS_NAMED
     any_size: bool = False
@@ -52,6 +65,7 @@ ARCHITECTURES = {
 def _family(
     network: Callable[..., nnx.Module], layout: layouts.Layout, side: int, usual: str, **settings: Any
 ) -> Architecture:
+    """An architecture for square RGB images, which takes its normalisation from the checkpoint."""
     any_size = network not in (convnets.alexnet, vit.swin, vit.ViT)
     return Architecture(partial(network, **settings), (side, side, 3), None, usual, layout, any_size)
 

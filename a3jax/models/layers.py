@@ -55,7 +55,7 @@ def mlp(width: int, rngs: nnx.Rngs) -> Chain:
 
 
 def conv_stem(widths: tuple[int, ...], strides: tuple[int, ...], rngs: nnx.Rngs) -> list[Layer]:
-    """The layers that Singh et al. (2023) put in place of a patch embedding."""
+    """The convolutional stem that Singh et al. (2023) put in place of a patch embedding."""
     layers: list[Layer] = []
     for inputs, outputs, stride in zip((3, *widths), widths, strides, strict=False):
         layers += conv(inputs, outputs, 3, stride, 1, rngs=rngs), layer_norm(outputs, rngs=rngs), gelu

@@ -20,19 +20,19 @@ _CONSTANTS = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    """Each mapping holds substitutions for `re.sub`, applied in turn."""
+    """How one code base's checkpoints name the tensors. Mappings are `re.sub` rules, applied in turn."""
 
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)  # from the Flax names to the file's
     unused: str = NOTHING  # matches the start of tensors that play no part in the logits
     older: Callable[[Tensors], Mapping[str, str]] = lambda _: {}  # from a file's older names to its newer
-    wrappers: str = _WRAPPERS
+    wrappers: str = _WRAPPERS  # matches the prefixes that DataParallel and the like add
     head: str = "fc.weight"  # the Flax name of a tensor with a row for each class
 
     def saved_name(self, name: str) -> str:
         return _substitute(name, self.names)
 
     def tidy(self, tensors: Tensors) -> Tensors:
-        """The tensors that matter, without wrappers' prefixes, and with any constants as mu and sigma."""
+        """Drops unused tensors and wrappers' prefixes, and names normalising constants mu and sigma."""
         bare = _renamed(tensors, {self.wrappers: ""} | _CONSTANTS)
         needed = {name: tensor for name, tensor in bare.items() if not re.match(self.unused, name)}
         return _renamed(needed, self.older(needed))

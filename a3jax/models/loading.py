@@ -24,7 +24,7 @@ _USUAL_CLASSES, _MAX_CLASSES = 10, 1_000_000
 
 
 class ImageModel(nnx.Module):
-    """A network behind its normalisation: NHWC floats in [0, 1] to logits."""
+    """A network with its normalisation in front. It maps NHWC floats in [0, 1] to logits."""
 
     def __init__(self, network: Layer, input_shape: tuple[int, ...], normalisation: Layer = identity) -> None:
         self.network = network
@@ -44,7 +44,7 @@ class ImageModel(nnx.Module):
 
 
 def load_checkpoint(architecture: str, path: str | os.PathLike[str], *, key: str | None = None) -> ImageModel:
-    """A model in inference mode, from NHWC float images in [0, 1] to logits.
+    """Loads a checkpoint as a Flax model in inference mode, which maps NHWC floats in [0, 1] to logits.
 
     Args:
         architecture: A network, with its normalisation and image side if need be: "wrn-28-10+cifar10@64".
@@ -59,7 +59,7 @@ def load_checkpoint(architecture: str, path: str | os.PathLike[str], *, key: str
 
 
 def load_with_tensors(name: str, path: str | os.PathLike[str], key: str | None) -> tuple[ImageModel, Tensors]:
-    """The model, and the tidied tensors that made it."""
+    """Does the work of `load_checkpoint`, and also returns the tensors that the model was made from."""
     architecture = find_architecture(name)
     saved, place, prefix = _read(path, key)
     try:
@@ -83,7 +83,7 @@ def load_with_tensors(name: str, path: str | os.PathLike[str], key: str | None) 
 
 
 def _read(path: str | os.PathLike[str], key: str | None) -> tuple[Tensors, str | None, str | None]:
-    """A state dict, the part of `key` that leads to it in the file, and the part that is a prefix in it."""
+    """Reads a state dict. Also splits `key` into its path in the file and a prefix of the tensors' names."""
     try:
         return read_checkpoint(path, key=key), key, "." if key == "." else None
     except UnknownKey as unknown:
@@ -103,9 +103,10 @@ def assemble(
     classes: int | None = None,
     pass_over: Callable[[list[str]], None] | None = None,
 ) -> ImageModel:
-    """A model from tidied tensors. `name` and `path` are for messages. The head gives the default classes.
+    """Builds a model from the tensors that `Layout.tidy` returned.
 
-    `pass_over` is told of tensors that the network lacks. Without it, they are refused.
+    `name` and `path` are for messages. `classes` defaults to the size of the last layer in `tensors`, and
+    `pass_over` is as in `load_weights`.
     """
     layout, normalisation, weights = architecture.layout, architecture.normalisation, dict(tensors)
     head = weights.get(layout.saved_name(layout.head))
@@ -135,6 +136,6 @@ def assemble(
 
 
 def _note(model: ImageModel, note: str) -> None:
-    """Says it at once, and again in each report."""
+    """Logs a warning, and keeps it on the model so that each report repeats it."""
     logging.getLogger("a3jax").warning("%s", note)
     model.a3jax_notes += (note,)

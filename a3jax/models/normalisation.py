@@ -24,7 +24,7 @@ class Normalisation:
 
 
 def per_image(images: jax.Array) -> jax.Array:
-    """Each image by its own mean and deviation, with a floor, as in Ding et al. (2020)."""
+    """Standardises each image by its own mean and deviation, with a floor, as in Ding et al. (2020)."""
     variance = jnp.maximum(images.var((1, 2, 3), ddof=1, keepdims=True), 1 / math.prod(images.shape[1:]))
     return (images - images.mean((1, 2, 3), keepdims=True)) * jax.lax.rsqrt(variance)
 
@@ -50,7 +50,7 @@ FROM_FILE = "file"
 
 
 def parse_normalisation(text: str, channels: int) -> Layer | None:
-    """A name, or the means and deviations as in "0.5,0.4,0.4/0.2". None stands for the checkpoint's own."""
+    """Parses a name, or means and deviations as in "0.5,0.4,0.4/0.2". "file" gives None."""
     if text == FROM_FILE:
         return None
     if named := NORMALISATIONS.get(text):

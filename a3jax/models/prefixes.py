@@ -19,7 +19,7 @@ _OF_A_LOSS = re.compile(r"criterion|loss", re.IGNORECASE)
 
 
 def fitting_prefixes(tensors: Tensors, flax_names: list[str], layout: Layout) -> list[str]:
-    """Those, such as "net." or "", under which each of the network's tensors has its name."""
+    """Returns the prefixes, such as "net." or "", under which all of the network's tensors are found."""
     needed, tidy = set(map(layout.saved_name, flax_names)), dataclasses.replace(layout, wrappers=NOTHING).tidy
     groups: dict[str, Tensors] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
@@ -32,7 +32,7 @@ def fitting_prefixes(tensors: Tensors, flax_names: list[str], layout: Layout) ->
 def select(
     tensors: Tensors, fitting: list[str], place: str | None, asked: str | None
 ) -> tuple[Tensors, list[str]]:
-    """The tensors under the one prefix that fits or that was `asked` for, and notes on the rest for a report.
+    """Returns the tensors under the one prefix that fits or was `asked` for, and notes for the report.
 
     `place` is the key that led to `tensors` in their file.
     """
@@ -108,6 +108,6 @@ def _constants(rest: Tensors, prefix: str) -> Tensors:
 
 
 def _may_change_logits(name: str, tensor: np.ndarray) -> bool:
-    """Whether it looks like a layer's tensor, or like a constant for each colour."""
+    """Whether a tensor outside the network looks like a layer's, or like a constant for each colour."""
     is_suspect = _OF_A_LAYER.search(name) or _constant_kind(name) or tensor.size == 3
     return bool(is_suspect) and not _OF_A_LOSS.search(name)

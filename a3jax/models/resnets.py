@@ -20,7 +20,7 @@ _pool = partial(nnx.max_pool, window_shape=(3, 3), strides=(2, 2), padding=((1, 
 def _stages(
     block: Block, inputs: int, widths: Sequence[int], depths: Sequence[int], stride: int, rngs: nnx.Rngs
 ) -> nnx.Sequential:
-    """`stride` is the first stage's. Every later one halves the image."""
+    """Builds a ResNet's stages. The first has this `stride`, and every later one halves the image."""
     stages = []
     for outputs, depth in zip(widths, depths, strict=True):
         later = (block(outputs, outputs, 1, rngs) for _ in range(depth - 1))
@@ -40,7 +40,7 @@ def resnet(
     large: bool = False,
     pool: bool = False,
 ) -> Chain:
-    """Under torchvision's names. A `large` one halves the image in its stem, then by a pool or a stride."""
+    """A ResNet, named as in torchvision. A `large` one has a strided 7x7 stem, then a pool or a stride."""
     return Chain(
         conv1=plain_conv(3, stem, 7, 2, rngs=rngs) if large else plain_conv(3, stem, 3, rngs=rngs),
         bn1=batch_norm(stem, rngs=rngs),
@@ -90,7 +90,7 @@ def bottleneck(
     groups: int = 1,
     robust: bool = False,
 ) -> nnx.Module:
-    """With `robust`, that of Peng et al. (2023): SiLU, squeeze and excitation, and no first batch norm."""
+    """A bottleneck block. `robust` gives Peng et al.'s (2023): SiLU, squeeze and excitation, and no bn1."""
     inner, activation = outputs // narrowing, jax.nn.silu if robust else relu
     return _Residual(
         _shortcut(inputs, outputs, stride, rngs),
@@ -108,7 +108,7 @@ def bottleneck(
 
 
 class PreActBottleneck(nnx.Module):
-    """The block of Chen et al. (2020)."""
+    """The pre-activation bottleneck block of Chen et al. (2020)."""
 
     def __init__(self, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
         inner = outputs // 4
@@ -181,7 +181,7 @@ class BlockStyle:
     pad_end: bool = False  # A strided 3x3 convolution pads only the bottom and the right, as Haiku's does.
     raw_shortcut: bool = False  # A projection takes the block's input, and not its activation.
     shortcut_size: int = 1
-    squeeze: bool = False
+    squeeze: bool = False  # whether it has squeeze and excitation
     # As in Diffenderfer et al. (2021): batch norms have no scale or bias, one follows each projection,
     # and even an identity shortcut takes the activation.
     binary: bool = False

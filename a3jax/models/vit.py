@@ -23,7 +23,7 @@ _XCIT_FREQUENCIES = 16
 def attend(
     query: jax.Array, key: jax.Array, value: jax.Array, heads: int, bias: jax.Array | float = 0
 ) -> jax.Array:
-    """Over arrays shaped (..., tokens, channels). `bias` is added to (..., heads, tokens, tokens)."""
+    """Multi-head attention on (..., tokens, channels). `bias` is added to (..., heads, tokens, tokens)."""
     q, k, v = (x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads) for x in (query, key, value))
     scores = jnp.einsum("...qhc,...khc->...hqk", q * q.shape[-1] ** -0.5, k) + bias
     return jnp.einsum("...hqk,...khc->...qhc", jax.nn.softmax(scores), v).reshape(query.shape)
@@ -60,7 +60,7 @@ class _Block(nnx.Module):
 
 
 class ViT(nnx.Module):
-    """Dosovitskiy et al. (2021). `stem` holds the widths of a convolutional stem, in place of patches."""
+    """ViT (Dosovitskiy et al. 2021). `stem` holds the widths of a convolutional stem, in place of patches."""
 
     def __init__(
         self, rngs: nnx.Rngs, classes: int, *, width: int, depths: Sequence[int], stem: tuple[int, ...] = ()
@@ -86,7 +86,7 @@ class ViT(nnx.Module):
 def swin(
     rngs: nnx.Rngs, classes: int, *, width: int, depths: Sequence[int], window: int = 7, epsilon: float = 1e-5
 ) -> Chain:
-    """Liu et al. (2021). Each stage after the first halves the image and doubles the width."""
+    """Swin (Liu et al. 2021). Each stage after the first halves the image and doubles the width."""
 
     def stage(index: int, depth: int) -> Chain:
         wide, side = width * 2**index, _SWIN_FIRST_SIDE // 2**index
@@ -111,7 +111,7 @@ def swin(
 
 
 def _merge_patches(x: jax.Array) -> jax.Array:
-    """Each 2x2 patch is read column by column."""
+    """Joins each 2x2 patch into one token, reading it column by column."""
     count, side, _, channels = x.shape
     patches = x.reshape(count, side // 2, 2, side // 2, 2, channels).transpose(0, 1, 3, 4, 2, 5)
     return patches.reshape(count, side // 2, side // 2, 4 * channels)
@@ -141,7 +141,7 @@ class _WindowAttention(_Attention):
 
 
 def _windows(x: Grid, window: int) -> Grid:
-    """From (N, side, side, C) to (N, windows, tokens, C)."""
+    """Cuts a grid shaped (N, side, side, C) into windows, shaped (N, windows, tokens, C)."""
     count, side, _, channels = x.shape
     across = side // window
     tiles = x.reshape(count, across, window, across, window, channels).swapaxes(2, 3)
@@ -149,7 +149,7 @@ def _windows(x: Grid, window: int) -> Grid:
 
 
 class XCiT(nnx.Module):
-    """The cross-covariance image transformer (El-Nouby et al. 2021). `stride` starts its stem."""
+    """The cross-covariance transformer (El-Nouby et al. 2021). `stride` is for its first two convolutions."""
 
     def __init__(
         self, rngs: nnx.Rngs, classes: int, *, width: int, heads: int, depths: Sequence[int], stride: int
@@ -175,7 +175,7 @@ class XCiT(nnx.Module):
 
 
 def _position_code(height: int, width: int) -> np.ndarray:
-    """Sines and cosines in turn, of the row and then of the column."""
+    """XCiT's positional encoding: alternating sines and cosines of the row, and then of the column."""
     turns = (np.indices((height, width)).transpose(1, 2, 0) + 1) / (np.array([height, width]) + 1e-6)
     angles = 2 * np.pi * turns[..., None] / 10_000 ** (np.arange(_XCIT_FREQUENCIES) / _XCIT_FREQUENCIES)
     return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(1, height, width, -1)
@@ -211,7 +211,7 @@ class _ChannelAttention(_Attention):
 
 
 class _ClassBlock(nnx.Module):
-    """Only the class token is mixed. The others are added to themselves, as in the trained networks."""
+    """A block in which only the class token attends. The others are added to themselves, as in training."""
 
     def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
         self.norm1, self.norm2 = (layer_norm(width, rngs=rngs) for _ in range(2))

@@ -17,7 +17,7 @@ def new_figure(width: float = 6, height: float = 4) -> Any:
 
 
 def panels(results: Mapping[str, T], least_width: float = 5) -> tuple[Any, list[tuple[Any, T]]]:
-    """A figure with a panel for each name, and each panel's axes with its result."""
+    """Makes a figure with a titled panel for each result. Returns it, and each panel's axes and result."""
     down = max(math.ceil(len(results) / _PANELS_ACROSS), 1)
     across = math.ceil(len(results) / down)
     figure = new_figure(max(3.4 * across, least_width), 0.4 + 3.2 * down)
@@ -39,5 +39,5 @@ def with_legend(figure: Any, columns: int = 3) -> Any:
 
 
 def plain(name: str) -> str:
-    """matplotlib reads what stands between dollar signs as TeX."""
+    """Escapes dollar signs, between which matplotlib would read TeX."""
     return name.replace("$", r"\$")

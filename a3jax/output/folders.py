@@ -25,7 +25,7 @@ StrPath = str | os.PathLike[str]
 
 _STORES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
 _LOCK = ".lock"
-# Object stores have no locks. A run rewrites its lease so often, and one that misses four has died.
+# Object stores have no locks, so a run keeps rewriting a lease file. After four misses it counts as dead.
 LEASE_SECONDS, _LEASE_MISSES = 5.0, 4
 
 # For each folder that this process has locked, whether it still holds the lock.
@@ -66,7 +66,7 @@ class _StoreBackend:
 
 
 class _StorePath(gpath.PosixGPath):
-    """etils would use TensorFlow wherever that is installed, which can't reach S3 or Azure by itself."""
+    """A path that always uses fsspec. etils prefers TensorFlow, which can't reach S3 or Azure by itself."""
 
     _backend = _StoreBackend()
 
@@ -89,7 +89,7 @@ def is_local(path: Folder) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Folder) -> Iterator[IO[Any]]:
-    """A binary file that takes the place of `path` once it is whole."""
+    """Yields a binary file to write to, which replaces `path` only once it is complete."""
     temporary = path.with_name(f"{path.name}.part")
     confirm_lock(path)
     try:
@@ -114,7 +114,7 @@ def replacing(path: Folder) -> Iterator[IO[Any]]:
 
 
 def readable(path: Folder) -> IO[bytes]:
-    """A binary file in which a reader can seek."""
+    """Opens a file for binary reading with seeks. One in an object store is read into memory."""
     return Path(path).open("rb") if is_local(path) else io.BytesIO(path.read_bytes())
 
 
@@ -155,7 +155,7 @@ def _file_lock(path: Folder) -> Iterator[Callable[[], bool]]:
         except OSError:
             return False
 
-    # While the lock's file is open, no new file can have its number on the disk.
+    # While the lock's file is open, no new file can have its inode.
     with filelock.FileLock(os.fspath(path), blocking=False):
         ours = Path(path).stat()
         yield still_held
@@ -163,6 +163,7 @@ def _file_lock(path: Folder) -> Iterator[Callable[[], bool]]:
 
 @contextlib.contextmanager
 def _lease(path: Folder) -> Iterator[Callable[[], bool]]:
+    """Locks a folder in an object store by a file that a thread keeps renewing. Yields `still_held`."""
     owner = secrets.token_bytes(16)
 
     def read() -> bytes:

@@ -52,7 +52,7 @@ _IN_PDFLATEX = frozenset(
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """The groups, and the items of each, are in the order first seen."""
+    """Groups the items by key. The groups, and the items of each, are in the order first seen."""
     groups: dict[K, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -60,7 +60,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def write_csv(path: StrPath, rows: Rows) -> None:
-    """Replaces the file in one step. The columns are the rows' keys, in the order first seen."""
+    """Writes rows as CSV, replacing the file in one step. The columns are the keys, as first seen."""
     text = io.StringIO()
     csv.writer(text).writerows([_spreadsheet_cell(cell) for cell in line] for line in _grid(rows))
     write_text(path, text.getvalue())
@@ -71,7 +71,7 @@ def write_text(path: StrPath, text: str) -> None:
 
 
 def write_bytes(path: StrPath, data: bytes) -> None:
-    """Writes under another name first, so that a failure leaves the old file whole."""
+    """Writes a file, under another name at first, so that a failure leaves the old file whole."""
     target = as_folder(path)
     try:
         if target.is_dir():
@@ -124,7 +124,7 @@ def latex_text(value: object) -> str:
 
 
 def _rare_in_latex(character: str) -> str:
-    """pdfLaTeX would stop at it, so it gets the nearest that it has. XeLaTeX and LuaLaTeX get it as it is."""
+    """Writes a character that pdfLaTeX lacks as its nearest likeness. XeLaTeX and LuaLaTeX get it as is."""
     if (usual := unicodedata.normalize("NFKC", character)) in _SYMBOLS:  # as for another form of epsilon
         return usual.translate(_LATEX)
     parts = [part for part in unicodedata.normalize("NFKD", character) if not unicodedata.combining(part)]
@@ -134,7 +134,7 @@ def _rare_in_latex(character: str) -> str:
 
 
 def one_line(value: object) -> str:
-    """Line breaks and control characters, which would end a row or steer a terminal, become spaces."""
+    """Turns line breaks and control characters, which would end a row or steer a terminal, into spaces."""
     return " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
 
 
@@ -152,7 +152,7 @@ def from_spreadsheet(cell: str) -> str:
 
 
 def _spreadsheet_cell(value: object) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    """Puts an apostrophe before text that starts like a formula, which a spreadsheet would run."""
     text = str(value)
     is_text = not isinstance(value, int | float) and not _NUMBER.fullmatch(text)
     return f"'{text}" if is_text and _FORMULA.match(text) else text

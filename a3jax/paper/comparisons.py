@@ -37,7 +37,7 @@ def table1(
     seeds: Sequence[int] = (0,),
     progress: bool = True,
 ) -> list[Row]:
-    """Each attack's robust accuracy and passes, with the published figure beside ours where there is one."""
+    """Table 1: each attack's robust accuracy and passes, with any published figure beside ours."""
     names = [attack.name for attack in resolve(attacks)]
     outcomes = grid.run("table1", subjects, attacks, out_dir, seeds, progress)
     theirs = [published_figures(outcome.subject) for outcome in outcomes]
@@ -57,7 +57,7 @@ def table1(
 
 
 def published_results() -> list[dict[str, str]]:
-    """Those of A3's authors. NOTICE, beside this file, gives their source."""
+    """Reads the results of A3's authors. NOTICE, beside this file, gives their source."""
     return list(csv.DictReader(Path(__file__).with_name("published.csv").read_text("utf-8").splitlines()))
 
 
@@ -82,7 +82,7 @@ def table2(
     screen: int | None = None,
     progress: bool = True,
 ) -> list[Row]:
-    """Starting directions that are reversed (R-ADI), uniform (ODI) and adaptive (ADI), at one cost."""
+    """Table 2: reversed (R-ADI), uniform (ODI) and adaptive (ADI) starting directions, at equal cost."""
     builders = baselines.r_adi_pgd, baselines.odi, baselines.adi_pgd
     attacks = [build(steps, restarts, odi_steps) for build in builders]
     names = [attack.name for attack in attacks]
@@ -107,7 +107,7 @@ def table3(
     screen: int | None = None,
     progress: bool = True,
 ) -> list[Row]:
-    """Four attacks alone, started by ADI, and with OSD as well. One row for each model and attack."""
+    """Table 3: four attacks alone, started by ADI, and with OSD as well. Each model and attack has a row."""
     multi_targeted = baselines.mt_pgd(steps, restarts, targets)
     # ADI replaces the start, which is all that these three differ in. So they share two evaluations.
     starts = baselines.ifgsm(steps), baselines.pgd(steps, restarts), baselines.odi(steps, restarts, odi_steps)
@@ -130,7 +130,7 @@ def table3(
 
 
 def with_osd_at_equal_cost(attack: Restarts) -> Restarts:
-    """Discarding only saves passes, so OSD gets as many more restarts as its savings pay for."""
+    """Adds OSD to an attack, with as many more restarts as the passes that OSD saves can pay for."""
     restarts, spent = 0, 0.0
     while (spent := spent + _OSD.at(restarts).share) <= attack.restarts + 1e-9:
         restarts += 1

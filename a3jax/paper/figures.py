@@ -24,7 +24,7 @@ from a3jax.publish.comparison import paired_difference
 from a3jax.subjects import Subject
 from a3jax.sweep import Row, explain
 
-# The paper finds the breakable images within the first share after 100 iterations, and the second later.
+# In the paper, breakable images rank in the top 60% by loss after 100 iterations, and later in the top 5%.
 TOP_SHARES = (60, 5)
 _UNSCREENED_ITERATIONS = 100
 
@@ -40,7 +40,7 @@ def figure1(
     screen: int | None = None,
     progress: bool = True,
 ) -> list[Row]:
-    """Over the restarts of ODI that broke an image: the direction's mean at the true and the reached class.
+    """Figure 1: the mean weight of the true and the reached class in the ODI directions that broke an image.
 
     Directions are drawn with mean 0, and each image counts once. The p-values are from t-tests against 0.
     """
@@ -69,7 +69,7 @@ def figure2(
     screen: int | None = None,
     progress: bool = True,
 ) -> list[Row]:
-    """Before each restart of ODI: where the images that later fall stand in OSD's ranking of the unbroken.
+    """Figure 2: how OSD ranks the images that later fall among all unbroken ones, before each ODI restart.
 
     A rank is in percent from the highest loss. OSD loses no image while it keeps the `lowest rank`.
     `rose` and `sank` count the breakable images that stand higher and lower than their clean loss would put
@@ -112,7 +112,7 @@ def figure3(
     screen: int | None = None,
     progress: bool = True,
 ) -> list[Row]:
-    """Robust accuracy against iterations, as forward passes per image, for A3 with and without OSD.
+    """Figure 3: robust accuracy against iterations (forward passes per image), for A3 with and without OSD.
 
     No attack starts a restart once it has taken `gradients` for each image of the set. The curves are means
     over the seeds. After a model's curves come its paired tests: a row with `against` has how many more
@@ -168,7 +168,10 @@ def _watch(
     progress: bool,
     unscreened_rounds: int = 0,
 ) -> list[Row]:
-    """Attacks each subject. `summarise` gets its broken images, and what `read` saw between the rounds."""
+    """Attacks each subject, and calls `read` on the ledger before the first round and after each.
+
+    `summarise` makes the subject's rows from a mask of its broken images and the list of those readings.
+    """
     subjects, screens = grid.checked(subjects), {}
     if screen is not None:
         if out_dir is None:

@@ -1,4 +1,4 @@
-"""The sweep behind a table or a figure, with its cells grouped by model and attack."""
+"""Runs the sweep behind a table or a figure. A cell is one evaluation: a model, an attack and a seed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _SCREENING_ATTACK = "a3-plus"
 
 
 class ModelCells(NamedTuple):
-    """One model's cells: a finished row for each attack and seed, or an error."""
+    """One model's results. `cells` has a row for each seed of each attack that finished all its seeds."""
 
     subject: Subject
     cells: dict[str, list[Row]]
@@ -45,7 +45,7 @@ class ModelCells(NamedTuple):
         return spread | {"findings": " ".join(sorted(findings)), "error": self.error}
 
     def robust(self, attack: str) -> float | None:
-        """In percent, as the mean over seeds."""
+        """The attack's robust accuracy in percent, as the mean over seeds, or None if it failed."""
         accuracies = [cell["robust_accuracy"] for cell in self.cells.get(attack, ())]
         return round(100 * float(np.mean(accuracies)), 2) if accuracies else None
 
@@ -54,7 +54,7 @@ class ModelCells(NamedTuple):
         return round(float(np.mean(counts))) if counts else None
 
     def reports(self, attack: str) -> Iterator[Report]:
-        """One for each seed."""
+        """Loads the attack's report for each seed."""
         return (storage.load_report(self.folder / cell["folder"]) for cell in self.cells[attack])
 
     def compare(self, first: str, second: str, title: str | None = None) -> Row:
@@ -73,12 +73,12 @@ def heading(subject: Subject) -> Row:
 
 
 def rounded_p(p_value: float) -> float:
-    """To two significant digits, for a table."""
+    """Rounds a p-value to two significant digits, for a table."""
     return float(f"{p_value:.2g}")
 
 
 def checked(subjects: Iterable[Subject]) -> list[Subject]:
-    """Refuses a model without exactly one radius now, and not when its turn comes."""
+    """Lists the subjects. One without exactly one radius is refused now, and not when its turn comes."""
     listed = distinct(subjects)
     for subject in listed:
         heading(subject)

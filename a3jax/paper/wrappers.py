@@ -21,7 +21,7 @@ def _of_inner(attribute: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Wrapper(Attack):
-    """It has the inner attack's name, and so its random draws."""
+    """An attack around another. It takes the inner attack's name, and so makes the same random draws."""
 
     attack: Attack
 
@@ -42,7 +42,7 @@ class Wrapper(Attack):
 
 @dataclasses.dataclass(frozen=True)
 class Watched(Wrapper):
-    """Another attack, with a look at the ledger before its first round and after each."""
+    """Runs another attack, and calls `look` on the ledger before its first round and after each."""
 
     look: Callable[[Ledger], None] = dataclasses.field(repr=False)
 
@@ -55,7 +55,7 @@ class Watched(Wrapper):
 
 @dataclasses.dataclass(frozen=True)
 class CutOff(Wrapper):
-    """Another attack, which starts no round once the run has taken `gradients` for each image of the set."""
+    """Runs another attack, but starts no round once the run has averaged `gradients` for each image."""
 
     gradients: int
 
@@ -90,7 +90,7 @@ class Screen:
 
 @dataclasses.dataclass(frozen=True)
 class Screened(Wrapper):
-    """Another attack, whose tries on the images set aside are taken to fail and are not run.
+    """Runs another attack, but skips its tries on the images that a `Screen` set aside, as if they failed.
 
     The attack still plans for the whole set. The images set aside stand in OSD's ranking at the screen's
     margins, and their tries are counted as passes, so that shares and costs mean what they would without

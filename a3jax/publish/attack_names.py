@@ -1,4 +1,4 @@
-"""What a saved run says of its attacks, in words that are true of it."""
+"""Describes a saved run's attacks for tables and papers, and says so if their settings were changed."""
 
 import math
 import re
@@ -44,7 +44,7 @@ _KNOWN: dict[str, tuple[str, str, Citation | None]] = {
     Minimal.name: ("Minimal distances", "a gradient search for minimal distances", None),
 }
 _PGD_K = re.compile(r"pgd-[1-9][0-9]{0,5}")
-# As they come, these are full evaluations. The others are baselines or parts of one.
+# At their defaults, these are full evaluations. The others are baselines or parts of one.
 _THOROUGH = ("autoattack", "autoattack-plus", "a3-plus", "a3")
 _ADDITIONS = {"adi": "adaptive direction initialisation", "osd": "online statistics-based discarding"}
 # The loss is stated for these two attacks only.
@@ -53,6 +53,8 @@ _LOSSES = {"dlr": "DLR", "targeted-dlr": "targeted DLR"}
 
 
 class Described(NamedTuple):
+    """An attack's `label` for tables and `phrase` for sentences. `thorough` marks a full evaluation."""
+
     label: str
     phrase: str
     papers: tuple[Citation, ...]
@@ -61,7 +63,7 @@ class Described(NamedTuple):
 
 
 def own_attacks(report: Report) -> list[Described]:
-    """The attacks that a3jax ran, in turn."""
+    """Describes the attacks that a3jax ran, in order. Merged outside attacks are left out."""
     return [_describe(attack, report) for attack in report.description.attacks]
 
 
@@ -76,7 +78,7 @@ def attack_label(report: Report) -> str:
 
 
 def attack_key(report: Report) -> tuple[str, str, bool]:
-    """The label, which tells of merged outside attacks too, the attacks, and whether the run is a curve."""
+    """What two runs must share to count as one attack: the label, the settings, and being a curve or not."""
     return attack_label(report), report.description.attack_key, len(report.radii) > 1
 
 
@@ -112,7 +114,7 @@ def _describe(attack: AttackDescription, report: Report) -> Described:
 
 
 def _unstated(name: str, settings: Settings) -> tuple[Settings, Settings]:
-    """The attack's and its kernel's settings that no detail states. A change to one makes it "modified"."""
+    """The attack's and the kernel's settings that `_details` omits. Changing one makes it "modified"."""
     base, *additions = name.split("+")
     stated = [] if base == "fgsm" else ["steps", "queries"]
     kernel = _kernel(settings)
@@ -126,8 +128,8 @@ def _unstated(name: str, settings: Settings) -> tuple[Settings, Settings]:
 
 
 def _details(base: str, settings: Settings, report: Report) -> list[str]:
-    """The settings that a sentence states. `base` names the attack, and is empty for a modified one."""
-    if BY_USER in settings:  # whose fields may mean anything
+    """Phrases for the main settings, such as "100 steps". `base` is the attack's name, or "" if modified."""
+    if BY_USER in settings:  # the fields of a user's own class may mean anything
         return []
     if settings.get("budget") is not None:
         return [f"a budget of {counted(settings['budget'], 'gradient')} per image"]

@@ -28,7 +28,7 @@ EPS, PASSES, CLASSES = "accuracy_vs_eps", "accuracy_vs_passes", "accuracy_by_cla
 _MOST_COLUMNS, _MOST_ROWS = 10, 30
 _MOST_BANDS, _PROFILE_STEPS = 4, 50
 
-# By the names of the page's CSS variables, which take their place there so that a dark page has dark charts.
+# The keys are CSS variables. On a page they replace these colours, so that a dark page has dark charts.
 _COLOURS = {"accent": "#1f5fbf", "pale": "#b9d0f2", "ink": "#1b2330", "faint": "#5b6678", "rule": "#e1e5eb"}
 # After the accent, Okabe and Ito's colours, which stay distinct for readers with colour blindness.
 _SERIES = (_COLOURS["accent"], "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", _COLOURS["faint"])
@@ -104,7 +104,7 @@ def several(run: runs.RunOrFolder | Sequence[runs.RunOrFolder]) -> Sequence[runs
 
 
 def inline(drawing: Callable[[Size], dict[str, Any]]) -> dict[str, str]:
-    """What is drawn at a page's size, as SVG elements in which matplotlib has escaped all text."""
+    """Calls `drawing` at a page's size, and returns each figure as an SVG element with escaped text."""
     with _style({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has its own fonts
         files = {name: _saved(figure, "svg") for name, figure in drawing(_ON_PAGE).items()}
@@ -116,7 +116,7 @@ def inline(drawing: Callable[[Size], dict[str, Any]]) -> dict[str, str]:
 
 
 def draw(report: Report, class_names: list[str], size: Size = _COLUMN) -> dict[str, Any]:
-    """The matplotlib figures that this run has, by name."""
+    """Draws the charts that apply to this run, and returns their matplotlib figures by name."""
     drawn, minimal = {}, isinstance(report, Distances)
     if (minimal or len(report.radii) > 1) and not report.partial:
         drawn[EPS] = _against_eps(size, [Curve("", [report])])
@@ -127,7 +127,7 @@ def draw(report: Report, class_names: list[str], size: Size = _COLUMN) -> dict[s
 
 
 def draw_together(by_norm: dict[str, list[Curve]], size: Size = _COLUMN) -> dict[str, Any]:
-    """A figure for each norm, by a name that suits a file."""
+    """Draws all the curves of each norm in one figure, and returns the figures by file name."""
     drawn, width = {}, int(_CHARACTERS_PER_INCH * size[0])
     suffixes = runs.told_apart({norm: re.sub(r"[^A-Za-z0-9-]", "_", norm) for norm in by_norm})
     for norm, own in by_norm.items():
@@ -163,7 +163,7 @@ def _against_eps(size: Size, shown: list[Curve]) -> Any:
 
 
 def _against_passes(size: Size, report: Report) -> Any:
-    """It has a point for the clean accuracy, one for each time that images fell, and one for the end."""
+    """Draws accuracy against passes, with points at the start, at each fall of images, and at the end."""
     total = max(report.forward_passes + report.backward_passes, 1)
     fell_at = (report.broken_at_forward + report.broken_at_backward)[report.status == "broken"]
     passes, fallen = np.unique(fell_at.clip(1, total), return_counts=True)
@@ -182,7 +182,7 @@ def _against_passes(size: Size, report: Report) -> Any:
 
 
 def _by_class(size: Size, report: Report, class_names: list[str]) -> Any:
-    """Beyond ten classes, they are sorted. Where there are too many to name, neighbours are pooled."""
+    """Draws each class's accuracy. Beyond 10 classes they are sorted, and beyond 50 neighbours are pooled."""
     axes, scores = figures.new_figure(*size).add_subplot(ylabel="Accuracy (%)"), by_class(report)
     count, eps = len(scores.classes), format_eps(report.eps, report.norm)
     order = np.argsort(scores.robust_accuracy, kind="stable") if count > _MOST_COLUMNS else np.arange(count)
@@ -220,7 +220,7 @@ def _by_class(size: Size, report: Report, class_names: list[str]) -> Any:
 
 
 def _style(extra: dict[str, Any] | None = None) -> contextlib.AbstractContextManager[None]:
-    """Whatever the user's own settings are, and without changing them."""
+    """A context in which matplotlib uses our style, whatever the user's own settings are."""
     import matplotlib.style  # only here, since it is slow to import
 
     return matplotlib.style.context(["default", _STYLE, extra or {}])

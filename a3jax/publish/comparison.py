@@ -23,8 +23,8 @@ class Difference(NamedTuple):
 
     Attributes:
         images: The difference. It is negative where the first attack is the stronger.
-        standard_error: Of that difference, in images, for a test set drawn at random.
-        p_value: Of the exact two-sided sign-flip test.
+        standard_error: Its standard error, in images, for a test set drawn at random.
+        p_value: The p-value of the exact two-sided sign-flip test.
     """
 
     images: float
@@ -58,7 +58,7 @@ def paired_difference(first: np.ndarray, second: np.ndarray) -> Difference:
 
 
 def _sign_flip_p_value(differences: np.ndarray) -> float:
-    """SciPy's `permutation_test` would have to list every choice of signs, or else sample them."""
+    """Computes the exact p-value. SciPy's `permutation_test` would list all choices of signs, or sample."""
     # The distribution of the sum of the positive differences. Those of one size add a binomial to it.
     chances = np.ones(1)
     for size, count in enumerate(np.bincount(np.abs(differences))[1:], 1):
@@ -71,7 +71,7 @@ def _sign_flip_p_value(differences: np.ndarray) -> float:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Paired:
-    """One outcome for each image, in two runs. Only the images on which they differ carry evidence."""
+    """Whether each image is classified correctly in each of two runs. Only disagreements carry evidence."""
 
     first: np.ndarray
     second: np.ndarray
@@ -98,16 +98,17 @@ class Paired:
 
     @property
     def p_value(self) -> float:
-        """Of McNemar's exact test, two-sided."""
+        """The p-value of McNemar's exact test, two-sided."""
         return paired_difference(self.first, self.second).p_value
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """What `compare` returns. It prints as a summary.
+    """Two runs compared image by image, as `compare` returns them. It prints as a summary.
 
     `clean` and `robust` each have the `difference` in accuracy (the second run's minus the first's), its 95%
-    `interval`, McNemar's `p_value`, and the images that are right `only_first` or `only_second`.
+    `interval` and McNemar's `p_value`. Their `only_first` and `only_second` list the images that are
+    classified correctly in that run alone.
     """
 
     names: tuple[str, str]
@@ -117,7 +118,7 @@ class Comparison:
 
     @property
     def obstacles(self) -> list[str]:
-        """Why the difference can't be put down to the models alone, or to the attacks alone."""
+        """The reasons, if any, why the difference can't be put down to just the models or the attacks."""
         a, b = self.reports
         found, differences = [], a.description.differences(b.description)
         if differences.keys() & {"norm", "norm code", "eps"}:
@@ -166,7 +167,11 @@ class Comparison:
 def compare(
     first: runs.RunOrFolder, second: runs.RunOrFolder, *, names: Sequence[str] | None = None
 ) -> Comparison:
-    """A paired comparison of two reports, or their folders. Both must be finished, and on the same images."""
+    """Tests whether two runs differ in clean and robust accuracy, by pairing their results on each image.
+
+    `first` and `second` are reports, or their folders. Both must be finished, and on the same images. `names`
+    says what to call their models.
+    """
     opened = [runs.open_finished(*named) for named in runs.name_each([first, second], names)]
     (a, a_name), (b, b_name) = opened
     for report, name in opened:

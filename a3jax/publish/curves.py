@@ -28,7 +28,7 @@ class Curve(NamedTuple):
 
     @property
     def is_minimal(self) -> bool:
-        """Minimal distances give the accuracy at every radius, and other runs only at their own."""
+        """Whether it is of minimal distances, which give the accuracy at every radius."""
         return isinstance(self.reports[0], Distances)
 
     @property
@@ -43,7 +43,7 @@ class Curve(NamedTuple):
 
 
 def of_runs(given: Sequence[runs.RunOrFolder], names: Sequence[str] | None) -> dict[str, list[Curve]]:
-    """The curves for each norm."""
+    """Opens these runs and sweeps, and returns their curves by norm."""
     found = []
     for named in runs.name_each(given, names):
         finished, left_out = runs.open_all([named])
@@ -60,7 +60,7 @@ def of_runs(given: Sequence[runs.RunOrFolder], names: Sequence[str] | None) -> d
 
 
 def _kind(report: Report) -> tuple[object, ...]:
-    """The steps of minimal distances fall elsewhere with each seed, so they have no mean."""
+    """What one model's runs must share to form a curve. Minimal distances aren't averaged over seeds."""
     return runs.setting(report), attack_key(report), report.seed if isinstance(report, Distances) else None
 
 

@@ -26,7 +26,7 @@ class Data(NamedTuple):
 
 
 def identify(report: Report) -> Data:
-    """By the images' fingerprint, or else by the flags that loaded them."""
+    """Says which images a run was on, from their fingerprint or else from the flags that loaded them."""
     images = counted(report.n, "image")
     known = (name for (name, _), digest in fingerprints().items() if digest == report.data_fingerprint)
     if not (dataset := next(known, None)):
@@ -48,7 +48,7 @@ def identify(report: Report) -> Data:
 def class_names(report: Report, given: Sequence[str] | None) -> list[str]:
     """The given names, or the data set's, or else the classes' numbers."""
     classes = report.classes
-    if report.has_goal_function:  # of which the labels are all that is known
+    if report.has_goal_function:  # the classes are then known only from the labels
         classes = max(int(report.labels.max()) + 1, 0 if given is None else len(given))
     if given is not None and len(given) != classes:
         raise InputError(
@@ -63,19 +63,19 @@ def class_names(report: Report, given: Sequence[str] | None) -> list[str]:
 
 
 def usual_name(dataset: str | None) -> str | None:
-    """cifar10 for CIFAR-10, and any other name as it is."""
+    """Respells a standard data set's name, such as CIFAR-10 as cifar10. Any other stays as it is."""
     plain = (dataset or "").lower().replace("-", "")
     return plain if plain in TITLES else dataset
 
 
 def is_refuted(dataset: str | None, n: int, fingerprint: object) -> bool:
-    """Whether the first `n` images of that set are known to have another fingerprint."""
+    """Whether the fingerprint shows that these are not the first `n` test images of that data set."""
     return fingerprints().get((dataset or "", n), fingerprint) != fingerprint
 
 
 @functools.cache
 def fingerprints() -> dict[tuple[str, int], str]:
-    """Of the first n test images in their authors' order, for the usual n."""
+    """The fingerprints of each standard set's first n test images in their authors' order, for usual n."""
     text = resources.files(__package__).joinpath("fingerprints.csv").read_text(encoding="utf-8")
     return {(row["dataset"], int(row["n"])): row["fingerprint"] for row in csv.DictReader(text.splitlines())}
 

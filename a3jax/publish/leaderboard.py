@@ -30,7 +30,7 @@ _OTHER_IMAGES = "its images are not the standard ones in their order"
 
 @dataclasses.dataclass(eq=False)
 class Standing:
-    """One model under one threat model. Accuracies are fractions, and a partial run has no robust one."""
+    """A row of the leaderboard. Accuracies are fractions, and a partial run has no robust one."""
 
     dataset: str
     threat_model: str
@@ -41,7 +41,7 @@ class Standing:
     clean: float
     autoattack: float | None
     best_known: float | None
-    own: bool = True
+    own: bool = True  # False for a published entry
     flags: tuple[str, ...] = ()  # reasons to distrust the figure
     departures: tuple[str, ...] = ()  # reasons not to rank it
     remarks: tuple[str, ...] = ()
@@ -49,7 +49,14 @@ class Standing:
 
 
 class Board(NamedTuple):
-    """One table, from the highest best known accuracy down. `eps` is None under corruptions."""
+    """One table of the leaderboard, for one data set and threat model.
+
+    Attributes:
+        eps: The radius, or None under corruptions.
+        n: The number of images that a row must be on to be ranked.
+        rows: The models, from the highest accuracy down. Each has a `name`, a `rank`, and its `clean`,
+            `autoattack` and `best_known` accuracies. If `rank` is None, `departures` says why.
+    """
 
     dataset: str
     threat_model: str
@@ -96,6 +103,7 @@ def write_leaderboard(
 
 
 def _place(row: Standing) -> tuple[str, str, float | None]:
+    """Which table a row belongs in: its data set, threat model and radius."""
     usual = entries.RADII.get((row.dataset, row.threat_model))
     is_usual = usual and row.eps and math.isclose(row.eps, usual, rel_tol=_SAME_RADIUS)
     return row.dataset, row.threat_model, usual if is_usual else row.eps
@@ -103,7 +111,7 @@ def _place(row: Standing) -> tuple[str, str, float | None]:
 
 def _board(dataset: str, threat_model: str, eps: float | None, rows: list[Standing]) -> Board:
     def score(row: Standing) -> float:
-        """As it is shown, so that figures that look equal share a rank."""
+        """The accuracy rounded as it is shown, so that figures that look equal share a rank."""
         return -1 if row.best_known is None else round(row.best_known, 4)
 
     n = max((row.n for row in rows if not row.departures), default=rows[0].n)
@@ -145,7 +153,7 @@ def _published(entry: zoo.Entry) -> Standing:
 
 
 def _own(named: Iterable[tuple[RunOrFolder, str | None]], usual_dataset: str | None) -> Iterator[Standing]:
-    """A row for each model and radius. `usual_dataset` serves where a run doesn't say what its images are."""
+    """Yields the user's rows, one for each model and radius. `usual_dataset` is for runs that name none."""
     alike: dict[tuple[str | None, float, object], list[runs.NamedRun]] = {}
     for given, name in named:
         folder = None if isinstance(given, Report) else runs.folder_of(given)
@@ -171,7 +179,7 @@ def _own(named: Iterable[tuple[RunOrFolder, str | None]], usual_dataset: str | N
 
 
 def _radii(report: Report, dataset: str | None) -> list[float]:
-    """Minimal distances are shown at the protocol's radius, or else at one that is typical of them."""
+    """The radii at which a run is listed. Minimal distances take the protocol's, or else a typical one."""
     if not isinstance(report, Distances):
         return report.radii
     typical = [point.eps for point in report.typical_points] or [0.0]
@@ -203,7 +211,7 @@ def _of_model(model: list[runs.NamedRun], dataset: str | None, eps: float) -> St
     remarks = [f"By {' and '.join(dict.fromkeys(map(attack_label, reports)))}"]
     if len(reports) > 1:
         remarks.append(f"Each image counts by the worst of {len(reports)} runs")
-    # At a smaller radius, the cascade ran on some of the images only.
+    # At a curve's smaller radii, AutoAttack ran on some of the images only.
     cascades = [entries.autoattack_accuracy(report) for report in reports if report.eps == eps]
     return Standing(
         dataset=dataset or _unnamed(data_sets.identify(first).phrase, first.data_fingerprint),
@@ -222,7 +230,7 @@ def _of_model(model: list[runs.NamedRun], dataset: str | None, eps: float) -> St
 
 
 def _of_entry(entry: entries.ModelInfo, name: str | None, dataset: str | None) -> Standing:
-    """An entry without its run: one under corruptions, or one that was passed on alone."""
+    """The row of a benchmark's entry that has no report: one under corruptions, or one copied alone."""
     threat_model, n, fingerprint = entry["threat_model"], entry["n_examples"], entry["data_fingerprint"]
     if threat_model not in THREAT_MODELS:
         raise ValueError(f"threat_model is {threat_model!r}, not one of {', '.join(THREAT_MODELS)}")
@@ -252,7 +260,7 @@ def _of_entry(entry: entries.ModelInfo, name: str | None, dataset: str | None) -
 
 
 def _unnamed(phrase: str, fingerprint: str) -> str:
-    """Images of no known data set get a table of their own."""
+    """Names images of no known data set by their fingerprint, which gives them a table of their own."""
     return f"Other data: {phrase}, SHA-256 {fingerprint:.8}"
 
 

@@ -45,7 +45,9 @@ def write_report(
     class_names: Sequence[str] | None = None,
     examples: int = 12,
 ) -> Folder:
-    """Writes a run's page, and returns its path. A partial run's says so, and has no text for a paper.
+    """Writes a run's self-contained HTML page, and returns its path.
+
+    The page of a partial run says that it is partial, and has no text for a paper.
 
     Args:
         run: A report, or the folder of one. With a sweep, or a list of runs and sweeps, the page has their
@@ -133,7 +135,7 @@ def _figures(report: Report, names: list[str]) -> dict[str, Any]:
 
 
 def _circumstances(report: Report) -> dict[str, str]:
-    """`source` stays out: a page gets shared, and its paths are private."""
+    """The page's facts on how the run was made. `source` stays out, since its paths are private."""
     shape = " × ".join(map(str, report.adversarial.shape[1:]))
     return {
         "Inputs": shape if report.has_goal_function else f"{shape}, in {report.classes:,} classes",

@@ -14,7 +14,7 @@ _LONGEST_SIDE = 320  # on a page
 
 
 def brightness(values: np.ndarray, bounds: tuple[Any, Any]) -> np.ndarray:
-    """From 0 to 1, in float64."""
+    """Rescales inputs so that the lower bound is 0 and the upper is 1, in float64."""
     low, high = (np.asarray(side, float) for side in bounds)
     return (values.astype(float) - low) / np.where(high > low, high - low, 1)
 
@@ -28,7 +28,7 @@ def is_picture(shape: tuple[int, ...]) -> bool:
 
 
 def png(levels: np.ndarray, longest_side: int | None = None) -> bytes:
-    """Of one input's uint8 levels, with channels first or last."""
+    """Encodes one uint8 input as a PNG file. Its channels may come first or last."""
     if not is_picture(levels.shape):
         side = math.ceil(math.sqrt(levels.size))
         # Row by row in a square, whose unused cells are transparent.
@@ -45,7 +45,7 @@ def png(levels: np.ndarray, longest_side: int | None = None) -> bytes:
 
 
 def examples(report: Report, names: list[str], count: int) -> list[dict[str, Any]]:
-    """The first broken image of each class, then the second, and so on: nothing is picked for its looks."""
+    """Picks broken images to show: the first of each class, then the second, and so on."""
     broken = np.flatnonzero((report.status == "broken") & report.perturbed)
     by_class = broken[np.argsort(report.labels[broken], kind="stable")]
     labels = report.labels[by_class]

@@ -24,6 +24,8 @@ RunOrFolder = Report | StrPath
 
 
 class NamedRun(NamedTuple):
+    """A run's report, the possible names of its model, and its benchmark entry, which may be empty."""
+
     report: Report
     # What the user, a sweep, a benchmark's entry, the flags and the folder call the model. The first wins.
     names: tuple[str | None, ...]
@@ -34,7 +36,7 @@ class NamedRun(NamedTuple):
         return model_name([self])
 
     def without_images(self) -> Self:
-        """A table may be of hundreds of runs, whose images would not fit in memory together."""
+        """Drops the images, since those of a table's hundreds of runs would not fit in memory."""
         empty = np.zeros(0)
         return self._replace(report=dataclasses.replace(self.report, adversarial=empty, originals=empty))
 
@@ -65,7 +67,7 @@ def open_run(run: RunOrFolder, name: str | None = None, name_in_sweep: str | Non
 
 
 def open_finished(given: RunOrFolder, name: str | None = None) -> tuple[Report, str]:
-    """The report, and its model's name."""
+    """Returns a run's report and its model's name, and refuses a partial run."""
     run = open_run(given, name)
     if run.report.partial:
         raise InputError(
@@ -76,7 +78,7 @@ def open_finished(given: RunOrFolder, name: str | None = None) -> tuple[Report, 
 
 
 def open_all(named: Iterable[tuple[RunOrFolder, str | None]]) -> tuple[list[NamedRun], list[str]]:
-    """The finished runs among these runs and sweeps, and a phrase for each that has no figure."""
+    """Opens runs and sweeps. Returns the finished runs, and a phrase that names each unfinished one."""
     finished, left_out = [], []
     for given, name in named:
         found: list[tuple[RunOrFolder, str | None]] = [(given, None)]
@@ -103,7 +105,7 @@ def open_all(named: Iterable[tuple[RunOrFolder, str | None]]) -> tuple[list[Name
 
 
 def sweep_listing(run: RunOrFolder) -> Folder | None:
-    """A sweep's table, or None for a single run. The sweep's folder also keeps cells that no longer count."""
+    """The path of a sweep's CSV file, which says which of its cells count, or None for a single run."""
     if isinstance(run, Report):
         return None
     path = folder_of(run)
@@ -132,7 +134,11 @@ def name_each(
 
 
 def by_model(runs: Iterable[NamedRun]) -> list[list[NamedRun]]:
-    """Groups that are each of one model. An old report may know too little to tell two others apart."""
+    """Groups the runs by model.
+
+    An old report may know too little to tell two models apart. So a run joins a group only if it matches all
+    of the group's runs on the same data or, if there are none, any of its runs.
+    """
     groups: list[list[NamedRun]] = []
     for run in runs:
         own = run.report.description
@@ -148,7 +154,11 @@ def by_model(runs: Iterable[NamedRun]) -> list[list[NamedRun]]:
 
 
 def model_name(runs: Sequence[NamedRun]) -> str:
-    """Weights with several names get them all, but for folders, which are often named after the attack."""
+    """Names the model of these runs by the best kind of name that they have, as `NamedRun.names` ranks them.
+
+    Several names of that kind are joined by " = ". Of folders, often named after the attack, only one is
+    used.
+    """
     *named, folders = (
         dict.fromkeys(filter(None, (tables.one_line(name or "") for name in kind)))
         for kind in zip(*(run.names for run in runs), strict=True)
@@ -173,7 +183,7 @@ def worst_accuracy(reports_at: Sequence[tuple[Report, float]]) -> float:
 
 
 def told_apart(labels: Mapping[K, str], taken: Sequence[str] = ()) -> dict[K, str]:
-    """Different things that would have one label are numbered."""
+    """Makes the labels unique, by adding #1, #2 and so on to those that repeat or are `taken`."""
     counts, used, unique = collections.Counter([*taken, *labels.values()]), {*taken, *labels.values()}, {}
     for key, label in labels.items():
         if counts[label] > 1:
@@ -184,7 +194,7 @@ def told_apart(labels: Mapping[K, str], taken: Sequence[str] = ()) -> dict[K, st
 
 
 def output_path(out: StrPath, *suffixes: str) -> Folder:
-    """The suffix keeps a slip from replacing a checkpoint or a report."""
+    """Checks an output file's name, so that a slip can't replace a checkpoint, a report or a sweep's list."""
     path = as_folder(out)
     if path.suffix.lower() not in suffixes:
         raise InputError(f"Name a file that ends in {' or '.join(suffixes)}, not {os.fspath(out)!r}.")
@@ -199,5 +209,5 @@ def _name_in_flags(report: Report) -> str | None:
 
 
 def _last_part(path: object) -> str:
-    """Of a path from any system. The rest is private, and a page gets shared."""
+    """The last part of a Windows or POSIX path. The rest is private, and a page gets shared."""
     return PureWindowsPath(str(path)).name

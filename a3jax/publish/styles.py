@@ -9,9 +9,9 @@ from a3jax.output import tables
 
 
 class Markup(NamedTuple):
-    text: Callable[[str], str]
-    norms: dict[str, str]  # those that it has symbols for
-    radii: str  # a template
+    text: Callable[[str], str]  # escapes a user's text
+    norms: dict[str, str]  # the symbols for norms, by name
+    radii: str  # a template such as "eps = {}"
 
     def threat(self, norm: str, *radii: float) -> str:
         shown = [format_eps(eps, norm) for eps in radii]
@@ -35,7 +35,7 @@ def joined_by_and(phrases: Sequence[str]) -> str:
 
 
 def conditions(report: Report) -> str:
-    """Its bounds, mask, goal and surrogate, to follow "with". It is empty for a standard run."""
+    """Words a run's bounds, mask, goal and surrogate to follow "with". It is empty for a standard run."""
     return joined_by_and(report.condition_phrases)
 
 

@@ -20,13 +20,13 @@ _HEADING_WIDTH, _TITLE_WIDTH = 16, 64  # in characters, beyond which LaTeX gets 
 
 
 class Figure(NamedTuple):
-    """An accuracy, as a fraction.
+    """One accuracy in a table, as a fraction.
 
     Attributes:
         value: The mean over seeds.
         interval: The 95% Clopper-Pearson interval for the number of images, however many seeds there are.
         deviation: The sample standard deviation over seeds, or None with one seed.
-        seeds: How many there are.
+        seeds: The number of seeds.
         mark: "‡" if a run has findings, "§" if one was cut short by its budget, and "†" for a worst case
             over fewer runs than another row's.
     """
@@ -66,7 +66,7 @@ class Block(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """What `table` returns. It prints as Markdown.
+    """A table of models and attacks, as `table` returns it. It prints as Markdown.
 
     Attributes:
         attacks: The columns' labels.
@@ -94,12 +94,13 @@ class Table:
 
     @property
     def markdown(self) -> str:
+        """The table in Markdown, followed by its caption and notes."""
         caption = tables.markdown_text(" ".join([self._caption(PLAIN), *self.notes]))
         return f"{tables.markdown(self._text_rows())}\n\n{caption}"
 
     @property
     def latex(self) -> str:
-        """A whole `table` environment. It needs booktabs, and with graphicx it shrinks to fit the line."""
+        """The table as a LaTeX `table` environment. It needs booktabs, and with graphicx shrinks to fit."""
         headings = [_MODEL, *self._figures(self.blocks[0].rows[0])]
         count, title = len(self.attacks), _THREAT if self.threats else "Attack"
         lines = [
@@ -145,7 +146,7 @@ class Table:
         return len({block.data for block in self.blocks}) == 1
 
     def _caption(self, style: Markup) -> str:
-        """It holds what all the rows share."""
+        """The caption's first sentence, which names the data and threat model if all rows share them."""
         block = self.blocks[0]
         data = f" on {style.text(block.data)}" if self._one_data else ""
         threat = f" ({block.threat(style)})" if len(self.blocks) == 1 and block.threat(style) else ""
@@ -185,7 +186,7 @@ class Table:
                 yield setting | {_MODEL: row.model} | cells
 
     def _latex_heading(self, heading: str) -> str:
-        """An attack's settings go below its name in small type, to keep the column narrow."""
+        """A column's heading. An attack's settings go below its name in small type, to keep it narrow."""
         if heading in self.threats:
             return LATEX.threat(*self.threats[heading])
         name, _, settings = heading.partition(" (") if heading.endswith(")") else (heading, "", "")
@@ -198,7 +199,7 @@ class Table:
     def _latex_block(self, block: Block, columns: int) -> Iterator[str]:
         yield r"\midrule"
         if len(self.blocks) > 1:
-            formula = "x" * len(block.balls(PLAIN))  # which holds its place while the lines are broken
+            formula = "x" * len(block.balls(PLAIN))  # holds the formula's place while lines are broken
             data = "" if self._one_data else f"on {block.data}"
             title = ", ".join(filter(None, [PLAIN.with_conditions(formula, block.conditions), data]))
             first, *others = _latex_lines(title or "With no conditions", _TITLE_WIDTH)
@@ -213,7 +214,7 @@ class Table:
 
 
 def _latex_figure(figure: Figure) -> str:
-    """Its mark takes no room, so that the digits of a column stay in line."""
+    """An accuracy in LaTeX. Its mark takes no room, so that the digits of a column stay in line."""
     mark = rf"\rlap{{\textsuperscript{{{latex_text(figure.mark)}}}}}" if figure.mark else ""
     return percent(figure.value) + mark
 

@@ -101,7 +101,7 @@ def table(
 
 
 def _read_radii(eps: Radii) -> list[Ball]:
-    """The norm is empty where a radius is for every norm."""
+    """Reads `eps` as pairs of a norm and a radius. The norm is empty where a radius is for every norm."""
     given = eps.items() if isinstance(eps, Mapping) else [("", radius) for radius in np.ravel(eps).tolist()]
     if not given or not all(isinstance(r, numbers.Real) and 0 <= float(r) < math.inf for _, r in given):
         raise InputError(f"eps must hold finite radii that are not negative, such as 8/255, and is {eps!r}.")
@@ -125,7 +125,7 @@ def _results(finished: list[runs.NamedRun], asked: list[Ball] | None) -> Iterato
 
 
 def _own_radii(reports: list[Report]) -> dict[Report, set[float]]:
-    """Minimal distances have none, and take those of the other runs in their setting."""
+    """The radii at which each run is shown. Minimal distances take those of the runs in their setting."""
     radii = {report: set(report.radii) for report in reports if not isinstance(report, Distances)}
     attacked = grouped(radii, setting)
     for report in reports:
@@ -209,7 +209,7 @@ def _unions(results: list[_Result]) -> list[Block]:
 
 
 def _in_order(blocks: Iterable[Block]) -> list[Block]:
-    """Blocks on the same images stand together."""
+    """Reorders the blocks so that those on the same images stand together."""
     return [block for same in grouped(blocks, lambda block: block.data).values() for block in same]
 
 
@@ -242,7 +242,7 @@ def _block(results: list[_Result], columns: dict[Ball, str] | None = None) -> Bl
         else:
             by_attack = _by(own, "attack").items()
             cells = {attack: mean for attack, same in by_attack if (mean := _mean_over_seeds(same, balls))}
-        # The runs agree on it, unless the model is randomised or devices break a tie differently.
+        # The runs agree on clean accuracy, unless the model is randomised or devices break a tie differently.
         clean = _figure([float(np.mean([r.report.clean_accuracy for r in own]))], own)._replace(mark="")
         worst = _figure([_worst(own)], own, bool(short)) if _has_worst_case(own, balls) else None
         rows.append(ModelRow(model, clean, cells, worst))

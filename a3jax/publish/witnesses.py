@@ -19,15 +19,15 @@ from a3jax.publish import pixels, runs
 
 INDEX = "witnesses.csv"
 SAVED, HARMLESS, INADMISSIBLE = "saved", "no longer broken", "outside the ball or the mask"
-# A pixel rounds away from its clean value if it has less than this share of a level to go. So the tries are
-# plain rounding, rounding away from the clean image, and rounding towards it.
+# A pixel rounds away from its clean value if it has less than the reach, a share of one 8-bit level, to go.
+# So these give plain rounding, rounding away from the clean image, and rounding towards it.
 _REACHES = (0.5, 0.999, 0.001)
 _BISECTIONS, _CHUNK, _LISTED = 10, 64, 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Witnesses:
-    """What `write_witnesses` did.
+    """The PNG files that `write_witnesses` saved, and the witnesses that it lost. It prints as a summary.
 
     Attributes:
         folder: Where the files are.
@@ -125,7 +125,7 @@ def _save(
 
 
 def _rounded(report: Report, ids: np.ndarray, threat: Threat, reach: float) -> tuple[np.ndarray, ...]:
-    """These witnesses as levels and as the inputs that those stand for, and whether each is admissible.
+    """Rounds witnesses to 8 bits. Returns the levels, their values as inputs, and which are admissible.
 
     Where rounding would leave the ball, the reach shrinks, so that more pixels round towards the clean image.
     """

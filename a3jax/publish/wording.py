@@ -21,7 +21,7 @@ _SPARSE = {
 
 
 class PaperText(NamedTuple):
-    """What `paper_text` returns.
+    """A run's results and methods as text for a paper, as `paper_text` returns them.
 
     Attributes:
         latex_row: A table row for each radius, or one for minimal distances. The header is a comment.
@@ -43,7 +43,10 @@ class PaperText(NamedTuple):
 
 
 def paper_text(run: runs.RunOrFolder, name: str | None = None) -> PaperText:
-    """Rows and sentences for a report or its folder. `name` is the model's. A partial run is refused."""
+    """Returns table rows, a methods paragraph and its citations for a finished run.
+
+    `run` is a report, or the folder of one. `name` says what to call its model.
+    """
     report, name = runs.open_finished(run, name)
     result = "Median distance" if isinstance(report, Distances) else "Robust (%)"
     header = ("Model", "Threat model", "Attack", "Images", "Clean (%)", result)
@@ -59,7 +62,7 @@ def paper_text(run: runs.RunOrFolder, name: str | None = None) -> PaperText:
 
 
 def format_distance(distance: float) -> str:
-    """A median is infinite if half the images have no witness, and NaN if none is classified correctly."""
+    """Formats a median distance. It is "unknown" if half the images have no witness, or none is correct."""
     return f"{distance:.4g}" if math.isfinite(distance) else "unknown"
 
 

@@ -36,7 +36,10 @@ ALEXNET_ERRORS = {
 
 
 def mean_corruption_error(accuracies: Mapping[str, Sequence[float]]) -> float:
-    """ImageNet's mCE, from each corruption's five accuracies: the mean of the error over AlexNet's."""
+    """Computes ImageNet-C's mCE: the mean, over corruptions, of the model's error divided by AlexNet's.
+
+    `accuracies` maps each of the 15 corruptions to its five accuracies, as `Benchmark.corruptions` does.
+    """
     for name in ALEXNET_ERRORS:
         given = np.asarray(accuracies.get(name, ()), float)
         if given.shape != (len(SEVERITIES),) or not ((given >= 0) & (given <= 1)).all():

@@ -28,6 +28,7 @@ _DESCRIPTION = (
     *("link", "name", "authors", "venue"),
     *("architecture", "additional_data", "number_forward_passes", "reported"),
 )
+# The findings that mark an entry as unreliable.
 _UNRELIABLE = MASKING_CODES | {"black-box-beats-gradients", "non-finite-gradients"}
 _UNRELIABLE |= {"loop", "randomised", "fixed-key"}  # models that RobustBench doesn't admit
 
@@ -37,7 +38,10 @@ def percent(share: float) -> str:
 
 
 def autoattack_accuracy(report: Report) -> float | None:
-    """Before any merge. It is None unless the whole standard cascade ran alone, where it is meant to."""
+    """The robust accuracy under standard AutoAttack, before any outside attack was merged in.
+
+    It is None unless all of AutoAttack ran alone, on a deterministic model and under standard conditions.
+    """
     # Without gradients, three of its four attacks are passed over.
     whole = not report.partial and all(finding.code != "no-gradients" for finding in report.findings)
     alone = report.description.attacks == (AttackDescription.of(AutoAttack()),)
@@ -47,7 +51,7 @@ def autoattack_accuracy(report: Report) -> float | None:
 
 
 def attack_entry(report: Report, model_id: str, dataset: str | None) -> ModelInfo:
-    """`autoattack_acc` is the standard cascade's own figure. Any other goes in `external`."""
+    """Makes a run's entry. `autoattack_acc` is standard AutoAttack's figure, and `external` any other."""
     if isinstance(report, Distances):
         raise InputError("An entry is for one radius, and minimal distances have none. Run `benchmark`.")
     merged = ", ".join(share.name.removeprefix(OUTSIDE) for share in report.outside_shares if share.broken)
@@ -96,7 +100,7 @@ def new_entry(
 
 
 def read_entry(out_dir: StrPath) -> ModelInfo | None:
-    """The entry in a benchmark's folder, or None if there is none."""
+    """Reads `model_info.json` in a benchmark's folder as a dict, or returns None if there is none."""
     path = as_folder(out_dir) / ENTRY
     if not path.exists():
         return None
@@ -117,7 +121,7 @@ def read_entry(out_dir: StrPath) -> ModelInfo | None:
 
 
 def write_entry(out_dir: StrPath, entry: ModelInfo) -> ModelInfo:
-    """Replaces the figures, keeps what the authors wrote, and returns the result."""
+    """Writes an entry, keeping what the authors added to the old one, and returns what was written."""
     old = read_entry(out_dir) or {}
     measured = {*entry, "autoattack_acc", "external"} - set(_DESCRIPTION)
     entry = entry | {name: value for name, value in old.items() if name not in measured and value is not None}

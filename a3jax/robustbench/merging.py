@@ -1,4 +1,4 @@
-"""`merge`: an outside evaluation goes into a saved run, and lowers its entry."""
+"""`merge`: adds the adversarial images of someone else's attack to a run, and updates its entry."""
 
 import os
 import zipfile
@@ -39,7 +39,7 @@ def merge(run: Report | StrPath, model: Model, adversarial: Any, *, name: str, i
         indices = saved_indices if indices is None else indices
     if isinstance(run, Report):
         return merge_witnesses(run, model, adversarial, name, indices)
-    storage.load_report(run)  # before the claim, which would make a mistyped folder
+    storage.load_report(run)  # first, since `claim` would create a mistyped folder
     with storage.claim(run) as folder:
         entry = entries.read_entry(folder)
         merged = merge_witnesses(storage.load_report(folder), model, adversarial, name, indices)

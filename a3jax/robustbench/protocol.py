@@ -45,13 +45,20 @@ _FIGURES = {
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Benchmark:
-    """Accuracies are fractions. `robust_accuracy` is the best known, or the mean over the corrupted sets."""
+    """What `benchmark` measured. It prints as a summary, and its accuracies are fractions.
+
+    Attributes:
+        entry: The leaderboard entry, with the fields of RobustBench's `model_info` files.
+        robust_accuracy: The best known accuracy under attack, or the mean over the corrupted sets.
+        report: The attack's report, under Linf and L2.
+        corruptions: Each corruption's accuracy at the five severities. It is None under Linf and L2.
+    """
 
     entry: ModelInfo
     clean_accuracy: float
     robust_accuracy: float
-    report: Report | None = None  # under Linf and L2
-    corruptions: dict[str, list[float]] | None = None  # five accuracies for each
+    report: Report | None = None
+    corruptions: dict[str, list[float]] | None = None
 
     def rows(self) -> list[dict[str, Any]]:
         """The corruptions' accuracies as a table."""
@@ -168,7 +175,7 @@ def threat_model_named(name: object) -> str:
 def radius(
     dataset: str | None, threat_model: str, eps: float | None, attack: AttackChoice | None, listed: Any
 ) -> float | None:
-    """The benchmark's eps, after every check that needs no file. `listed` is a zoo entry or None."""
+    """Returns the benchmark's eps, after the checks that need no file. `listed` is a zoo entry or None."""
     if threat_model == CORRUPTED:
         if eps is not None or attack is not None:
             raise InputError("The corruptions have no eps and no attack. Leave both out.")

@@ -19,14 +19,14 @@ def load_model(
     threat_model: str | None = None,
     model_dir: str | os.PathLike[str] = "models",
 ) -> "ZooModel | hub.HubModel":
-    """A published model in inference mode, from NHWC floats in [0, 1] to logits.
+    """Loads a published model in inference mode. It maps NHWC floats in [0, 1] to logits.
 
     Args:
         name: RobustBench's name, such as "Carmon2019Unlabeled". Or "timm/NAME" or "hf/OWNER/NAME" for a
             model on the Hugging Face hub, to which the other arguments don't apply.
-        dataset: Which entry of that name to take. CIFAR-10 comes first.
-        threat_model: "Linf", "L2" or "corruptions", for the same purpose. Linf comes first.
-        model_dir: The checkpoints, in RobustBench's layout. A missing one is downloaded there.
+        dataset: Picks among entries of the same name. By default CIFAR-10's is preferred.
+        threat_model: "Linf", "L2" or "corruptions", for the same purpose. By default Linf is preferred.
+        model_dir: The folder of checkpoints, in RobustBench's layout. A missing one is downloaded there.
 
     Returns:
         A Flax NNX module with its `entry`, one image's `input_shape` and its `published_accuracy` on clean

@@ -20,7 +20,7 @@ class Entry:
     Attributes:
         threat_model: "Linf", "L2" or "corruptions".
         network: A name for `a3jax.models.find_architecture`, or None if a3jax has no such network.
-        preprocessing: A name for `a3jax.data.load_dataset`.
+        preprocessing: How its images are resized and cropped, as `a3jax.data.load_dataset` names it.
         eps: The radius at which it was evaluated.
         licence: The licence of its weights.
         strict: False where RobustBench ignores tensors that the network lacks.
@@ -53,7 +53,7 @@ class Entry:
         return "-NC" in self.licence
 
     def supported_network(self) -> str:
-        """`network`, or a refusal that says what to do without one."""
+        """Returns `network`. If a3jax has none, raises an `InputError` that says what to do instead."""
         if self.network:
             return self.network
         shape = (224, 224, 3) if self.dataset == "imagenet" else (32, 32, 3)
@@ -71,7 +71,7 @@ class Entry:
 
 
 def entries(dataset: str | None = None, threat_model: str | None = None) -> list[Entry]:
-    """The entries in RobustBench's order: all of them, or those of one data set or threat model."""
+    """Lists the zoo's entries in RobustBench's order: all, or those of one data set or threat model."""
     found = list(_table())
     for field, wanted in (("dataset", dataset), ("threat_model", threat_model)):
         if wanted is None:
@@ -86,7 +86,7 @@ def entries(dataset: str | None = None, threat_model: str | None = None) -> list
 
 
 def find_entry(name: str, dataset: str | None = None, threat_model: str | None = None) -> Entry:
-    """Where several entries have the name, CIFAR-10 and then Linf come first, as in RobustBench."""
+    """Finds an entry by name. Among several, CIFAR-10 and then Linf are preferred, as in RobustBench."""
     for entry in entries(dataset, threat_model):
         if entry.name == name:
             return entry
@@ -109,7 +109,7 @@ def _table() -> tuple[Entry, ...]:
 
 
 def _entry(row: dict[str, Any]) -> Entry:
-    """The table has accuracies in percent, and leaves a cell empty where there is no value."""
+    """Parses a row of entries.csv, which has accuracies in percent, and empty cells for missing values."""
     for kind in ("clean", "autoattack", "best_known", "corruptions"):
         percent = row.pop(f"{kind}_acc")
         row[f"{kind}_accuracy"] = float(Fraction(percent) / 100) if percent else None

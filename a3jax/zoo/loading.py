@@ -43,7 +43,7 @@ class ZooModel(nnx.Module):
 
 
 def load_entry(entry: Entry, model_dir: StrPath, *, must_save: bool = False) -> ZooModel:
-    """Unless `must_save`, a folder that can't be written to, such as a shared one, costs only a warning."""
+    """Loads an entry's model. If its converted copy can't be saved, that only warns unless `must_save`."""
     network = entry.supported_network()
     if entry.non_commercial:
         _log.warning("%s is licensed under %s, which allows no commercial use.", entry.name, entry.licence)
@@ -52,13 +52,13 @@ def load_entry(entry: Entry, model_dir: StrPath, *, must_save: bool = False) -> 
 
 
 def convert_entry(entry: Entry, model_dir: StrPath) -> list[Path]:
-    """Writes the converted copies, and fails where loading would carry on without them."""
+    """Saves converted copies of an entry's checkpoints and returns their paths, or raises if it can't."""
     load_entry(entry, model_dir, must_save=True)
     return [path.with_suffix(_CONVERTED) for path in checkpoint_paths(entry, model_dir)]
 
 
 def convert_checkpoint(network: str, checkpoint: StrPath, out: str, key: str | None) -> None:
-    """Writes only the weights that `network` uses, once they are known to fit it."""
+    """Saves a checkpoint as safetensors, with only the weights that `network` uses, if they fit it."""
     target = Path(out).expanduser()
     if "://" in out:
         raise InputError(f"--out must be a local file, and {out} is a URL.")
@@ -70,6 +70,7 @@ def convert_checkpoint(network: str, checkpoint: StrPath, out: str, key: str | N
 
 
 def _load_member(entry: Entry, network: str, source: str, path: Path, must_save: bool) -> ImageModel:
+    """Loads one network of an entry from its converted copy, or else from the original, and converts it."""
     architecture = find_architecture(network)
     fill = partial(assemble, architecture, name=str(entry), classes=entry.classes)
     original, converted = _find_original(path, source), path.with_suffix(_CONVERTED)
@@ -110,14 +111,14 @@ def checkpoint_paths(entry: Entry, model_dir: StrPath) -> list[Path]:
 
 
 def _find_original(checkpoint: Path, source: str) -> Path | None:
-    """RobustBench leaves what it fetches from a URL in PyTorch's own cache."""
+    """Finds the unconverted checkpoint. RobustBench leaves those from a URL in PyTorch's own cache."""
     cache = os.environ.get("TORCH_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch")
     in_hub = Path(cache, "hub", "checkpoints", source.rpartition("/")[2]).expanduser()
     return next(filter(os.path.exists, [checkpoint, in_hub] if "://" in source else [checkpoint]), None)
 
 
 def _read_original(entry: Entry, source: str, path: Path) -> Tensors:
-    """The file at `path`, downloaded from a Drive id or a URL if need be."""
+    """Reads the checkpoint at `path`, which is first downloaded from a Drive id or a URL if it is missing."""
     read = partial(read_checkpoint, prefer=(*entry.keys, "state_dict", ".", "model"))
 
     def check(file: Path) -> Tensors:
@@ -142,7 +143,7 @@ def _origin(network: str, original: Path) -> dict[str, str]:
 
 
 def _save_converted(path: Path, tensors: Tensors, made_from: dict[str, str], *, repair: bool = True) -> None:
-    """Without `repair`, a copy that another process has just made from the same file is left as it is."""
+    """Writes a converted copy. Without `repair`, one that another process has just made is left as it is."""
     with refusing(OSError, f"The converted copy {path} was not saved"), sole_writer(path):
         if repair or origin_of(path) != made_from:
             with replacing(as_folder(path)) as file:

@@ -37,7 +37,7 @@ _AUTOATTACK_GRADIENTS = 10_000
 
 
 def _shares() -> dict[str, float]:
-    """Those of the parts that are to be run. "JAX" and "PyTorch" are the starts of their processes."""
+    """The expected seconds of each part to run. The parts "JAX" and "PyTorch" start those processes."""
     shares: dict[str, float] = {"JAX": 20} | {part: (_CHECKS | _TIMINGS)[part] for part in FLAGS.parts}
     for part in sorted(_TIMINGS.keys() & FLAGS.parts):
         package = "pyautoattack" if part == "autoattack" else "torch"
@@ -85,13 +85,13 @@ def time_both_sides(runner: Runner, platform: str) -> None:
 
 
 def autoattack(steps: int | None) -> Any:
-    """The standard version, or its four attacks with so many steps each."""
+    """Standard AutoAttack or, given `steps`, its four attacks cut to that many steps each."""
     makers = attacks.apgd_ce, attacks.apgd_targeted, attacks.fab_targeted, attacks.square
     return [make(steps) for make in makers] if steps else "autoattack"
 
 
 def _autoattack_images(gradients_per_second: float) -> int:
-    """As many as the slower side should manage in half of its time, in eights."""
+    """How many images pyautoattack should manage in half of its time, as a multiple of eight."""
     fitting = gradients_per_second * _TORCH_TIMINGS["autoattack"] / 2 / _AUTOATTACK_GRADIENTS
     return int(np.clip(fitting // 8 * 8, 8, 256))
 

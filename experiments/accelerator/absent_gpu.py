@@ -58,7 +58,7 @@ _Array = tuple[str, list[int]]  # the type of its elements, and its shape
 
 
 def device(card: str) -> Any:
-    """One that programs can be compiled for, though not run on."""
+    """Returns a JAX device for this card, which programs can be compiled for but not run on."""
     plugins = importlib.metadata.entry_points(group="jax_plugins")
     if not any(plugin.name.startswith("xla_cuda") for plugin in plugins):
         raise a3jax.InputError(

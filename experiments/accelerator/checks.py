@@ -120,12 +120,12 @@ def precision() -> list[Row]:
 
 @contextlib.contextmanager
 def _search_passes(fault: Callable[[list[int]], None] = lambda _: None) -> Iterator[list[int]]:
-    """Lists the rows of each pass that a round launches within. `fault` sees the list before each launch."""
+    """Records the batch size of each pass that the search launches. `fault` sees the list before each."""
     observe, lock, launched = SearchModel.observe, threading.Lock(), list[int]()
 
     def watched(model: SearchModel, query: Any, labels: Any, *arguments: Any) -> Any:
         with lock:
-            if threading.current_thread() is not threading.main_thread():  # which tries the precisions
+            if threading.current_thread() is not threading.main_thread():  # it only tries precisions
                 launched.append(len(labels))
                 fault(launched)
             return observe(model, query, labels, *arguments)
@@ -140,13 +140,13 @@ def _fill(device: Any, filler: list[jax.Array], leaving: int) -> None:
     def allocate(size: int) -> jax.Array:
         return jnp.zeros(size // 4, jnp.float32, device=device).block_until_ready()
 
-    # It is held meanwhile, so that what is left is in one piece.
+    # The spared bytes are held while filling, so that they stay in one piece.
     spared = allocate(leaving)
     try:
         while (stats := device.memory_stats())["bytes_limit"] - stats["bytes_in_use"] > 2 * _FILLER_BYTES:
             filler.append(allocate(_FILLER_BYTES))
     except Exception as error:
-        if not out_of_memory(error):  # that would mean that only scraps are left
+        if not out_of_memory(error):  # running out only means that scraps are left
             raise
     finally:
         spared.delete()

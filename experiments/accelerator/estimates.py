@@ -35,7 +35,7 @@ class _Planned(BaseException):
 
 
 def rows(cards: Sequence[str], from_torch: bool) -> Iterator[Row]:
-    """The estimate is for an H100. For the other `cards` the program is only compiled."""
+    """Yields each network's estimated speed on an H100. For the other `cards` it is only compiled."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # or no compilation would be timed
     devices = {card: absent_gpu.device(card) for card in ("H100", *cards)}

@@ -16,10 +16,10 @@ _OVERDRAFT = 2
 
 
 class Runner:
-    """It has one process at a time, which therefore has the whole accelerator.
+    """Runs the checks and timings within a time limit, in one process at a time, which has the whole device.
 
     Args:
-        seconds: For all the parts together.
+        seconds: The time for all the parts together.
         shares: For each part that is to be run, how long it should take in proportion to the others.
 
     Attributes:

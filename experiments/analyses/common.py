@@ -11,7 +11,7 @@ from a3jax.cli import options, sources
 from a3jax.cli.command import Flag
 from a3jax.subjects import Subject
 
-# Gives a further set. A stand-in is made from the model's own test images and labels.
+# Makes a further set from the model's test images and labels. A stand-in is a built-in one, such as noise.
 Maker = Callable[[Any, Any], tuple[Any, Any]]
 
 SEED = options.shared("seed")
@@ -19,7 +19,7 @@ SEARCH = options.shared("attack", "budget", "seed", "batch_size", "progress")
 
 
 def with_threats(subjects: Sequence[Subject]) -> list[tuple[Subject, dict[str, Any]]]:
-    """Each with its norm and eps. A missing radius is refused now, and not at that model's turn."""
+    """Pairs each subject with its norm and eps. A missing radius is refused now, and not at its turn."""
     return [(subject, {"norm": subject.norm, "eps": subject.eps}) for subject in subjects]
 
 

@@ -8,7 +8,7 @@ from a3jax import paper
 from a3jax.cli.sweep import parse_seeds
 from experiments.binary import Binary, Result
 
-# A binary has those that its function takes, with that function's defaults.
+# A binary gets a flag for each of these that its function takes, with that function's default.
 _SETTINGS = {
     "attacks": (flags.DEFINE_list, "The attacks to compare, by name."),
     "baseline": (flags.DEFINE_string, "The attack to compare with, by name."),

@@ -1,4 +1,4 @@
-"""Our side. It is `a3jax.evaluate` with no setting changed. Like PyTorch, it gets one device."""
+"""Times a3jax, through `a3jax.evaluate` with no setting changed. Like PyTorch, it gets one device."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _STEPS: dict[str, Callable[[int], attacks.Attack]] = {
 
 
 def hardware() -> Row:
-    """Asking claims the accelerator, so only a worker may ask."""
+    """Describes JAX's devices. Asking claims the accelerator, so only a worker may call this."""
     devices = jax.local_devices()
     description = f"JAX {jax.__version__} on {len(devices)} × {devices[0].device_kind}"
     return {"platform": devices[0].platform, "description": description}
@@ -50,13 +50,13 @@ def describe(report: a3jax.Report) -> Row:
 
 
 def answer(setting: Setting, attack: Any) -> Row:
-    """One call from start to end. The seconds of a worker's first call include compilation."""
+    """Times one evaluation from start to end. A worker's first call includes compilation."""
     report, compilations = with_compilations(lambda: _evaluate(setting, attack))
     return {"Seconds": round(report.seconds, 2), **describe(report), "Compilations": compilations}
 
 
 def steps(setting: Setting, kind: str, seconds: float, least_steps: int = 2) -> Row:
-    """An attack's steps for about so many seconds, with all the work around their gradients."""
+    """Measures an attack's gradients per second, overheads included, in a run of about `seconds`."""
     rate, first_call = _warm_up(setting, kind)
     report = _evaluate(setting, _STEPS[kind](max(math.ceil(seconds * rate / setting.n), least_steps)))
     if report.robust_count < report.clean_count:
@@ -66,7 +66,7 @@ def steps(setting: Setting, kind: str, seconds: float, least_steps: int = 2) -> 
 
 @functools.cache
 def _warm_up(setting: Setting, kind: str) -> tuple[float, Row]:
-    """A rough rate, and what the first call costs beyond a second."""
+    """Compiles the attack. Returns its rough gradients per second, and what compiling cost."""
     cold, compilations = with_compilations(lambda: _evaluate(setting, _STEPS[kind](2)))
     warm = _evaluate(setting, _STEPS[kind](2))
     extra = round(cold.seconds - warm.seconds, 1)
@@ -74,7 +74,7 @@ def _warm_up(setting: Setting, kind: str) -> tuple[float, Row]:
 
 
 def _gradients_per_second(report: a3jax.Report) -> float:
-    """Those of its first attack, without the clean pass and the checks."""
+    """The rate of the run's first attack, without the clean pass and the checks."""
     return report.shares[0].backward_passes / report.shares[0].seconds
 
 

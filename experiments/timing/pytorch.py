@@ -18,7 +18,7 @@ _LONGEST_STEP = 3.0
 
 
 def hardware() -> Row:
-    """The platform goes by JAX's name for it."""
+    """Describes PyTorch's device, with the platform named as JAX would name it."""
     return {"platform": "gpu" if DEVICE == "cuda" else "cpu", "description": f"PyTorch {torch.__version__}"}
 
 

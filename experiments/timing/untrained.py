@@ -26,7 +26,7 @@ _VIT_PATCH = 16
 
 @dataclasses.dataclass(frozen=True)
 class Untrained(Setting):
-    """`model` is a family of `a3jax.models`. With `from_torch`, our side runs PyTorch's module instead."""
+    """A setting whose `model` is a family with random weights. With `from_torch`, a3jax gets the module."""
 
     eps: str = "8/255"
     from_torch: bool = False

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Worker(ProcessPoolExecutor):
-    """`alone` says that no other process needs the GPU meanwhile, so JAX may reserve its memory as usual."""
+    """Runs functions in a process of its own. If it is `alone` on the GPU, JAX reserves memory as usual."""
 
     def __init__(self, alone: bool = False) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"), _start, (alone,))
