@@ -1,6 +1,6 @@
 """Notices a timm or transformers network that is given pixels without the normalisation that it declares.
 
-Its wrappers can't be told from their types, so this watches what the network's first layer receives.
+A wrapper's type doesn't show whether it normalises, so this watches what the network's first layer receives.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _PROBE_RANGE, _UNMOVED = 0.2, 0.05
 def check_normalisation(
     call: Callable[[np.ndarray], Any], image_shape: tuple[int, ...], bounds: Bounds | None
 ) -> list[str]:
-    """Notes for the report. `call` runs the user's PyTorch module on a batch.
+    """Checks the normalisation, and returns notes for the report. `call` runs the module on a batch.
 
     Raises:
         InputError: A network that declares a normalisation gets the pixels as they are, or normalised twice.
@@ -74,6 +74,7 @@ def _first_inputs(run: Callable[[], Any]) -> dict[Any, float]:
 
 
 def _judge(network: Any) -> list[str]:
+    """Refuses a network that got raw pixels, unless it declares no normalisation. Returns any note."""
     from a3jax.hub import libraries
     from a3jax.hub.modules import is_from_timm
 

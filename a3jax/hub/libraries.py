@@ -49,7 +49,7 @@ class Blueprint:
 
     @property
     def classes(self) -> Mapping[str, int] | None:
-        """Each class by its number, its id, its name and any other spelling that fits no other class."""
+        """Maps each class's numeral, id, name and other unambiguous spellings to its number."""
         if not self.class_names:
             return None
         spellings, exact = collections.defaultdict(set), collections.defaultdict(set)
@@ -163,7 +163,7 @@ def _processor(config: Settings, read: Callable[[str], Settings | None]) -> Pixe
 
 
 def declared_pixels(module: Any, *, offline: bool = False) -> Pixels:
-    """Those of the image processor in the folder or repository that a transformers module came from."""
+    """The preprocessing declared in the folder or repository that a transformers module came from."""
     from transformers.utils import cached_file
 
     def read(file: str) -> Settings | None:

@@ -1,4 +1,4 @@
-"""The PyTorch module that stands around a library's network."""
+"""The PyTorch module that wraps a library's network with its normalisation."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ class Normalised(nn.Module):
         mean, std = (torch.as_tensor(x).to(weight.device, torch.float32).view(-1, 1, 1) for x in (mean, std))
         if not (mean.isfinite().all() and std.isfinite().all() and (std > 0).all()):
             raise InputError("The means and the deviations must be finite, and the deviations above 0.")
-        # It takes the mode too, so that mixed modes within the network are read as they would be alone.
+        # The wrapper copies the network's mode, so that `set_modes` treats the layers as it would unwrapped.
         self.network, self.training = network, network.training
         self.order = None if list(order) == [0, 1, 2] else list(order)
         self.changes_pixels = bool(mean.any() or (std != 1).any())

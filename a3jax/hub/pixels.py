@@ -1,4 +1,4 @@
-"""Parts a library's image transform in two: resizing, which comes before the attack, and normalising."""
+"""Splits a library's image transform in two: resizing, which comes before the attack, and normalising."""
 
 from collections.abc import Callable
 from typing import Any

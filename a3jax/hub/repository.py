@@ -20,7 +20,7 @@ _UNWANTED = re.compile(r"_.*|auto_map|custom_pipelines|.*_implementation|transfo
 
 
 def is_name(name: Any) -> bool:
-    """Whether it is meant for the hub, unlike a zoo entry or hf/nets.py:load."""
+    """Whether a model's name refers to the hub, unlike a zoo entry or a file's hf/nets.py:load."""
     return isinstance(name, str) and name.startswith(("timm/", "hf/")) and ":" not in name
 
 
@@ -39,7 +39,7 @@ def explaining_failure(name: str) -> Iterator[None]:
 
 
 def without_code(settings: Any) -> Any:
-    """The settings, at every depth, but for those that could name code."""
+    """Drops the settings, at any depth, that could name code."""
     if isinstance(settings, list):
         return list(map(without_code, settings))
     if isinstance(settings, dict):
@@ -48,7 +48,7 @@ def without_code(settings: Any) -> Any:
 
 
 class Repository:
-    """All its files come from the revision of the first that is read."""
+    """A repository on the hub. All its files come from the same revision as the first that is read."""
 
     def __init__(self, name: str) -> None:
         if not (parts := _NAME.fullmatch(name)):
@@ -67,7 +67,7 @@ class Repository:
         return None if path is None else dict(without_code(json.loads(path.read_bytes())))
 
     def tensors(self) -> dict[str, np.ndarray]:
-        """They are read by a3jax's own reader, which runs nothing that a pickle holds."""
+        """Downloads the weights, and reads them with a3jax's own reader, which runs no pickled code."""
         for file in _WEIGHTS:
             if path := self._fetch(file):
                 return read_checkpoint(path)

@@ -2,8 +2,8 @@
 
 `conversion.py` takes a module through these steps:
 
-1. A *snapshot* (`snapshot.py`) copies all that the module can reach (`reach.py`, `places.py`), and stands in
-   for its real state during each call. So the module is never changed.
+1. A *snapshot* (`snapshot.py`) copies all that the module can reach (`reach.py`, `places.py`), and takes the
+   place of its real state during each call. So the module is never changed.
 2. `probing.py` tries it on noise under `watchers.py`, and learns how it has to be called: one image at a
    time, say, or with seeded draws. The result is a *runner* (`runner.py`), which makes every later call.
 3. `translation.py` exports it (`exporting.py`), and runs the graph in JAX (`graph.py`, `rules/`). If that

@@ -17,7 +17,7 @@ _ENDINGS: dict[Any, Any] = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid
 
 
 def calling_back(runner: Runner) -> Callable[..., jax.Array]:
-    """`apply(params, images, key)`, which ignores `params`. `runner` may be a weak proxy."""
+    """A classifier's `apply` that calls PyTorch, and so ignores `params`. `runner` may be a weak proxy."""
     passes = HostPasses(runner)
 
     def call(method: str, results: Any, *arrays: jax.Array) -> Any:
@@ -27,7 +27,10 @@ def calling_back(runner: Runner) -> Callable[..., jax.Array]:
 
 
 def as_function(call: Callable[..., Any], runner: Runner, returns_vector: bool) -> Callable[..., jax.Array]:
-    """The same, where `call(method, result_types, *arrays)` reaches a `HostPasses`. It holds no runner."""
+    """Builds an `apply` that reaches PyTorch by `call(method, result_types, *arrays)`.
+
+    `method` names a method of `HostPasses`. The result keeps no reference to the runner.
+    """
     inputs, classes, ending = runner.inputs, runner.classes, _ENDINGS.get(runner.ending)
 
     def logits_type(images: jax.Array) -> jax.ShapeDtypeStruct:
@@ -50,14 +53,14 @@ def as_function(call: Callable[..., Any], runner: Runner, returns_vector: bool) 
         seed = jnp.uint32(0) if key is None else jax.random.bits(key, (), jnp.uint32)
         logits = module(inputs.read(images).plain, seed)
         logits = logits[:, 0] if returns_vector else logits
-        # JAX applies the ending, so that a search can leave it out.
+        # JAX applies any final softmax or sigmoid, so that a search can leave it out.
         return ending(logits) if ending else logits
 
     return apply
 
 
 class HostPasses:
-    """The host's side of the calls. Gradients are taken in the given precision.
+    """Runs in PyTorch the passes that JAX asks for. Gradients are taken in the given precision.
 
     A forward pass leaves its autograd graph here under a ticket, which JAX hands to the backward pass.
     If the graph has been used or dropped by then, it is made again, so the ticket only ever saves time.
@@ -101,14 +104,14 @@ class HostPasses:
 
 
 def as_tensor(array: Any, device: torch.device) -> torch.Tensor:
-    """On that device, and without a copy if the array is there already."""
+    """Converts an array to a tensor on `device`, without a copy for a JAX array that is there already."""
     if isinstance(array, jax.Array) and len(array.devices()) == 1 and _are_alike(array, device):
         return torch.from_dlpack(array).to(device)
     return torch.from_numpy(np.array(array)).to(device)
 
 
 def as_array(tensor: torch.Tensor, like: Any) -> Any:
-    """Placed as `like` is. Between two GPU libraries nothing passes through the host."""
+    """Converts a tensor to NumPy, or, if it and `like` are on GPUs, straight to a JAX array beside `like`."""
     tensor = tensor.detach().contiguous()
     if tensor.is_cuda and isinstance(like, jax.Array) and _are_alike(like, tensor.device):
         with torch.cuda.device(tensor.device):  # PyTorch exports only from the current device

@@ -36,7 +36,7 @@ def convert(model: Any, inputs: InputLayout, stochastic: bool) -> Classifier:
 
 
 def takes_tensors(function: Any, image_shape: tuple[int, ...]) -> bool:
-    """Whether a function uses PyTorch, and JAX can't trace it. A JAX function may call PyTorch back."""
+    """Whether a function holds PyTorch objects and JAX can't trace it. A JAX function may hold some too."""
     reach = Reach(function)
     if not (reach.modules or any(isinstance(leaf, torch.Tensor | torch.nn.Module) for leaf in reach.leaves)):
         return False

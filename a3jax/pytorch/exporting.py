@@ -1,4 +1,4 @@
-"""Exports a network as a graph with no mutation, in the operators that have rules where PyTorch can."""
+"""Exports a network as a graph with no mutation, and decomposes the operators that have no rule."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ from a3jax.pytorch.runner import setting
 
 _aten = torch.ops.aten
 _UNINITIALISED = ("aten.empty", "aten.new_empty")
-# The latest architectures, each with its export or with why it has none.
+# For each recent architecture, its export or the reason why the export failed.
 _recent: Recent["Export | str"] = Recent()
 
 
@@ -45,10 +45,10 @@ class Export:
     images: Node
     logits: Node
     stored: dict[Node, str]  # the name of each other input
-    constants: dict[str, Any]  # those inputs that are not registered weights or buffers
+    constants: dict[str, Any]  # the values of those inputs that are not registered weights or buffers
 
     def run(self, nodes: Iterable[Node], network: torch.nn.Module, images: Any = None) -> dict[Node, Any]:
-        """The values of these nodes, from PyTorch, with the weights that the network has now."""
+        """Computes these nodes in PyTorch, with the weights that the network has now."""
         tensors = self.constants | _registered(network)
         values: dict[Node, Any] = {}
         for node in nodes:
@@ -65,7 +65,7 @@ class Export:
 
 
 def exported(network: torch.nn.Module, images: torch.Tensor, keep_gradient_stops: bool) -> Export:
-    """It changes the network's attributes, so its snapshot must be installed.
+    """Exports the network, whose snapshot must be installed, since this changes its attributes.
 
     An architecture that was exported lately is not exported again.
     """
@@ -123,7 +123,7 @@ def _dropout(x: torch.Tensor, share: float, training: bool | None) -> tuple[torc
 
 
 def _fix_quantiser(layer: torch.nn.Module) -> None:
-    """`FakeQuantize` branches on two buffers, which the export can follow only as plain numbers."""
+    """Turns the two buffers that `FakeQuantize` branches on into numbers, which an export can follow."""
     bases: dict[str, Any] = {
         base.__name__: base for base in type(layer).__mro__ if base.__module__.startswith("torch.ao.")
     }
@@ -135,7 +135,7 @@ def _fix_quantiser(layer: torch.nn.Module) -> None:
 
 
 def _mark_gradient_stops(module: Any) -> None:
-    """Decomposition forgets `detach` and `no_grad`, so they become an operator that it must keep."""
+    """Replaces `detach` and `no_grad`, which decomposition would drop, with an operator that it must keep."""
     marker, graph = torch.ops.a3jax.stop_gradient.default, module.graph
     overwritten: set[Any] = set()
     for node in list(reversed(graph.nodes)):

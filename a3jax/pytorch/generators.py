@@ -27,7 +27,7 @@ class Generators:
         self._others = [random, np.random, *held]
 
     def states(self) -> tuple[bytes, bytes]:
-        """The state of PyTorch's global generators, whose draws an export records, and that of the rest."""
+        """Two states: that of PyTorch's global generators, whose draws an export records, and the rest's."""
         return b"".join(map(_state_bytes, self._pytorchs)), b"".join(map(_state_bytes, self._others))
 
     @contextlib.contextmanager
@@ -47,7 +47,7 @@ def is_generator(value: Any) -> bool:
 
 
 def _controls(generator: Any) -> tuple[Callable[..., Any], ...]:
-    """The functions that get its state, set its state, and seed it."""
+    """The functions that get a generator's state, set its state, and seed it."""
     if isinstance(generator, torch.Generator):
         return generator.get_state, generator.set_state, generator.manual_seed
     if isinstance(generator, np.random.Generator):

@@ -43,9 +43,9 @@ class ExportedGraph:
 
     nodes: list[Node]  # from the images to the logits
     ending: Callable[[jax.Array], jax.Array]  # a final softmax or sigmoid, which is not among the nodes
-    arguments: dict[Node, Any]  # each node's, with its indices, masks and numbers filled in
-    constants_hash: bytes  # of those
-    subnormals: list[float]  # the numbers that were raised, since XLA would take them for 0
+    arguments: dict[Node, Any]  # each node's arguments, with indices, masks and numbers filled in
+    constants_hash: bytes  # a hash of those indices, masks and numbers
+    subnormals: list[float]  # tiny constants that had to be enlarged, since XLA would take them for 0
     weight_layouts: dict[Node, tuple[str, tuple[int, ...]]]  # each weight's name and order of axes
     inputs: InputLayout
     returns_vector: bool
@@ -68,7 +68,7 @@ class ExportedGraph:
         places = None if key is None else jnp.arange(len(groups))
         body, *heads = (functools.partial(self._run, stage, weights) for stage in _stages(self.nodes))
         logits = jax.vmap(lambda some, place: body(batch.holding(some), key, place))(groups, places)
-        for head in heads:  # `evaluate` can search behind a head only from a matrix with a row for each image
+        for head in heads:  # `heads.find` recognises logits only as a matrix with a row for each image
             rows = logits.reshape(len(images), logits.shape[2]).reshape(logits.shape)
             logits = jax.vmap(lambda some, head=head: head(Tensor.of(some), None, None))(rows)
         logits = logits.reshape(len(images), math.prod(logits.shape[1:]) // group)[:count]
@@ -76,7 +76,10 @@ class ExportedGraph:
         return self.ending(logits[:, 0] if self.returns_vector else logits)
 
     def _run(self, nodes: list[Node], weights: Any, first: Tensor, key: Any, place: Any) -> jax.Array:
-        """The last node's value. A draw needs the batch's key, and the place of these images in the batch."""
+        """Runs the nodes from the value of the first, and returns the last one's value.
+
+        Random draws need the batch's `key`, and the `place` of these images in the batch.
+        """
         values = {node: Tensor(weights[name], order) for node, (name, order) in self.weight_layouts.items()}
         values[nodes[0]] = first
         for number, node in enumerate(nodes[1:]):
@@ -104,7 +107,7 @@ class ExportedGraph:
 
 
 def _fitted(value: Any, example: Any) -> Any:
-    """In the shape and type that PyTorch gives. Several results are fitted as later nodes pick them out."""
+    """Reshapes and casts a rule's result to match PyTorch's. Lists are left until a node picks from them."""
     if not isinstance(example, torch.Tensor):
         return value
     value, dtype = value.reshaped(tuple(example.shape)), _dtype(example)
@@ -114,7 +117,7 @@ def _fitted(value: Any, example: Any) -> Any:
 def lower(
     export: Export, network: torch.nn.Module, inputs: InputLayout, returns_vector: bool
 ) -> tuple[ExportedGraph, dict[str, jax.Array]]:
-    """The graph of an export, and the network's weights as they are now, by their names in the module."""
+    """Prepares an export to run in JAX. Also returns the current weights, by their names in the module."""
     logits, ending = _without_ending(export.logits)
     needed, varying = _ancestors(logits), {export.images}
     for node in needed:
@@ -129,7 +132,7 @@ def lower(
     weights, layouts, constants, subnormals = {}, {}, [], []
 
     def argument(given: Any) -> Any:
-        """A node if the value is known only when the graph runs, as a result or a weight. Else the value."""
+        """Keeps a result or a weight as a node, and replaces any other argument with its value."""
         if isinstance(given, Node) and given in varying:
             return given
         value = values[given] if isinstance(given, Node) else given
@@ -156,6 +159,7 @@ def lower(
 
 
 def _without_ending(logits: Node) -> tuple[Node, Callable[[jax.Array], jax.Array]]:
+    """Splits off a final softmax or sigmoid. Returns the node before it, and the same function in JAX."""
     aten, last, shape = torch.ops.aten, logits, logits.meta["val"].shape
     if logits.target is aten._softmax.default and logits.args[1] in (1, -1):
         return logits.args[0], jax.nn.softmax
@@ -167,10 +171,10 @@ def _without_ending(logits: Node) -> tuple[Node, Callable[[jax.Array], jax.Array
 
 
 def _stages(nodes: list[Node]) -> list[list[Node]]:
-    """The nodes, cut at each result after the last product that could be the logits behind a head.
+    """Splits the nodes at each late result that could be the logits behind a head, such as a tanh.
 
-    Such a result has a row for each image, and every path to the logits goes through it. It ends one stage
-    and starts the next.
+    Such a result comes after the last layer with weights and has a row for each image, and every path to the
+    outputs goes through it. It ends one stage and starts the next.
     """
     ends, needed, varying, rows = {len(nodes) - 1}, {nodes[-1]}, set(nodes), len(nodes[-1].meta["val"])
     for number in reversed(range(1, len(nodes))):

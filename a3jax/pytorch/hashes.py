@@ -1,4 +1,4 @@
-"""Tells whether a model is one that was met before: by its weights for a saved run, and else by its code."""
+"""Recognises a model that was met before: by its weights for a saved run, and by its code for caches."""
 
 import collections
 import enum
@@ -16,7 +16,7 @@ from a3jax.pytorch.reach import Reach
 from a3jax.pytorch.snapshot import Snapshot
 
 T = TypeVar("T")
-# These say where a model runs, and a run has to resume elsewhere.
+# Settings that say where a model runs are not hashed, so that a run can resume on another machine.
 _DEVICE_KEY = re.compile(r"(?i)(^|_)(device|gpu|cuda|local_rank|world_size|worker)s?($|_)")
 _LOCATION_KEY = re.compile(r"(?i)(^|_)(path|dir|folder|file|filename|root|host|hostname)s?($|_)|_version$")
 _LOCATION = re.compile(r"^(cpu|cuda|mps|xpu|xla)(:\d+)?$|[/\\]")
@@ -37,7 +37,7 @@ class Recent(Generic[T]):
 
 
 def architecture(network: nn.Module) -> tuple[Any, ...]:
-    """All that an export depends on. That leaves out only the values of registered weights and buffers."""
+    """A key of all that an export depends on. It omits only the values of registered weights and buffers."""
     reach = Reach(network)
     stores = (store for layer in reach.modules for store in (layer._parameters, layer._buffers))
     registered = collections.Counter(id(tensor) for store in stores for tensor in store.values())
@@ -47,14 +47,14 @@ def architecture(network: nn.Module) -> tuple[Any, ...]:
 
 
 def weights_hash(snapshot: Snapshot) -> bytes:
-    """Of the stored weights and settings, and of nothing that a call computes, which depends on rounding."""
+    """Hashes the stored weights and settings, but nothing that a call computes, since rounding varies."""
     with snapshot.installed() as network:
         kinds = [getattr(layer, "original_name", type(layer).__name__) for layer in network.modules()]
         return digest([network.state_dict() or snapshot.leaves, "\n".join(_settings(snapshot)), kinds])
 
 
 def digest(value: Any) -> bytes:
-    """Of the bytes of each tensor, array, number and string within."""
+    """Hashes the bytes of each tensor, array, number and string within a nested value."""
     result = hashlib.sha256()
 
     def add(value: Any) -> None:
@@ -74,14 +74,14 @@ def digest(value: Any) -> bytes:
 
 
 def _settings(snapshot: Snapshot) -> Iterator[str]:
-    """While installed: the plain values that the model's code can read, such as flags and thresholds.
+    """The plain values, such as flags, that the model's code can read. The snapshot must be installed.
 
     It leaves out devices, paths, attributes that no code names, and what a call sets, such as a count.
     """
     reach = snapshot.reach
     named = reach.names_in_code() | {"_buffers"}
     layers = {id(vars(layer)) for layer in reach.modules}
-    is_read: dict[int, bool] = {}  # of each container that another holds, by its `id`
+    is_read: dict[int, bool] = {}  # by `id`, whether the code can read a container that another holds
     for number, (place, content) in enumerate(zip(reach.places, reach.read(), strict=True)):
         holder, found = id(place.container), []
         has_attributes = holder in reach.attribute_tables or isinstance(place.container, type)

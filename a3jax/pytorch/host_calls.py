@@ -18,7 +18,7 @@ _PIECE_BYTES = 96 << 10
 
 @dataclasses.dataclass(frozen=True)
 class _Reassembling:
-    """Compares equal for the same function, so that compiled code is found again."""
+    """A callback that joins its arguments' pieces. It compares by value, so compiled code is reused."""
 
     function: Callable[..., Any]
     shapes: tuple[tuple[int, ...], ...]

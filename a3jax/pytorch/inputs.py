@@ -52,7 +52,7 @@ class InputLayout(NamedTuple):
         return self.shape if self.channels_first else (self.shape[-1], *self.shape[:-1])
 
     def noise(self) -> np.ndarray:
-        """Three images as the module takes them, of which one has many pixels at 0 and 1."""
+        """Three noise images in the module's own layout. One has many pixels at exactly 0 and 1."""
         rng, ranges = np.random.default_rng(0), [(0, 1), (-0.5, 1.5), (0.1, 0.5)]
         return np.array([rng.uniform(*limits, self.module_shape).clip(0, 1) for limits in ranges], np.float32)
 

@@ -1,7 +1,7 @@
 """Arrays that remember how their axes are ordered, so that permuting one moves no data.
 
 PyTorch's graph is written for NCHW and XLA is fast in NHWC. A convolution leaves its result in NHWC, and
-the operations after it work on the array as it lies.
+the operations after it work on the array in that order.
 """
 
 import dataclasses
@@ -43,7 +43,7 @@ class Tensor:
         return self.array if tuple(order) == self.order else self.array.transpose(*map(self.axis, order))
 
     def with_last(self, *dims: int) -> "Tensor":
-        """The same tensor, lying with these axes last."""
+        """The same tensor, stored with these axes last."""
         last = [dim % self.ndim for dim in dims]
         order = (*(dim for dim in self.order if dim not in last), *last)
         return Tensor(self.laid(order), order)
@@ -56,7 +56,7 @@ class Tensor:
         return Tensor(self.array, tuple(map(sources.index, self.order)))
 
     def with_rank(self, rank: int) -> "Tensor":
-        """With leading axes of length 1, as broadcasting adds them."""
+        """Adds leading axes of length 1, as broadcasting does."""
         return self.reshaped((1,) * (rank - self.ndim) + self.shape)
 
     def reshaped(self, shape: Sequence[int]) -> "Tensor":
@@ -80,10 +80,10 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 
 def aligned(values: Sequence[Any]) -> tuple[list[Any], tuple[int, ...]]:
-    """Tensors as arrays of one rank and order, and that order. Other values pass through."""
+    """Brings tensors to one rank and order, and returns their arrays and that order. Other values stay."""
     rank = max(value.ndim for value in values if isinstance(value, Tensor))
     ranked = [value.with_rank(rank) if isinstance(value, Tensor) else value for value in values]
-    # The largest stays as it lies. Among equals, an order other than PyTorch's was chosen for a reason.
+    # The largest is not transposed. Among equals, an order other than PyTorch's was chosen for a reason.
     order = max(
         (value for value in ranked if isinstance(value, Tensor)),
         key=lambda tensor: (tensor.array.size, tensor.order != tuple(range(rank))),

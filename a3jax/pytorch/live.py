@@ -1,7 +1,8 @@
 """An attack on a module in its own training loop, with the weights that the module has now.
 
-The attack is traced once, with requests in place of the model. At each call the host runs its loops, and
-PyTorch answers the requests on the module's own device. So nothing is converted, and nothing goes stale.
+The attack is traced once, with requests (see `transforms/host_loop.py`) in place of the model. At each call
+the host runs its loops, and PyTorch answers the requests on the module's own device. So nothing is converted,
+and nothing goes stale.
 """
 
 import contextlib
@@ -30,11 +31,11 @@ _attacks: Recent[tuple[Callable[..., Any], Reach]] = Recent()
 
 
 def runner_now(model: Any, image_shape: tuple[int, ...]) -> Runner:
-    """On a new snapshot. The model is probed again only if more than its weights has changed."""
+    """A runner on a new snapshot. The model is probed again only if more than its weights has changed."""
 
     def probe() -> tuple[Runner, Placement]:
         runner = runner_for(model, InputLayout(image_shape, channels_first=True))
-        _ = runner.why_no_gradient  # which is found out only once
+        _ = runner.why_no_gradient  # cached now, while the runner still has its snapshot
         placement = runner.snapshot.placement
         del runner.snapshot
         return runner, placement
@@ -47,7 +48,10 @@ def runner_now(model: Any, image_shape: tuple[int, ...]) -> Runner:
 def run(
     attack: Callable[..., T], runners: list[Runner], inputs: Any, settings: Any, precision: str, seed: int
 ) -> T:
-    """`attack(model, surrogate, inputs, precision)`, which depends on nothing else but `settings`."""
+    """Runs `attack(model, surrogate, inputs, precision)`, with a runner for each model.
+
+    The trace is cached by `settings`, which must hold everything else that `attack` depends on.
+    """
 
     def traced(inputs: Any) -> T:
         model, *surrogates = map(_requesting, range(len(runners)), runners)
@@ -69,7 +73,7 @@ def run(
 
 
 def _requesting(number: int, runner: Runner) -> Classifier:
-    """Its requests are named by this number and by a method of `HostPasses`."""
+    """A classifier that makes a request for each pass, named by `number` and a method of `HostPasses`."""
 
     def call(method: str, results: Any, *arrays: Any) -> Any:
         return host_loop.request((number, method), results, *arrays)
@@ -86,7 +90,7 @@ def _requesting(number: int, runner: Runner) -> Classifier:
 
 
 class _LivePasses(HostPasses):
-    """The runner is running for the whole attack, so its draws follow one another from the attack's seed."""
+    """Passes for a runner that is `running` for the whole attack, so that one seed gives all the draws."""
 
     def running(self, seed: Any, precision: str) -> Any:
         if precision == "float32":

@@ -18,14 +18,14 @@ _CASTS = {getattr(torch.Tensor, name) for name in ("half", "bfloat16", "double",
 
 
 class Network(nn.Module):
-    """`module` may be any function of a tensor. Of a `WholeOutput`, the matrix holds all that it returns.
+    """Wraps a module or any function of a tensor. For a `WholeOutput`, the matrix holds all its outputs.
 
     Saved runs hold a hash of this class's name and of its flags, so those must stay.
 
     Attributes:
         others: The modules that it calls and has not registered, so that an export knows their weights.
         widened: The types of the weights that have been turned into float32.
-        output_layout: That of what the last call took from the module.
+        output_layout: The structure and shapes of what the last call took from the module.
     """
 
     others: nn.ModuleList
@@ -80,9 +80,10 @@ def _logits(outputs: Any) -> torch.Tensor:
 
 
 class _FollowingWeights(TorchFunctionMode):
-    """Skips casts to the types that the weights had, and moves to a GPU if the weights are on the CPU.
+    """Adapts a module's code to weights that were turned into float32, or moved to the CPU.
 
-    Any mode also turns off PyTorch's fused attention, which has no decomposition.
+    Casts to the weights' old types are skipped, as are moves to a GPU if the weights are on the CPU. Like
+    any mode, it also turns off PyTorch's fused attention, which has no decomposition.
     """
 
     def __init__(self, on_cpu: bool, widened: frozenset[torch.dtype]) -> None:

@@ -24,7 +24,10 @@ _BYTES_PER_SAVED_BYTE = 2.5
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TorchOriginal(Original):
-    """`function` is the model in JAX, and `in_evaluation` takes its place in `for_evaluation`."""
+    """Implements `Original` for PyTorch. Calling it runs `function`, which is the model in JAX.
+
+    `for_evaluation` puts `in_evaluation` in the place of `function`.
+    """
 
     function: Callable[..., jax.Array]
     in_evaluation: Callable[..., jax.Array]
@@ -60,7 +63,7 @@ class TorchOriginal(Original):
         with runner.running(seed):
             before, outputs = states(), all_draws()
             is_suspect = not runner.is_random and states() != before
-        # Some networks draw a number at every call and never use it, and must not pay dearly for that.
+        # Some networks draw a number at every call and never use it, so they get only one more seed.
         for other in range(1, 2 if runner.draws else SEEDS_TRIED) if is_suspect else ():
             with runner.running(seed + other):
                 if gap(all_draws(), outputs) > ROUNDING:

@@ -1,7 +1,7 @@
 """Each kind of container that a model can reach, as a *place* whose content can be read and written back.
 
-A content is a new dictionary or list. A subclass may forbid changes, or do more than store them, so only
-the methods of Python's own classes are used.
+A place's *content* is a copy of its items, as a dictionary or a list. A container's subclass may forbid
+changes, or do more than store them, so only the methods of Python's own classes are used.
 """
 
 import collections
@@ -15,7 +15,7 @@ _MISSING = object()
 
 
 class Entries(NamedTuple):
-    """Of a dictionary. Most are a module's tables of hooks, which are empty."""
+    """A dictionary's entries. Most dictionaries are a module's tables of hooks, which are empty."""
 
     container: Any
 
@@ -39,7 +39,7 @@ class Entries(NamedTuple):
 
 
 class Items(NamedTuple):
-    """Of one of `SEQUENCES`."""
+    """The items of a list, a set or a deque."""
 
     container: Any
 
@@ -90,7 +90,7 @@ class ClassAttributes(NamedTuple):
 
 
 class Globals(NamedTuple):
-    """Those of a Python module that the model's code names."""
+    """Those globals of a Python module that the model's code names."""
 
     container: dict[str, Any]
     names: set[str]
@@ -113,7 +113,7 @@ def _base_of(container: Any) -> Any:
 
 
 def with_copies(content: Any, copies: dict[int, Any]) -> Any:
-    """A content, or a value in it, with the copies in place of the objects that have those ids."""
+    """Rebuilds a content, with `copies[id(x)]` in place of each object x that has a copy."""
     if isinstance(content, dict):
         return {_replaced(key, copies): _replaced(item, copies) for key, item in content.items()}
     return [_replaced(item, copies) for item in content]
@@ -132,7 +132,7 @@ def _replaced(value: Any, copies: dict[int, Any]) -> Any:
 
 
 def reassigned(before: list[Any], after: list[Any]) -> set[tuple[int, Any]]:
-    """From two readings of some places: the number of each that differs, with the name in it or None."""
+    """Compares two readings of the places. Returns (place's number, name or None) for each difference."""
     with contextlib.suppress(RuntimeError, ValueError, TypeError):  # from comparing two tensors or arrays
         if before == after:
             return set()

@@ -24,6 +24,7 @@ _SLIGHT_BATCH_EFFECT = 0.05
 
 
 def runner_for(model: Any, inputs: InputLayout, stochastic: bool = False) -> Runner:
+    """Finds a way to call the model, and whether it is random, keeps state or depends on its batch."""
     runner, logits = _first_working_way(model, inputs)
     noise = inputs.noise()
     if gap(runner.logits(noise), logits) > ROUNDING:
@@ -48,7 +49,10 @@ def runner_for(model: Any, inputs: InputLayout, stochastic: bool = False) -> Run
 
 
 def gap(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference as a share of the row's size, which a class masked with -1e9 doesn't set."""
+    """The largest difference between logits, as a share of their size.
+
+    A logit's size is at least the typical one of its row, which a class masked with -1e9 doesn't inflate.
+    """
     not_finite = [np.where(np.isfinite(logits), 0, logits) for logits in (found, expected)]
     if not np.array_equal(not_finite[0], not_finite[1], equal_nan=True):
         return np.inf
@@ -59,7 +63,7 @@ def gap(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _ways(model: Any, inputs: InputLayout) -> Iterator[Runner]:
-    """In order of preference."""
+    """Runners for each way to call the model, in order of preference."""
     for placement in Placement:
         snapshot = Snapshot(model, placement)
         own_types = snapshot.weight_types - {torch.float32} if placement is Placement.AS_GIVEN else ()
@@ -69,7 +73,7 @@ def _ways(model: Any, inputs: InputLayout) -> Iterator[Runner]:
 
 
 def _first_working_way(model: Any, inputs: InputLayout) -> tuple[Runner, np.ndarray]:
-    """With its logits for the noise."""
+    """The first runner under which the model works, and its logits for the noise images."""
     failures: list[tuple[torch.device, Exception]] = []
     for runner in _ways(model, inputs):
         device, noise = runner.snapshot.device, inputs.noise()
@@ -96,7 +100,7 @@ def _first_working_way(model: Any, inputs: InputLayout) -> tuple[Runner, np.ndar
 
 
 def _try_out(runner: Runner, images: np.ndarray) -> None:
-    """Two calls in a row, which show what the model returns and whether it changes its own state."""
+    """Calls the model twice, and notes on the runner what it returns and whether it changes its state."""
     snapshot, seen = runner.snapshot, runner.seen
 
     def call() -> np.ndarray:
@@ -162,6 +166,8 @@ def _is_accidental(runner: Runner, noise: np.ndarray, effect: float) -> bool:
 
 
 def _remedy(model: Any, inputs: InputLayout, failure: str) -> str:
+    """Advice for a model that fails however it is called, found by trying other shapes of input."""
+
     def takes(*shape: int) -> bool:
         with contextlib.suppress(Exception):
             snapshot = Snapshot(model)

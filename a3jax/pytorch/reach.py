@@ -47,7 +47,7 @@ _CACHED_FUNCTION = type(functools.cache(int))
 
 
 class Reach:
-    """What `root` can reach, as far as its code names it.
+    """Walks the objects that `root` can reach. Of classes and Python modules, it takes what code names.
 
     Attributes:
         places: The containers, such as a dictionary or an object's attributes.
@@ -207,7 +207,7 @@ class Reach:
         self._follow([namespace.get(name) for name in sorted(names)])
 
     def _follow_named_members(self) -> None:
-        """Only those that some code names, or a class's training loop would lead to the whole data set."""
+        """Follows the members of classes and modules that code names. The rest may lead to a data set."""
         for owner, followed in self._owners:
             members = vars(owner)
             if not (names := (members.keys() & self._names) - followed):
@@ -220,7 +220,7 @@ class Reach:
 
 
 def is_torchscript(value: Any) -> bool:
-    """By name, since PyTorch is removing TorchScript."""
+    """Tests for TorchScript by its class's name, since PyTorch is removing it."""
     return isinstance(value, nn.Module) and "torch.jit._script.ScriptModule" in ancestors_of(value)
 
 

@@ -32,12 +32,12 @@ class Runner:
     ending: str | None  # see `LastLayer.ending`
     draws: bool  # whether it draws random numbers for noise images, even if it then ignores them
     is_random: bool
-    export_records_draws: bool
-    usually_reassigned: set[tuple[int, Any]]  # what it sets for noise images, which was seen not to matter
+    export_records_draws: bool  # whether all its draws come from PyTorch's global generator
+    usually_reassigned: set[tuple[int, Any]]  # the attributes that it set during probing
     needs_two_images = False
     mixes_images = False  # whether an image's logits still depend on its batch
     changes_state = False
-    changed_late = False  # whether it did so only once probing was over
+    changed_late = False  # whether it changed its state after probing was over
     is_probed = False
     device_failure = ""  # how it failed on its own device, if it runs on the CPU for that reason
     autocast_failure = ""
@@ -62,15 +62,16 @@ class Runner:
 
     @contextlib.contextmanager
     def running(self, seed: int, precision: str = "float32") -> Iterator[Network]:
-        """The model may be called within, as often as is needed. It gets its real state back afterwards."""
+        """A context in which to call the model, with its generators seeded and its snapshot installed."""
         seeded, device = self.snapshot.generators.seeded(seed), self.snapshot.device
         with seeded, computing_in(precision, device.type), self.snapshot.installed() as network:
             yield network
 
     def __call__(self, images: torch.Tensor, behind_ending: bool = False) -> torch.Tensor:
-        """While running: float32 outputs on the model's device, with a gradient if the images ask for one.
+        """Calls the model, within `running`. The outputs are float32, on the model's device.
 
-        With `behind_ending`, they are the logits behind any final softmax or sigmoid.
+        They have a gradient if the images ask for one. With `behind_ending`, they are the logits behind any
+        final softmax or sigmoid.
         """
         outputs = self._outputs(images, behind_ending)
         sets_more = not (self.changes_state or self.snapshot.ever_reassigned <= self.usually_reassigned)
@@ -101,7 +102,7 @@ class Runner:
             return self(torch.from_numpy(images)).numpy(force=True)
 
     def in_working_precision(self, precision: str, work: Callable[[str], T]) -> T:
-        """`work(precision)`, but in TF32 from the moment that the module fails under autocast."""
+        """Calls `work(precision)`. Once the module has failed in bfloat16, TF32 takes that one's place."""
         if precision != "bfloat16":
             return work(precision)
         if self.autocast_failure:
@@ -127,7 +128,7 @@ class Runner:
 
     @property
     def precisions(self) -> set[str]:
-        """Those that the search may run it in. A T4 has neither bfloat16 nor TF32."""
+        """The precisions that the search may use. GPUs before the A100 have neither bfloat16 nor TF32."""
         device = self.snapshot.device
         is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         return {"bfloat16", "tf32", "float32"} if is_recent and not self.seen.coarse_rounding else {"float32"}
@@ -135,6 +136,7 @@ class Runner:
     @functools.cached_property
     def why_no_gradient(self) -> str | None:
         """Why PyTorch has no gradient, if it has none. Any other failure of the backward pass is refused."""
+        # Workarounds, by the words of the error that calls for each.
         aids = {"cudnn": _without_cudnn, "inplace operation": _saving_copies}
         while True:
             try:
@@ -163,7 +165,7 @@ class Runner:
 
 
 def gradient_of(logits: torch.Tensor, images: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
-    """That of the logits, weighted by `slopes`. With no path, it is 0 and `images.grad` is None."""
+    """The gradient of Σ slopes · logits. If no path leads to the images, it is 0 and `images.grad` None."""
     if logits.requires_grad and images.requires_grad:
         # Naming the inputs spares the weights' gradients, but a reentrant checkpoint forbids it.
         is_checkpointed = any(name.endswith("CheckpointFunction") for name in custom_functions(logits))
@@ -172,17 +174,17 @@ def gradient_of(logits: torch.Tensor, images: torch.Tensor, slopes: torch.Tensor
 
 
 def _without_cudnn() -> Any:
-    """Its recurrent layers have no gradient in inference mode."""
+    """Turns off cuDNN, whose recurrent layers have no gradient in inference mode."""
     return setting(torch.backends.cudnn, "enabled", False)
 
 
 def _saving_copies() -> Any:
-    """For a module that overwrites what its backward pass needs."""
+    """Makes autograd save copies, for a module that overwrites what its backward pass needs."""
     return torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
 
 
 class _IgnoringNoGrad(TorchFunctionMode):
-    """For a module that runs under its own `no_grad`, which hides a gradient that it does have."""
+    """Records gradients even under a module's own `no_grad`, which hides a gradient that it does have."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch.enable_grad():
@@ -191,7 +193,7 @@ class _IgnoringNoGrad(TorchFunctionMode):
 
 @contextlib.contextmanager
 def computing_in(precision: str, device_type: str) -> Iterator[None]:
-    """Also undoes the caller's `inference_mode` and `autocast`."""
+    """Makes PyTorch compute in this precision, whatever the caller's `inference_mode` and `autocast`."""
     autocasts = precision == "bfloat16"
     with (
         torch.inference_mode(False),
@@ -204,7 +206,7 @@ def computing_in(precision: str, device_type: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _with_tf32(allowed: bool) -> Iterator[None]:
-    """PyTorch's default on a GPU is TF32 for convolutions, and float32 for matrix products.
+    """Allows or forbids TF32 on a GPU. By default PyTorch uses it for convolutions only.
 
     PyTorch 2.9 added a second setting. The first, which `cudnn.flags` reads, raises unless the two agree.
     """

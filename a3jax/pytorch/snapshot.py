@@ -32,18 +32,18 @@ class Placement(enum.Enum):
 
 
 class Snapshot:
-    """All that a model can reach, in inference mode. While it is installed, it stands in for the real state.
+    """A copy of all that a model can reach, in inference mode. Once *installed*, the model runs on it.
 
     Tensors and arrays are copied. Every other object stays itself and has its contents exchanged, so hooks,
     closures and optimisers still refer to what they did. Each call starts from the snapshot.
 
     Attributes:
         leaves: The copies. Calls get a working copy of these, which serves until one of them writes to it.
-        copies_each_time: Whether one has, so that each call gets a new working copy.
+        copies_each_time: Whether a call has written to it, so that each now gets a new working copy.
         ever_reassigned: The attributes, globals and items that calls have set. See `places.reassigned`.
-        has_unseen_layers: Whether it has called a layer with buffers that the snapshot lacks.
+        has_unseen_layers: Whether the model has called a layer with buffers that the snapshot lacks.
         kept_training: The kinds of layer that were left in training mode.
-        output_layout: That of the model's output at the last call.
+        output_layout: The structure and shapes of the model's output at the last call.
     """
 
     # The `id` of the snapshot that last wrote its contents. A model and its surrogate may share layers.
@@ -60,7 +60,7 @@ class Snapshot:
             self._known_layers = set(map(id, reach.modules))
             self._is_compiled = any("_orig_mod" in layer._modules for layer in reach.modules)
             self._hides_writes = not _UNCOUNTED.isdisjoint(reach.names_in_code(users_only=True))
-            # That setting belongs to the caller's thread, and the model may be called from another.
+            # The default device is set for each thread, and the model may be called from another.
             # PyTorch 2.7's `get_default_device` fails once the default has been set back to None.
             self._has_default_device = torch.empty(0).device != CPU
 
@@ -88,7 +88,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[Network]:
-        """It may be entered again within, and then undoes whatever calls have reassigned."""
+        """Swaps the snapshot in for the model's real state. A nested entry undoes what calls reassigned."""
         with LOCK, contextlib.ExitStack() as stack:
             if not self._is_installed:
                 stack.enter_context(self._real_state_set_aside())
@@ -108,7 +108,7 @@ class Snapshot:
             return logits
 
     def carry_on(self, images: torch.Tensor) -> torch.Tensor:
-        """While installed: a call from whatever state the last one left."""
+        """Calls the model in whatever state the last call left. The snapshot must be installed."""
         self._is_stale = True
         with self._guarding_unseen_layers():
             logits = self._network(images)
@@ -116,14 +116,14 @@ class Snapshot:
         return logits
 
     def note_reassigned(self) -> None:
-        """While installed: compares what the model holds with what it was given."""
+        """Records what the model has reassigned since it was given the snapshot, which must be installed."""
         assert self._working is not None
         reassigned = places.reassigned(self._working.contents, self.reach.read())
         self._is_stale = bool(reassigned)
         self.ever_reassigned |= reassigned
 
     def discard_writes(self, thorough: bool = False) -> bool:
-        """Whether calls have written to the working copy. If so, each gets a new one from now on."""
+        """Returns whether calls have written to the working copy. If so, each gets a new one from now on."""
         if not (self._working and self._working.was_written_to(thorough or self._hides_writes)):
             return False
         self.start_again(copies_each_time=True)
@@ -142,7 +142,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def _guarding_unseen_layers(self) -> Iterator[None]:
-        """A layer that was made within the call, or is held out of reach, runs on copies of its buffers."""
+        """Protects the buffers of layers that the snapshot lacks, such as those made within the call."""
         thread, guarded = threading.get_ident(), set()
 
         def guard(layer: nn.Module, _: Any) -> None:
@@ -176,7 +176,7 @@ class _WorkingCopy:
         self._watched = [(original, own, getattr(own, "_version", None)) for original, own in pairs]
 
     def was_written_to(self, thorough: bool) -> bool:
-        """Unless it is thorough, a tensor is compared only if its version has changed."""
+        """Whether any copy has changed. Unless `thorough`, only tensors with a new version are compared."""
 
         def differs(original: Any, own: Any, version: int | None) -> bool:
             if isinstance(own, np.ndarray):
@@ -200,7 +200,7 @@ def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
-    """Those that are not a registered layer of another, such as an ensemble's members in a plain list."""
+    """The modules that are not a registered layer of another, such as an ensemble's members in a list."""
     layers = {id(layer) for module in modules for layer in module._modules.values()}
     return [module for module in modules if id(module) not in layers]
 
@@ -216,7 +216,7 @@ def _loaded_weights(modules: list[nn.Module]) -> list[torch.Tensor]:
 
 
 def _copies(leaves: list[Any], device: Any = None, dtype: Any = None) -> dict[int, Any]:
-    """By the `id` of each leaf. Tensors that share their memory still do, unless they move or widen."""
+    """Copies the leaves, keyed by `id`. Tensors that share memory still do, unless they are moved or cast."""
     shared: dict[int, Any] = {}
 
     def copied(leaf: Any) -> Any:

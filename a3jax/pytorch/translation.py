@@ -35,12 +35,12 @@ _SUBNORMAL_NOTE = (
     "JAX takes numbers as small as the module's {:.0e} for 0, so its translation uses 1e-38 there. Verdicts "
     "come from the module."
 )
-# JAX finds the traces and the compiled code of these again.
+# Reusing a jitted function lets JAX reuse its traces and compiled code.
 _functions: Recent[Callable[..., jax.Array]] = Recent()
 
 
 def translated(model: Any, runner: Runner) -> Classifier:
-    """Raises `Unconvertible` unless an export does what the module does."""
+    """The module as a JAX classifier. Raises `Unconvertible` unless its export does what it does."""
     _refuse_untranslatable(runner)
     on_cpu, inputs = runner.on(Snapshot(model, Placement.ON_CPU)), runner.inputs
     on_cpu.input_type = torch.float32
@@ -63,7 +63,7 @@ def translated(model: Any, runner: Runner) -> Classifier:
 
     @functools.cache
     def checked() -> Callable[..., jax.Array]:
-        """For use outside an evaluation, where nothing else compares the translation with the module."""
+        """The function to call outside an evaluation, where nothing else compares it with the module."""
         try:
             if not runner.is_random:
                 _check_in_jax(function, weights, batch, logits)
@@ -95,7 +95,7 @@ def _refuse_untranslatable(runner: Runner) -> None:
 
 
 def _checked_export(runner: Runner, images: np.ndarray, logits: np.ndarray, group: int) -> tuple[Export, Any]:
-    """An export for `group` images that gives these logits, and the values of its nodes in its last run."""
+    """Exports for `group` images and checks the result. Also returns the nodes' values in the last run."""
     for leaf in runner.snapshot.leaves:  # only the path from the images is to have a gradient
         if isinstance(leaf, torch.Tensor):
             leaf.requires_grad_(False)
@@ -119,7 +119,7 @@ def _checked_export(runner: Runner, images: np.ndarray, logits: np.ndarray, grou
 
 
 def _edited_gradient(runner: Runner, images: np.ndarray, slopes: torch.Tensor) -> tuple[set[str], Any]:
-    """How the module edits its gradient, which then doesn't follow from its values, and that gradient."""
+    """The ways in which the module alters its gradient, as by `detach()`, and the gradient that results."""
     points = torch.from_numpy(images).requires_grad_()
     try:
         with runner.running(0):

@@ -17,7 +17,7 @@ _GRADIENT_EDITS = {
 
 _TINY = torch.finfo(torch.float32).tiny
 _Function = Callable[[torch.Tensor], torch.Tensor]
-# Each ending, and what undoes it as far as rounding allows.
+# An *ending* is a model's last softmax or sigmoid. Each is given with its inverse, as far as rounding allows.
 _ENDINGS: dict[str, tuple[_Function, _Function]] = {
     "softmax": (lambda z: z.softmax(1), lambda p: p.clamp(_TINY).log()),
     "sigmoid": (torch.sigmoid, lambda p: p.clamp(_TINY).log() - (1 - p).clamp(_TINY).log()),
@@ -35,7 +35,7 @@ class Watcher(TorchFunctionMode):
     """Notes what a module does on the way to its logits.
 
     Attributes:
-        edits: What it does to a gradient's path, other than computing along it.
+        edits: The ways in which it alters its gradient, such as `detach()`.
         coarse_rounding: The relative spacing of its numbers if it computes in less than float32, and else 0.
         reads_values: Whether it reads a tensor's value in Python.
         normalises: Whether it uses batch statistics.
@@ -67,7 +67,7 @@ class Watcher(TorchFunctionMode):
 
 
 def custom_functions(logits: torch.Tensor) -> set[str]:
-    """Those on the way to the logits that define their own gradient."""
+    """Names each `autograd.Function` on the way to the logits. These define their own gradients."""
     seen, waiting = set(), [logits.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -89,19 +89,20 @@ class LastLayer(TorchFunctionMode):
         return result
 
     def ending(self, outputs: torch.Tensor, rounding: float) -> str | None:
-        """Its name, if that layer gave these outputs. A linear layer tells that one output is a logit."""
+        """The noted layer's name, if it gave these outputs. "linear" means that a lone output is a logit."""
         if not self.name or (self.name == "softmax") == (outputs.shape[1] == 1):
             return None
         return self.name if self._explains(outputs, rounding).all() else None
 
     def behind(self, outputs: torch.Tensor, ending: str) -> torch.Tensor:
-        """The logits. A module may return some rows in another way, as when it rejects an image."""
+        """The logits behind the ending. Rows that the module made in another way go through its inverse."""
         undone = _ENDINGS[ending][1](outputs)
         if self.name != ending or self.logits.numel() != outputs.numel():
             return undone
         return torch.where(self._explains(outputs, _HALF_PRECISION), self._shaped_like(outputs), undone)
 
     def _explains(self, outputs: torch.Tensor, rounding: float) -> torch.Tensor:
+        """For each row, whether the noted layer gave these outputs, to within `rounding`."""
         if self.logits.numel() != outputs.numel():
             return outputs.new_zeros((), dtype=torch.bool)
         logits = self._shaped_like(outputs).detach()

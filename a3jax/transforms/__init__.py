@@ -1,4 +1,5 @@
 """Everything that reads or rewrites a traced model.
 
-`tracing` makes the program, `jaxprs` runs and edits it, and `graph` shows it as values to match patterns in.
+A traced model is called a *program*. `tracing` makes one, `jaxprs` runs and edits it, and `graph` presents it
+as a graph in which to match patterns.
 """

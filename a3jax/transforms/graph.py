@@ -11,10 +11,10 @@ from jax.extend import core
 
 from a3jax.transforms import jaxprs
 
-# These hand on the entries of their first input, in the same order or in any.
+# Primitives that only pass on their first input's entries: in the same order, or in any order.
 RESHAPES = {"reshape", "squeeze", "broadcast_in_dim", "copy"}
 REARRANGEMENTS = RESHAPES | {"transpose", "rev"}
-# These change only its type or its placement.
+# Primitives that change only an array's type or placement.
 CASTS = {"convert_element_type", "copy", "sharding_constraint", "reshard", "pvary"}
 MOVES = REARRANGEMENTS | CASTS | {"slice", "dynamic_slice", "gather"}
 
@@ -24,7 +24,7 @@ class Value:
     """An array in a model, with the equation that made it and that equation's inputs."""
 
     array: Any  # in a `Graph`, the program's variable or literal for it
-    varies: bool = False  # with the images
+    varies: bool = False  # whether it depends on the images
     equation: Any = None
     inputs: Sequence[Any] = ()  # values of the same class
     readers: list["Value"] = dataclasses.field(default_factory=list)  # the values that are made from it
@@ -48,13 +48,13 @@ class Value:
 
     @property
     def constant(self) -> float | None:
-        """The number that it is throughout, if that is known."""
+        """The number that fills the whole array, or None if it is not known to be a constant."""
         source = self.origin(MOVES)
         is_number = isinstance(source.array, core.Literal) and not source.aval.shape
         return float(np.float32(np.real(source.array.val))) if is_number else None
 
     def origin(self, skipped: Collection[str]) -> Any:
-        """The value from which only these primitives led to this one."""
+        """Walks back through the `skipped` primitives, and returns the first value made by anything else."""
         return self.inputs[0].origin(skipped) if self.made_by in skipped else self
 
 
@@ -64,7 +64,10 @@ class Graph(NamedTuple):
 
 
 def read(program: Any, varying: slice = slice(-2, -1)) -> Graph:
-    """Calls stay closed. `varying` picks the inputs that vary, which by default are a model's images."""
+    """Builds a program's graph. A call, such as a `jit`, stays one equation.
+
+    `varying` picks the inputs that count as varying. The default picks a model's images.
+    """
     values: list[Value] = []
 
     def step(equation: Any, inputs: list[Value]) -> list[Value]:
@@ -79,7 +82,7 @@ def read(program: Any, varying: slice = slice(-2, -1)) -> Graph:
 
 
 def softmax_behind(value: Value) -> tuple[Value, tuple[int, ...]] | None:
-    """If the value is exp(z) / Σ exp(z): z, and the axes of the sum."""
+    """Matches the value against exp(z) / Σ exp(z), and returns z and the axes of the sum, or None."""
     if value.made_by != "div" or value.inputs[0].made_by != "exp":
         return None
     powers, total = value.inputs[0], value.inputs[1].origin(RESHAPES | CASTS)

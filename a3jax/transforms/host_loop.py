@@ -1,7 +1,7 @@
-"""Runs a traced function with its loops on the host, so that it can ask another library in their midst.
+"""Runs a traced function with its loops on the host, so that it can call PyTorch from within them.
 
-A callback would copy its arguments to the host and back. Here the stretches between two requests are
-compiled one by one, and a request gets the arrays where they lie.
+Such a call is a *request*. A JAX callback would copy its arguments to the host and back. Here the equations
+between two requests are compiled as one piece, and a request gets its arrays on their own device.
 """
 
 import functools
@@ -14,9 +14,9 @@ from jax.extend import core
 
 from a3jax.transforms import jaxprs, unstable
 
-# From a request's name and arguments to its results.
+# Answers a request: takes its name and arguments, and returns its results.
 Answer = Callable[..., Sequence[Any]]
-# From the function that answers, and some inputs, to some outputs.
+# Runs a part of a program: takes an `Answer` and the inputs, and returns the outputs.
 _Stage = Callable[[Answer, Sequence[Any]], Sequence[Any]]
 
 _request = core.Primitive("a3jax_request")
@@ -25,12 +25,12 @@ _request.def_abstract_eval(lambda *_, name, results: [jax.core.ShapedArray(*each
 
 
 def request(name: Hashable, results: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array) -> Sequence[Any]:
-    """Within a function that `staged` traces: the arrays that the host will give for these."""
+    """Asks the host for arrays of the types `results`. Call it within a function that `staged` traces."""
     return _request.bind(*arrays, name=name, results=tuple((each.shape, each.dtype) for each in results))
 
 
 def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-    """`function`, for arguments like the examples. It takes an `Answer` before them."""
+    """Traces `function` on the examples. The result is called as `call(answer, *arguments)`."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
     # XLA won't see a whole loop, so it can't drop the state that nothing reads.
     run = _program(unstable.without_dead_code(jaxprs.without_constants(program)))
@@ -43,7 +43,7 @@ def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
 
 
 def _program(program: Any) -> _Stage:
-    """One equation takes the place of each stretch between requests, and every equation gets a stage."""
+    """Makes a stage of a whole program, in which each stretch without a request is compiled as one."""
     stages: dict[Any, _Stage] = {}
     needed = set(jaxprs.variables(program.outvars))
     for asks, group in itertools.groupby(reversed(program.eqns), _asks):
@@ -64,6 +64,7 @@ def _asks(equation: Any) -> bool:
 
 
 def _compiled(program: Any, stretch: list[Any], needed: set[Any]) -> dict[Any, _Stage]:
+    """One equation that stands for the whole stretch, and the stage that runs it under `jit`."""
     made = dict.fromkeys(var for equation in stretch for var in equation.outvars)
     read = dict.fromkeys(var for equation in stretch for var in jaxprs.variables(equation.invars))
     inputs, outputs = [var for var in read if var not in made], [var for var in made if var in needed]

@@ -1,6 +1,6 @@
 """Running and editing traced programs.
 
-A *program* is a jaxpr, with or without constants. A model's takes its weights, the images and a key.
+A *program* is a jaxpr, with or without constants. A model's program takes its weights, the images and a key.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,9 +13,9 @@ from jax.extend import core
 from a3jax.transforms import unstable
 
 T = TypeVar("T")
-# From an equation and its inputs to its results.
+# Takes an equation and its inputs, and returns its results.
 Step = Callable[[Any, list[Any]], Sequence[Any]]
-# Whether to go into an equation's body, as if that stood in its place.
+# Says whether to *open* an equation, which means to treat its body as part of the outer program.
 Opens = Callable[[Any], bool]
 # Gives a function that computes what the equation does, or None to leave the equation alone.
 Rule = Callable[[Any], Callable[..., Any] | None]
@@ -30,7 +30,7 @@ def is_call(equation: Any) -> bool:
 
 
 def is_users_rule(equation: Any) -> bool:
-    """Whether this is a derivative rule that is not JAX's own, as that of `jax.nn.relu` is."""
+    """Whether this is a `custom_jvp` or `custom_vjp` from outside JAX, unlike that of `jax.nn.relu`."""
     is_rule = equation.primitive.name in DERIVATIVE_RULES
     return is_rule and jax.__path__[0] not in unstable.source_of(body(equation))
 
@@ -59,7 +59,7 @@ def with_nested(equation: Any) -> Iterator[Any]:
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:
-    """Without the literals."""
+    """The variables among an equation's or a program's inputs or outputs, without the literals."""
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
@@ -73,7 +73,7 @@ def input_types(program: Any) -> list[jax.ShapeDtypeStruct]:
 
 
 def apply(equation: Any, inputs: Sequence[Any]) -> list[Any]:
-    """The results of one equation."""
+    """Runs one equation on these inputs, and returns a list of its results."""
     with equation.ctx.manager:
         results = equation.primitive.bind(*inputs, **equation.primitive.get_bind_params(equation.params))
     return list(results) if equation.primitive.multiple_results else [results]
@@ -86,7 +86,7 @@ def interpret(
     opens: Opens | None = is_call,
     constant: Callable[[Any, Any], Any] = lambda _, value: value,
 ) -> list[Any]:
-    """A program's outputs, by `step` for each equation. `constant(variable, value)` wraps its constants."""
+    """Runs a program by calling `step` for each equation. `constant(variable, value)` wraps each constant."""
     constants = zip(program.constvars, getattr(program, "consts", ()), strict=True)
     values = {var: constant(var, value) for var, value in constants}
     values |= zip(program.invars, inputs, strict=True)
@@ -105,13 +105,13 @@ def interpret(
 
 
 def retraced(program: Any, step: Step, opens: Opens | None = is_call) -> Any:
-    """The program of what `interpret` does."""
+    """Traces `interpret` to a new program, in which each equation has become whatever `step` does."""
     types = [var.aval for var in program.invars]
     return jax.make_jaxpr(lambda *inputs: interpret(program, inputs, step, opens))(*types)
 
 
 def inlined(program: Any, opens: Opens = is_call) -> Any:
-    """With the bodies of calls in their place. This is far quicker than tracing it again."""
+    """Replaces each call with the equations of its body. This is far quicker than tracing again."""
     flat, constants = [], {}
 
     def copy(equation: Any, inputs: list[Any]) -> list[Any]:
@@ -130,7 +130,7 @@ def inlined(program: Any, opens: Opens = is_call) -> Any:
 
 
 def scan_operands(equation: Any, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
-    """A scan's constants, its carry, and its stacks, which have one more axis outside it than within."""
+    """Splits a scan's inputs into its constants, its carry and the stacked arrays that it scans over."""
     turn = body(equation)
     stacked = sum(a.aval.shape != b.aval.shape for a, b in zip(equation.invars, turn.invars, strict=True))
     carried = sum(a.aval.shape == b.aval.shape for a, b in zip(equation.outvars, turn.outvars, strict=True))
@@ -139,7 +139,7 @@ def scan_operands(equation: Any, inputs: Sequence[T]) -> tuple[Sequence[T], Sequ
 
 
 def unrolled(scan: Any, inputs: Sequence[Any], turn: Callable[[list[Any]], Sequence[Any]]) -> list[Any]:
-    """A scan's results from a Python loop, in which `turn` runs its body."""
+    """Runs a scan as a Python loop, in which `turn` runs the body once."""
     constants, carry, stacks = scan_operands(scan, inputs)
     direction, outputs = -1 if scan.params["reverse"] else 1, []
     for index in range(scan.params["length"])[::direction]:
@@ -156,7 +156,7 @@ def edited(program: Any, **changes: Any) -> Any:
 
 
 def pruned(program: Any) -> Any:
-    """Without the equations whose results nothing reads."""
+    """Drops the equations whose results nothing reads, unless they have side effects."""
     needed, kept = set(variables(program.outvars)), []
     for equation in reversed(program.eqns):
         if equation.effects or not needed.isdisjoint(equation.outvars):
@@ -182,7 +182,7 @@ def rewrite(program: Any, rule: Rule) -> Any:
 
 
 def rewritten(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
-    """`function`, with `rule` applied to whatever it traces to."""
+    """Wraps `function` so that each call traces it, applies `rule` to the program, and runs the result."""
 
     def call(*arguments: Any) -> Any:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -202,7 +202,7 @@ def with_inner_programs(equation: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def as_call(equation: Any, function: Callable[..., Any]) -> Any | None:
-    """An equation that calls `function` in this one's place, if their types agree."""
+    """An equation that calls `function` in place of this one, or None if their types disagree."""
     (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in equation.invars)).eqns
     # Types can also carry a sharding, which the function may change.
     new, old = ([var.aval for var in (*each.invars, *each.outvars)] for each in (call, equation))
@@ -210,7 +210,7 @@ def as_call(equation: Any, function: Callable[..., Any]) -> Any | None:
 
 
 def named(name: str, function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
-    """`function(*settings, ...)`. Once it is jitted, its equation's parameters have this name."""
+    """Like `functools.partial`, with a name. Once it is jitted, its equation has `params["name"] == name`."""
 
     def call(*arguments: Any) -> Any:
         return function(*settings, *arguments)

@@ -21,7 +21,10 @@ _ZERO = Value(core.Literal(0.0, jax.core.ShapedArray((), jnp.float32)))
 
 @cached_by_program
 def can_jump(program: Program) -> bool:
-    """It errs towards True. A ReLU or a clamp, in any usual spelling, is known to be continuous."""
+    """Whether the outputs may be discontinuous in the images. In doubt, the answer is True.
+
+    A ReLU or a clamp, in any usual spelling, is known to be continuous.
+    """
     return _outputs_jump(program.jaxpr, varying=slice(-2, -1))
 
 
@@ -36,6 +39,7 @@ def _outputs_jump(program: Any, varying: slice) -> bool:
 
 
 def _is_step(value: Value) -> bool:
+    """Whether the equation that made this value can turn a continuous input into a jump."""
     name, equation = value.made_by, value.equation
     if any(_outputs_jump(inner, varying=slice(None)) for inner in jaxprs.inner_programs(equation)):
         return True
@@ -50,7 +54,7 @@ def _is_step(value: Value) -> bool:
 
 
 def _causes(value: Value) -> Sequence[Value]:
-    """The values whose jumps it inherits. A condition is none of them if its branches meet."""
+    """The values whose jumps this one inherits. That excludes a condition whose branches meet, as in ReLU."""
     first, last = value.inputs[0], value.inputs[-1]
     selections: dict[str, list[tuple[Value, Sequence[Value]]]] = {
         "select_n": [(first, value.inputs[1:])],
@@ -75,7 +79,7 @@ def _identities(values: Sequence[Value]) -> set[Value | float]:
 
 
 def _is_zero_with(value: Value, tested: Value) -> bool:
-    """Whether it is 0 wherever `tested` is."""
+    """Whether `value` is 0 wherever `tested` is."""
     value = value.origin(_COPIES)
     if value is tested or value.constant == 0:
         return True

@@ -21,7 +21,7 @@ def outside_mesh() -> Iterator[None]:
 
 
 def for_one_device(trace: Callable[[], Any]) -> tuple[Any, list[Any]]:
-    """The jaxpr that `trace` makes, with no mesh in it and its constants as first arguments, and those."""
+    """Calls `trace`, and returns its jaxpr without any mesh, and the constants, which that takes first."""
     try:
         with outside_mesh():
             closed = trace()
@@ -36,7 +36,7 @@ def for_one_device(trace: Callable[[], Any]) -> tuple[Any, list[Any]]:
 
 
 def without_placements(jaxpr: Any) -> Any:
-    """A jaxpr without constants, freed from its mesh. Unlike `for_one_device`, this works inside a trace."""
+    """Frees a jaxpr that has no constants from its mesh. Unlike `for_one_device`, it works within a trace."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return jaxprs.without_constants(_retraced(jaxpr))
 
@@ -55,7 +55,7 @@ def _without_placement(equation: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     if jaxprs.is_users_rule(equation):
         return jaxprs.apply(equation, inputs)
     if equation.primitive.name in jaxprs.CALLS | jaxprs.DERIVATIVE_RULES:
-        # A binary model's last step is known by its name.
+        # The call keeps its name, which `sigmoids.has_one_output` looks for.
         call = jaxprs.named(equation.params.get("name", "call"), _run, jaxprs.body(equation))
         return jax.jit(call)(*inputs)
     params = jaxprs.with_inner_programs(equation, _retraced).params

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A model at one batch size. It holds no weights."""
+    """A model traced at one batch size, without its weights. `signature` identifies what it computes."""
 
     signature: str
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
@@ -47,9 +47,9 @@ class Program:
 
 
 def cached_by_program(function: Callable[..., T]) -> Callable[..., T]:
-    """Keeps the results of a function whose first argument is a `Program`, or has its `callbacks`.
+    """Caches a function whose first argument is a `Program`, or anything else that has `callbacks`.
 
-    A callback may hold a whole model's weights, so what has callbacks is kept for the last few models only.
+    A callback may hold a whole model's weights, so results with callbacks are kept for only a few models.
     """
     new_cache = functools.partial(functools.lru_cache(maxsize=_MOST_PROGRAMS), function)
     plain, for_callbacks = new_cache(), functools.lru_cache(_MOST_CALLBACKS)(lambda _: new_cache())
@@ -95,7 +95,7 @@ def trace(classifier: Classifier, shape: tuple[int, ...]) -> tuple[Any, list[Any
 
 
 def _holds_constants(equation: Any) -> bool:
-    """Whether this is a call with constants, as a jitted closure has its weights."""
+    """Whether this call holds constants at any depth, as a jitted closure holds its weights."""
     if not jaxprs.is_call(equation):
         return False
     body = jaxprs.body(equation)
@@ -103,7 +103,7 @@ def _holds_constants(equation: Any) -> bool:
 
 
 def checked_logits(outputs: Any, count: int) -> jax.Array:
-    """What the model returned for `count` images, as float32 with a column for each class."""
+    """Checks the model's outputs for `count` images, and returns them as float32 with a column per class."""
     if not isinstance(outputs, jax.Array | np.ndarray):
         raise InputError(
             f"The model returns a {type(outputs).__name__}, not one array of logits. "
@@ -123,26 +123,26 @@ def checked_logits(outputs: Any, count: int) -> jax.Array:
 
 @jax.jit
 def as_two_logits(logit: jax.Array) -> jax.Array:
-    """A binary model's z as [-z/2, z/2]. Unlike [0, z], these can never pass for probabilities."""
+    """Turns a binary model's logit z into [-z/2, z/2], which, unlike [0, z], can't pass for probabilities."""
     half = logit.reshape(-1, 1) / 2
     return jnp.concatenate([-half, half], axis=1)
 
 
 def variant(program: Program, jaxpr: Any, name: str) -> Program:
-    """The same model traced again, as for another batch size. `name` says how this trace differs."""
+    """Wraps another trace of the same model, as for another batch size. `name` says how the trace differs."""
     signature = f"{program.signature} {name}"
     return dataclasses.replace(unnamed(jaxpr), signature=signature, callbacks=program.callbacks)
 
 
 def unnamed(jaxpr: Any) -> Program:
-    """A program with no signature, which therefore can't be a key to compiled code."""
+    """Wraps a jaxpr as a program with no signature, which must not be used to look up compiled code."""
     *weights, images, _ = jaxprs.input_types(jaxpr)
     return Program("", jaxpr, tuple(weights), images, jaxpr.outvars[0].aval.shape[1])
 
 
 @outside_mesh()
 def make_program(jaxpr: Any) -> Program:
-    """Names a traced model by what it computes. Its derivative rules count too."""
+    """Wraps a jaxpr as a program whose signature is a hash of its forward and backward passes."""
     program = unnamed(jaxpr)
     types = list(program.weights), program.images, KEY_TYPE
 

@@ -24,7 +24,7 @@ def evaluate(program: Any, *arguments: Any) -> list[Any]:
 
 
 def without_dead_code(jaxpr: Any) -> Any:
-    """Unlike `jaxprs.pruned`, this also drops what a loop carries and nothing reads."""
+    """Drops unused equations. Unlike `jaxprs.pruned`, it also drops a loop's unused state."""
     from jax.interpreters.partial_eval import dce_jaxpr
 
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
@@ -39,7 +39,7 @@ def new_cpu_device() -> Any:
 
 
 def serialise(compiled: Any) -> Any:
-    """A CPU program that has not run yet, in a form for `load`, or None if it can't be copied."""
+    """Serialises a compiled CPU program that has not run yet, for `load`. Returns None if that fails."""
     with contextlib.suppress(Exception):  # a callback, for one, can fail to pickle in any way
         from jax.experimental import serialize_executable
 

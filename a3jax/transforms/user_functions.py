@@ -1,4 +1,4 @@
-"""A user's own goal or loss function: checked, and traced once so that equal ones share compiled code."""
+"""Checks a user's own goal or loss function, and traces it so that equal ones share compiled code."""
 
 import dataclasses
 import hashlib
@@ -20,7 +20,7 @@ from a3jax.core.settings import array_bytes
 from a3jax.transforms import jaxprs, tracing, unstable
 from a3jax.transforms.meshes import outside_mesh
 
-# Where a goal has no slope, as a distance has none at 0, it is taken this share of the outputs' size away.
+# Where a goal has no slope, as a distance has none at 0, the outputs are moved by this share of their size.
 _NUDGE = 1e-3
 
 NO_GRADIENT = (
@@ -54,7 +54,7 @@ class TracedFunction:
 
 
 def own_loss(function: LossFunction) -> OwnLoss:
-    """A user's function with its gradient. Tracing it refuses one that doesn't give a single number."""
+    """Wraps a user's loss to give its value and gradient. Tracing refuses one that gives no single number."""
 
     def loss(logits: jax.Array, goal: Goal) -> jax.Array:
         targets = [] if goal.target is None else [goal.target]
@@ -67,7 +67,7 @@ def own_loss(function: LossFunction) -> OwnLoss:
 
 
 def traced_loss(function: LossFunction, classes: int, targeted: bool, one_hot: bool) -> TracedFunction:
-    """The function gets its label in the form in which the user gave it."""
+    """Traces a user's loss, which gets one-hot labels if the user gave them in that form."""
 
     def loss(logits: jax.Array, goal: Goal) -> tuple[jax.Array, jax.Array]:
         given = jax.nn.one_hot(goal.label, classes, dtype=np.float32) if one_hot else None
@@ -89,7 +89,7 @@ class GoalFunction:
 
     @classmethod
     def of(cls, function: Callable[..., Any], layout: OutputLayout, labels: Any) -> "GoalFunction":
-        """It refuses a function that gives no single number, or none with a gradient."""
+        """Wraps a user's goal, and refuses one that doesn't give a single number with a gradient."""
 
         def value(row: jax.Array, label: Any) -> jax.Array:
             with jax.default_matmul_precision("highest"):
@@ -101,15 +101,15 @@ class GoalFunction:
         return goal
 
     def frozen(self) -> "GoalFunction":
-        """As it is now, with the values that it closes over. Two that compute the same thing are equal."""
+        """Traces the goal with the values that it now closes over. Two that compute the same are equal."""
         value = TracedFunction.of(self.value, self.row_type, self.label_type)
         digest = hashlib.sha256(b"".join([value.signature.encode(), *map(array_bytes, value.program.consts)]))
         return dataclasses.replace(self, value=value, signature=digest.hexdigest())
 
     def measure(self, row: jax.Array, label: Any, direction: jax.Array) -> tuple[jax.Array, ...]:
-        """The goal's value, its slopes, and the size that its rounding error is a share of.
+        """Returns the goal's value, its gradient, and the scale of its rounding error: Σ |slope · output|.
 
-        If the slopes are zero or undefined, they are those of a point a little way along `direction`.
+        If the gradient is zero or undefined, it is taken a little way along `direction` instead.
         """
         value, slopes = jax.value_and_grad(self.value)(row, label)
         sizes = jnp.abs(jnp.nan_to_num(row, posinf=0, neginf=0))
@@ -133,7 +133,7 @@ class GoalFunction:
 
 
 def _checked(function: Callable[..., Any], noun: str, output: Any, *labels: Any) -> jax.Array:
-    """The one number that a "goal" or a "loss" gives for one image, or a refusal."""
+    """Calls the user's "goal" or "loss" on one image's output, and refuses any result but one float."""
     subject = f"The {noun} {_name(function)}"
     try:
         value = function(output, *labels)

@@ -36,7 +36,7 @@ def _power(x: Any, exponent: Any) -> Any:
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
-    """The gradient passes at the bounds, unlike in PyTorch 2.14, or pixels at 0 and 1 could never move."""
+    """Clamps with a gradient at the bounds, unlike PyTorch 2.14, or pixels at 0 and 1 could never move."""
     x = x if low is None else jnp.where(x < low, low, x)
     return x if high is None else jnp.where(x > high, high, x)
 
@@ -126,7 +126,7 @@ def _rrelu(
 
 @elementwise
 def _quantised(x: Any, scale: Any, zero: Any, lowest: int, highest: int) -> Any:
-    """With PyTorch's straight-through gradient."""
+    """Fake quantisation, with PyTorch's straight-through gradient."""
     if isinstance(scale, float):
         scale = np.float32(scale)
     # PyTorch multiplies by the inverse, and a division would round some ties the other way.

@@ -95,7 +95,7 @@ def _from_pairs(x: Tensor) -> Tensor:
 
 @rule("pad")
 def _pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """`amounts` run from the last axis backwards, and a negative one crops."""
+    """Pads as `F.pad` does: `amounts` run from the last axis backwards, and a negative one crops."""
     sides = np.zeros((x.ndim, 2), int)
     sides[::-1][: len(amounts) // 2] = np.reshape(amounts, (-1, 2))
     sides = sides[list(x.order)]

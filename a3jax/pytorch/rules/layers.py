@@ -17,7 +17,7 @@ _matmul = rule("matmul", "mm", "bmm")(in_pytorchs_order(jnp.matmul))
 
 
 def weight_order(layer: Rule | None, rank: int) -> tuple[int, ...]:
-    """How a layer's second argument should be stored: HWIO, or inputs before outputs."""
+    """The order of axes in which to store a layer's weight: HWIO, or inputs before outputs."""
     return (*range(2, rank), 1, 0) if layer in (_convolution, _linear) and rank > 1 else tuple(range(rank))
 
 
@@ -99,7 +99,7 @@ def _batch_norm(
 def _norm_by_own_statistics(
     x: Tensor, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> list[Tensor]:
-    """Instance norm arrives as this, with the images folded into the channels."""
+    """Batch norm without running statistics. Instance norm is exported as this, with images as channels."""
     return [_affine(_standardised(x, (0, *range(2, x.ndim)), eps), *_by_channel(x, weight, bias))]
 
 
@@ -149,7 +149,7 @@ def _attention(
 
 
 def _hides_nothing(mask: Any) -> bool:
-    """Exported, the vision models of `transformers` pass such a mask, which would keep attention unfused."""
+    """Whether a mask is a constant with no effect. `transformers` passes such masks, which prevent fusion."""
     if isinstance(mask, jax.core.Tracer):
         return False
     return bool(np.all(mask) if mask.dtype == bool else not np.any(mask))

@@ -26,7 +26,7 @@ def _along_axis(function: Callable[..., Any], x: Tensor, dim: int, *_: Any) -> T
 
 
 def _root(x: Any, degree: float) -> Any:
-    """With PyTorch's derivative of 0 at 0, where JAX's would be NaN."""
+    """A root with PyTorch's derivative of 0 at 0, where JAX's would be NaN."""
     return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / degree))
 
 
@@ -101,7 +101,7 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
 def _transformed(
     function: Callable[..., Any], x: Tensor, dims: Sequence[int], scaling: int, last_length: int = 0
 ) -> Tensor:
-    """`function` must not scale. PyTorch's `scaling` of 0, 1 or 2 divides by 1, √n or n."""
+    """Applies an unscaled Fourier transform. PyTorch's `scaling` of 0, 1 or 2 then divides by 1, √n or n."""
     lengths = [*(x.shape[dim] for dim in dims[:-1]), last_length or x.shape[dims[-1]]]
     result = function(x.array, lengths, [x.axis(dim) for dim in dims])
     return x.holding(result / math.prod(lengths) ** (scaling / 2))

@@ -20,7 +20,7 @@ _INTERPOLATIONS = """
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
 """
-_BYSTANDER = 2  # the length of the other axes while one is measured
+_BYSTANDER = 2  # the length of the other axes while `_resize` measures one axis's matrix
 
 
 class _Axis(NamedTuple):
@@ -71,7 +71,7 @@ def _reduce_windows(x: Tensor, axes: Sequence[_Axis], start: float, combine: Cal
 
 
 def _maxima_and_places(x: Tensor, windows: Sequence[Sequence[np.ndarray]]) -> list[Tensor]:
-    """The first maximum of any windows, given for each axis, and its place in the flattened image."""
+    """Each window's first maximum, and its place in the flattened image. Windows are given for each axis."""
     rank = len(windows)
     places = np.zeros((1, 1), int)  # (window, tap)
     for length, along in zip(x.shape[-rank:], windows, strict=True):
@@ -143,7 +143,7 @@ def _mixed_along(x: Tensor, dim: int, matrix: np.ndarray) -> Tensor:
 
 
 def _resize(name: str, x: Tensor, sizes: Any, *options: Any) -> Tensor:
-    """As one matrix for each axis, which comes from running PyTorch's own operator on an identity.
+    """Resizes by one matrix for each axis, which comes from running PyTorch's own operator on an identity.
 
     So it has PyTorch's conventions for corners, rounding and antialiasing without restating them.
     """

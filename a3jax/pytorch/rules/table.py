@@ -42,7 +42,7 @@ def find_rule(target: Any) -> Rule | None:
 
 
 def elementwise(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    """The arrays broadcast in whatever order the largest lies."""
+    """Makes a rule of an elementwise function. Its arrays all take the order of axes of the largest."""
 
     def apply(*arguments: Any, **options: Any) -> Tensor:
         arrays, order = aligned(arguments)
@@ -52,7 +52,7 @@ def elementwise(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 
 def in_pytorchs_order(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    """The arrays have their axes as PyTorch numbers them, which may take a transpose."""
+    """Makes a rule of a function that needs its arrays' axes in PyTorch's order, by transposing them."""
 
     def apply(*arguments: Any, **options: Any) -> Tensor:
         arrays = map_aggregate(arguments, lambda each: each.plain if isinstance(each, Tensor) else each)
@@ -62,6 +62,6 @@ def in_pytorchs_order(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 
 def per_axis(values: Any, count: int) -> tuple[int, ...]:
-    """An option such as a stride, which PyTorch takes once or for each spatial axis."""
+    """Expands an option such as a stride, which PyTorch takes once or for each spatial axis, to a tuple."""
     listed = (values,) if isinstance(values, int) else tuple(values)
     return listed * count if len(listed) == 1 else listed

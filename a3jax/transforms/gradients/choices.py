@@ -1,4 +1,7 @@
-"""Finds the hard choices that a model makes once for each image: rankings, thresholds and roundings."""
+"""Finds the hard choices that a model makes once for each image: rankings, thresholds and roundings.
+
+Each is called a *site*. `routes.py` forces them to go another way.
+"""
 
 import functools
 import itertools
@@ -24,16 +27,16 @@ _COPIES = graph.REARRANGEMENTS | {"stop_gradient"}
 
 
 class Site(NamedTuple):
-    """One choice. In a ranking, the `kept` options at one end are chosen: the highest if `sign` is 1."""
+    """One hard choice. A ranking keeps `kept` options: the highest if `sign` is 1, and else the lowest."""
 
     equation: Any
-    ranks: Sequence[int]  # those whose fate is worth reversing, the likeliest first
+    ranks: Sequence[int]  # the ranks of the options that are worth forcing in or out, the likeliest first
     kept: int = 1
     sign: int = 1
 
 
 def opened(jaxpr: Any) -> Any:
-    """With its calls opened, and its loops too if they choose, so that a choice is made for a whole batch."""
+    """Inlines calls, and scans that make choices, so that each choice is one equation for the batch."""
     size = jaxpr.invars[-2].aval.shape[0]
 
     def step(equation: Any, inputs: list[Any]) -> list[Any]:
@@ -59,7 +62,10 @@ def _may_choose(equation: Any, size: int) -> bool:
 
 
 def _every_branch_of(program: Any, shared: Sequence[Any], *own: Any) -> list[Any]:
-    """`vmap` would take every branch too, but with a copy of the branches' weights for each image."""
+    """Runs a program with each `cond` as a selection among the results of all its branches.
+
+    `vmap` would do that too, but with a copy of the branches' weights for each image.
+    """
 
     def step(equation: Any, inputs: list[Any]) -> list[Any]:
         if equation.primitive.name != "cond":
@@ -71,7 +77,7 @@ def _every_branch_of(program: Any, shared: Sequence[Any], *own: Any) -> list[Any
 
 
 def _with_choosers_attached(jaxpr: Any) -> Any:
-    """Without the `stop_gradient`s whose results only serve to choose. The true gradient never meets them."""
+    """Drops each `stop_gradient` whose result only serves to choose. The true gradient never meets those."""
     differentiated, equations = set(jaxprs.variables(jaxpr.outvars)), []
     for equation in reversed(jaxpr.eqns):
         if not differentiated.isdisjoint(equation.outvars):
@@ -83,7 +89,7 @@ def _with_choosers_attached(jaxpr: Any) -> Any:
 
 
 def find(jaxpr: Any) -> list[Site]:
-    """The first sites of an opened program."""
+    """The first `MOST_SITES` hard choices in a program that `opened` has prepared."""
     values, (logits,) = graph.read(jaxpr)
     (size, classes), sites = logits.aval.shape, list[Site]()
     for value in values:
@@ -120,7 +126,7 @@ def _ranking_sites(places: Value, size: int) -> Iterator[Site]:
 
 
 def _boundaries(places: Value, options: int) -> list[tuple[int, int]]:
-    """How many options are kept, and at which end. For a sort, the slice that follows it tells."""
+    """The (kept, sign) of each of a ranking's sites. For a sort, they are read from the slices after it."""
     if places.made_by != "sort":
         return [(places.equation.params.get("k", 1), -1 if places.made_by == "argmin" else 1)]
     axis, readers, first = axis_of(places.equation), places.readers, -1
@@ -140,6 +146,7 @@ def _only_picks(places: Value, scores: Value) -> bool:
 
 
 def _is_threshold(result: Value, size: int, classes: int) -> bool:
+    """Whether a comparison makes a few decisions for each image, and is not an activation or a guard."""
     left, right = result.inputs
     if size not in itertools.accumulate(result.aval.shape, operator.mul):
         return False
@@ -156,7 +163,7 @@ def _is_threshold(result: Value, size: int, classes: int) -> bool:
 
 
 def _rounds(value: Value) -> bool:
-    """A cast does if it gives integers, of what is not whole already."""
+    """Whether one of `ROUNDINGS` really rounds. A cast does if it makes integers of what isn't yet whole."""
     is_whole = value.inputs[0].origin(_COPIES).made_by in ("floor", "ceil", "round")
     to_integers = jnp.issubdtype(value.aval.dtype, jnp.integer)
     return value.made_by != "convert_element_type" or (to_integers and not is_whole)

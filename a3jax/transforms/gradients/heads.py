@@ -1,4 +1,8 @@
-"""Finds the logits behind a head that flattens them, such as a softmax, a one-hot or a saturated tanh."""
+"""Finds the logits behind a head that flattens them, such as a softmax, a one-hot or a saturated tanh.
+
+A *head* is the operations at a model's end that turn logits into outputs. A *cut* is a value where a head may
+begin: every path from the images to the outputs goes through it. The search attacks the model up to a cut.
+"""
 
 import functools
 from collections import Counter
@@ -15,7 +19,7 @@ from a3jax.transforms.graph import Value
 from a3jax.transforms.meshes import outside_mesh
 from a3jax.transforms.tracing import Program, cached_by_program
 
-SIGMOID = -1  # in the place of a cut
+SIGMOID = -1  # what `find` returns, in place of a cut's number, for a binary model's final sigmoid
 
 # With these alone, a head at most shifts and scales the logits, as `log_softmax` does, or adds constant ones.
 _HARMLESS = graph.RESHAPES | {
@@ -31,7 +35,7 @@ _DROP = 1e4
 
 @outside_mesh()
 def find(program: Program, weights: Sequence[Any], key: Any) -> int | None:
-    """Which of the model's cuts lies before a head that picks the largest logit and hides by how much."""
+    """The number of the earliest cut whose head keeps the winning class but hides its margin, or None."""
     if program.classes == 2 and sigmoids.without_sigmoid(program.jaxpr) is not None:
         return SIGMOID
     for place, (cut, judge) in reversed(list(enumerate(_heads(program)))):
@@ -46,6 +50,7 @@ def find(program: Program, weights: Sequence[Any], key: Any) -> int | None:
 
 @outside_mesh()
 def without_head(jaxpr: Any, cut: int) -> Any:
+    """The model up to the cut that `find` gave. Any classes that the head added get logits of -inf."""
     if cut == SIGMOID:
         return sigmoids.without_sigmoid(jaxpr)
     jaxpr = jaxprs.inlined(jaxpr)
@@ -62,7 +67,7 @@ def without_head(jaxpr: Any, cut: int) -> Any:
 
 
 def _cuts(jaxpr: Any) -> list[Value]:
-    """The values, from the last, through which every path goes and whose margins the rest may flatten."""
+    """The cuts after the last layer with weights whose heads may flatten the margins, the latest first."""
     values, (output,) = graph.read(jaxpr)
     size, classes = output.aval.shape
     # A head may add classes of its own, such as one for images that it rejects.
@@ -92,7 +97,10 @@ def _cuts(jaxpr: Any) -> list[Value]:
 
 
 def _counts(equation: Any, images: int) -> bool:
-    """A logarithm undoes an exponential in `logsumexp`, but not where single classes may have underflowed."""
+    """Whether an equation counts in judging a head. Guards don't, and nor does a log of single classes.
+
+    A logarithm undoes an exponential in `logsumexp`, but not where single classes may have underflowed.
+    """
     if all(var.aval.size <= images for var in equation.outvars):
         return equation.primitive.name not in _GUARDS
     return equation.primitive.name != "log"
@@ -110,7 +118,11 @@ def _narrow_wins(aval: Any) -> tuple[np.ndarray, np.ndarray]:
 
 @cached_by_program
 def _heads(program: Program) -> list[tuple[Value, Any]]:
-    """Each cut, with a function of batches of its values: where a class wins, and where it clearly loses."""
+    """Each cut, with a function that runs its head on batches of made-up logits.
+
+    The function also takes a class for each row, and returns where that class wins and where it clearly
+    loses.
+    """
     jaxpr = jaxprs.inlined(program.jaxpr)
 
     def judge(cut: Value, batches: jax.Array, classes: jax.Array, weights: Any, key: jax.Array) -> Any:

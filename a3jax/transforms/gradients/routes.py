@@ -20,7 +20,7 @@ from a3jax.transforms import jaxprs
 from a3jax.transforms.gradients import choices, surrogates
 from a3jax.transforms.gradients.choices import COMPARISONS, RANKINGS, ROUNDINGS, Site
 
-# A route has a row for each site, which holds a `Turn` and its number.
+# A route has a row for each site (see `choices.py`), which holds a `Turn` and a rank, an option or a level.
 NO_ROUTE = np.zeros((choices.MOST_SITES, 2), np.int32)
 
 _FAR = 1e6  # masked scores lie further apart than this
@@ -30,7 +30,7 @@ class Turn(enum.IntEnum):
     """What a route does at one site. A pass replaces `BY_RANK` with one of the last two."""
 
     NONE = 0
-    BY_RANK = 1  # reverses the fate of the option that now has this rank
+    BY_RANK = 1  # the option that now has this rank is dropped if it is chosen, and else chosen
     IN = 2  # this option is chosen, or this level is reached
     OUT = 3  # this option is not chosen, or this level is not passed
 
@@ -38,7 +38,7 @@ class Turn(enum.IntEnum):
 class Survey(NamedTuple):
     """A model's hard choices."""
 
-    ranks: tuple[tuple[int, ...], ...] = ()  # for each site, those that are worth a route
+    ranks: tuple[tuple[int, ...], ...] = ()  # for each site, the ranks that are worth a route
     blind: frozenset[str] = frozenset()  # the operations that choose, with neither a route nor a surrogate
 
 
@@ -50,7 +50,10 @@ def survey(jaxpr: Any) -> Survey:
 
 
 def rerouted(jaxpr: Any) -> Any | None:
-    """An opened program with the routes as its first argument, or None if it has no site. See `unpacked`."""
+    """Adds the routes as first argument to a program from `choices.opened`. Without sites, returns None.
+
+    The new program returns one matrix, which `unpacked` takes apart.
+    """
     if not (sites := choices.find(jaxpr)):
         return None
 
@@ -87,19 +90,22 @@ def _packed(logits: jax.Array, leads: list[jax.Array], turns: list[jax.Array]) -
 
 
 def unpacked(outputs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The logits, the lead, which is infinite with no route, and the routes with their options fixed."""
+    """Splits a rerouted model's outputs into logits, leads and routes, in which `BY_RANK` is resolved.
+
+    The lead is infinite for an image that takes no route.
+    """
     classes = outputs.shape[1] - 1 - NO_ROUTE.size
     logits, lead, routes = jnp.split(outputs, [classes, classes + 1], axis=1)
     return logits, lead[:, 0], routes.astype(np.int32).reshape(-1, *NO_ROUTE.shape)
 
 
 def _exactly(function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
-    """`function(*settings, ...)`, as a call that gets no surrogate."""
+    """Wraps `function(*settings, ...)` as a call that keeps its true derivative under surrogates."""
     return jax.jit(jaxprs.named(surrogates.EXEMPT, function, *settings))
 
 
 def _force_ranking(site: Site, turn: jax.Array, operand: jax.Array) -> tuple[jax.Array, ...]:
-    """The operand with one score moved just across the boundary, the lead, and the turn."""
+    """Forces a ranking by moving one score just past the boundary. Returns the scores, lead and turn."""
     moved = jnp.moveaxis(operand, choices.axis_of(site.equation), -1)
     scores = site.sign * moved.reshape(len(turn), -1)
     kept = jnp.full(len(turn), site.kept)
@@ -112,7 +118,7 @@ def _force_ranking(site: Site, turn: jax.Array, operand: jax.Array) -> tuple[jax
 
 
 def _force_step(site: Site, turn: jax.Array, *operands: jax.Array) -> tuple[jax.Array, ...]:
-    """What to change in a comparison's or a rounding's result, the lead, and the turn."""
+    """Forces a comparison or a rounding. Returns the change to its result, the lead and the turn."""
     (result,), name = jaxprs.apply(site.equation, operands), site.equation.primitive.name
     if name in ROUNDINGS:
         change, lead, turn = _force_level(name, turn, operands[0].ravel(), result.ravel().astype(np.int32))
@@ -134,7 +140,7 @@ def _force_step(site: Site, turn: jax.Array, *operands: jax.Array) -> tuple[jax.
 
 
 def _force_level(name: str, turn: jax.Array, value: jax.Array, level: jax.Array) -> tuple[jax.Array, ...]:
-    """The ranks go one level down, one up, two down, and so on."""
+    """Forces a rounding to another level. Ranks 0, 1, 2... mean one level down, one up, two down..."""
     kind, number = turn.T
     rises = jnp.where(kind == Turn.BY_RANK, number % 2 == 1, kind == Turn.IN)
     wanted = jnp.where(kind == Turn.BY_RANK, level + jnp.where(rises, 1, -1) * (number // 2 + 1), number)
@@ -173,5 +179,6 @@ def _lead(turn: jax.Array, wanted: jax.Array, excess: jax.Array) -> jax.Array:
 
 
 def _fixed(turn: jax.Array, wanted: jax.Array, number: jax.Array) -> jax.Array:
+    """The turn as `IN` or `OUT`, so that later passes force the same option even if the ranks change."""
     fixed = jnp.stack([jnp.where(wanted, int(Turn.IN), int(Turn.OUT)), number], axis=1).astype(np.int32)
     return jnp.where(turn[:, :1] == Turn.NONE, turn, fixed)

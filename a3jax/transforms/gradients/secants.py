@@ -21,7 +21,7 @@ _MASKED = -1e6  # attention masks add a number below this to their logits
 
 
 def reach(values: jax.Array, width: jax.Array, *, two_sided: bool = False) -> jax.Array:
-    """δ, shaped to broadcast against `values`. `width` has one entry for each image of the batch.
+    """The reach δ, shaped to broadcast against `values`. `width` has one entry for each image.
 
     With `two_sided`, it is 0 for a layer of one sign, which is a guard such as max(variance, 0).
     """
@@ -57,17 +57,17 @@ def _by_image(values: jax.Array, axis: int, width: jax.Array) -> jax.Array:
 
 
 def at_least(delta: jax.Array, least: float) -> jax.Array:
-    """A reach of 0 stays 0."""
+    """Raises a reach to `least`, unless it is 0."""
     return jnp.where(delta > 0, jnp.maximum(delta, least), 0)
 
 
 def per_unit(values: jax.Array, delta: jax.Array) -> jax.Array:
-    """values / 2δ, whose derivative turns the rise over the interval into the secant. 0 where δ is."""
+    """values / 2δ, or 0 where δ is 0. Times the rise over the interval, its derivative is the secant."""
     return values.astype(jnp.float32) * jnp.where(delta > 0, 0.5 / jnp.maximum(delta, TINY), 0)
 
 
 def unary(function: Callable[[Any], Any], values: jax.Array, width: jax.Array, least: float) -> jax.Array:
-    """`function(values)` with its secant, over a reach of at least `least` unless the width is 0."""
+    """`function(values)`, with its secant as its derivative. Unless δ is 0, it is at least `least`."""
     delta = at_least(reach(values, width), least)
     high, low = (function(lax.stop_gradient(values + side).astype(values.dtype)) for side in (delta, -delta))
     rise = jnp.nan_to_num(high.astype(jnp.float32) - low.astype(jnp.float32))
@@ -76,7 +76,7 @@ def unary(function: Callable[[Any], Any], values: jax.Array, width: jax.Array, l
 
 
 def choice(result: jax.Array, excess: Any, above: Any, below: Any, width: jax.Array) -> jax.Array:
-    """A choice by the sign of `excess`, as in a ReLU. Its secant mixes the two sides along a ramp."""
+    """Smooths the derivative of `result = where(excess > 0, above, below)`, mixing both along a ramp."""
     excess = lax.stop_gradient(jnp.broadcast_to(excess, result.shape)).astype(jnp.float32)
     slope = 0.5 / jnp.maximum(reach(excess, width, two_sided=True), TINY)
     ramp = jnp.clip(0.5 + excess * slope, 0, 1).astype(result.dtype)
@@ -84,7 +84,7 @@ def choice(result: jax.Array, excess: Any, above: Any, below: Any, width: jax.Ar
 
 
 def softmax(result: jax.Array, logits: jax.Array, axes: tuple[int, ...], width: jax.Array) -> jax.Array:
-    """A softmax with the derivative that it has when its logits differ by about 1/τ at most."""
+    """Gives a softmax the derivative that it would have if its logits differed by about 1/τ at most."""
     visible = logits > _MASKED
     centred = jnp.where(visible, logits - jnp.mean(logits, axes, where=visible, keepdims=True), 0)
     temperature = jnp.sqrt(1 + reach(centred, width) ** 2)
@@ -92,7 +92,7 @@ def softmax(result: jax.Array, logits: jax.Array, axes: tuple[int, ...], width: 
 
 
 def ranking(scores: jax.Array, axis: int, width: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each place in rising order: the neighbour with the nearer score, and the chance that they swap."""
+    """For each place in rising order, returns the nearer neighbour's index and the chance that they swap."""
     visible = jnp.abs(scores) < -_MASKED
     delta = reach(jnp.where(visible, scores - jnp.mean(scores, axis, where=visible, keepdims=True), 0), width)
     order = jnp.argsort(lax.stop_gradient(scores), axis)
@@ -109,6 +109,7 @@ def if_widened(widened: jax.Array, plain: jax.Array, width: jax.Array) -> jax.Ar
 
 
 def with_derivative_of(value: jax.Array, stand_in: Any) -> jax.Array:
+    """An array that equals `value`, and is differentiated as if it were `stand_in`."""
     stand_in = jnp.broadcast_to(stand_in, value.shape).astype(value.dtype)
     return _replace_derivative(lax.stop_gradient(value), stand_in)
 

@@ -23,12 +23,12 @@ def has_one_output(program: Any) -> bool:
 
 
 def output_is_sigmoid(program: Any) -> bool:
-    """For a model with one output."""
+    """Whether a model with one output ends in a sigmoid."""
     return _straightening(_with_one_output(program).outputs[0]) is not None
 
 
 def output_is_unbounded(program: Any) -> bool:
-    """For a model with one output: whether only arithmetic lies after a linear layer or the images."""
+    """Whether a model's one output follows from a linear layer, or from the images, by arithmetic alone."""
     values, (output,) = _with_one_output(program)
     needed = {output}
     for value in reversed(values):
@@ -43,7 +43,7 @@ def without_sigmoid(program: Any) -> Any | None:
 
 
 def without_sigmoid_or_softmax(program: Any) -> Any | None:
-    """The same, and also for a softmax of any number of classes, which leaves its logits plus a constant."""
+    """Like `without_sigmoid`, but it also undoes a softmax, which leaves the logits plus a constant."""
     return _undone(program, lambda end: _straightening(end) or _straightened_softmax(end.origin(graph.CASTS)))
 
 
@@ -67,7 +67,7 @@ def _undone(program: Any, edits_for: Callable[[Value], _Edits | None]) -> Any | 
 
 
 def _straightening(value: Value) -> _Edits | None:
-    """If every entry of `value` is the sigmoid of some z, the edits that make it 1/2 + z/2."""
+    """The edits that turn `value` into 1/2 + z/2, or None unless each entry is the sigmoid of some z."""
     offset, scale, value = _as_affine(value)
     if value.made_by == "tanh" and (offset, abs(scale)) == (0.5, 0.5):
         return {value.equation: lambda half_z: 2 * half_z}
@@ -87,7 +87,7 @@ def _straightening(value: Value) -> _Edits | None:
 
 
 def _straightened_fraction(value: Value) -> _Edits | None:
-    """For 1 / (1 + exp(-z)) and exp(z) / (1 + exp(z))."""
+    """`_straightening` for a sigmoid that is spelled 1 / (1 + exp(-z)) or exp(z) / (1 + exp(z))."""
     is_reciprocal = value.made_by == "integer_pow" and value.equation.params["y"] == -1
     if not (is_reciprocal or value.made_by == "div"):
         return None
@@ -101,6 +101,8 @@ def _straightened_fraction(value: Value) -> _Edits | None:
 
 
 def _straightened_softmax(value: Value) -> _Edits | None:
+    """The edits that turn a softmax over the classes into its logits, shifted to sum to 1, or None."""
+
     def shifted(logits: Any, total: Any) -> Any:
         return logits + (1 - total) / logits.shape[-1]
 
@@ -114,12 +116,12 @@ def _straightened_softmax(value: Value) -> _Edits | None:
 
 
 def _is_move(value: Value) -> bool:
-    """A cast to integers rounds, and so is none."""
+    """Whether the value was only moved, or cast to another float. A cast to integers would round it."""
     return value.made_by in graph.MOVES and value.is_float
 
 
 def _as_affine(value: Value) -> tuple[float, float, Value]:
-    """The value as offset + scale · inner, however its entries have been moved."""
+    """Writes the value as offset + scale · inner, looking through moves, and returns those three."""
     offset, scale = 0.0, 1.0
     while value.inputs:
         name, first, last = value.made_by, value.inputs[0], value.inputs[-1]
@@ -145,7 +147,7 @@ def _as_affine(value: Value) -> tuple[float, float, Value]:
 
 
 def _clipped_operand(value: Value) -> int | None:
-    """Which operand this keeps away from 0 or 1, if that is all it does. No prediction depends on that."""
+    """If this only clips an operand away from 0 or 1, which changes no prediction, that operand's number."""
     limits = [operand.constant for operand in value.inputs]
     if value.made_by not in ("max", "min", "clamp") or limits.count(None) != 1:
         return None

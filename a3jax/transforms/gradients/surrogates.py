@@ -4,9 +4,9 @@ Every value stays exactly as the model computes it, and only derivatives change.
 
 - `smoothing` is for ReLUs in any spelling, whose derivative becomes a ramp.
 - `widening` is for all that can hide a gradient. Steps, rounding, casts, saturating and rippling functions
-  get their secant, and a softmax gets a higher temperature. An index from an argmax, a top-k or a sort gets
-  the derivative of a soft choice between it and its nearest rival. What has no derivative at all, such as a
-  callback or a `while_loop`, counts as the identity if it keeps its input's shape.
+  get their secant (see `secants.py`), and a softmax gets a higher temperature. An index from an argmax, a
+  top-k or a sort gets the derivative of a soft choice between it and its nearest rival. What has no
+  derivative at all, such as a callback or a `while_loop`, counts as the identity if it keeps the shape.
 
 With both at 0 the gradient is the model's own, with the user's own derivative rules.
 """
@@ -29,13 +29,13 @@ RELU = "ReLU"
 EXEMPT = "without_surrogates"  # a jitted call of this name keeps its true derivative
 
 _COMPARISONS = {name: sign for name, sign in choices.COMPARISONS.items() if sign}
-# The functions that get their secant, each with its least reach. That of rounding spans one whole step.
+# The functions that get their secant, each with its least δ. For rounding, the interval spans a whole step.
 _UNARY = dict.fromkeys(("sign", "tanh", "logistic", "erf", "erfc", "atan", "sin", "cos", "rem"), 0.0)
 _UNARY |= {"reduce_precision": 0.0, "custom_jvp_call": 0.0, "round": 0.5, "floor": 0.5, "ceil": 0.5}
 _REARRANGING = graph.REARRANGEMENTS | {"slice"}
-# These choose if they give integers or booleans. From JAX 0.12, `searchsorted` is the last of them.
+# These make a hard choice if they give integers or booleans. The last is `searchsorted`, from JAX 0.12.
 _CHOOSERS = {*choices.COMPARISONS, *choices.RANKINGS, "convert_element_type", "call_hi_primitive"}
-_BRIDGE_LENGTH = 8  # equations
+_BRIDGE_LENGTH = 8  # how many equations `_nearest` looks back
 _PLUMBING = {"jit", "broadcast_in_dim", "convert_element_type"}
 
 
@@ -45,19 +45,21 @@ class _Interval(NamedTuple):
     low: jax.Array
     high: jax.Array
     unit: jax.Array  # see `secants.per_unit`
-    ranking: str = ""  # the operation, if it began at one
+    ranking: str = ""  # the name of the ranking that the value comes from, if any
 
     @property
     def secant(self) -> jax.Array:
-        """Something whose derivative is the secant."""
+        """An array whose derivative is the secant. Its value means nothing."""
         rise = self.high.astype(jnp.float32) - self.low.astype(jnp.float32)
         return _held(jnp.nan_to_num(rise, posinf=0, neginf=0)) * self.unit
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Value(graph.Value):
+    """An array in the interpreter, with what is needed to give a derivative to discrete values."""
+
     interval: _Interval | None = None
-    # If it varies and has no derivative: the nearest values before it that have one.
+    # For a value that depends on the images but has no derivative: the nearest earlier ones that have one.
     anchors: tuple["_Value", ...] = ()
     # If it has no derivative and follows from a hard choice: the operation that chose.
     chooser: str = ""
@@ -72,25 +74,25 @@ class _Value(graph.Value):
 
 @dataclasses.dataclass
 class _Findings:
-    routed: Collection[Any] = ()  # the equations that need no surrogate
+    routed: Collection[Any] = ()  # the equations that get a route (see `routes.py`), and so need no surrogate
     replaced: set[str] = dataclasses.field(default_factory=set)
-    blind: set[str] = dataclasses.field(default_factory=set)
+    blind: set[str] = dataclasses.field(default_factory=set)  # see `blind_choices`
 
 
 def run(
     jaxpr: Any, weights: Sequence[Any], images: jax.Array, key: Any, smoothing: Any, widening: Any
 ) -> Any:
-    """A model's outputs. Each width has an entry for each image."""
+    """Runs a model's jaxpr with surrogate gradients. Both widths have an entry for each image."""
     return _Interpreter(images, smoothing, widening, _Findings()).outputs(jaxpr, weights, key)
 
 
 def replaced(jaxpr: Any) -> frozenset[str]:
-    """The names of the model's operations that get a surrogate. It raises if they give no gradient."""
+    """The names of the operations that get a surrogate. Raises if the model then has no gradient."""
     return frozenset(_dry_run(jaxpr).replaced)
 
 
 def blind_choices(jaxpr: Any, routed: Collection[Any]) -> frozenset[str]:
-    """The names of the hard choices that get no derivative, but for the equations that are `routed`."""
+    """The names of the hard choices that get no derivative, leaving out the equations that are `routed`."""
     return frozenset(_dry_run(jaxpr, routed).blind)
 
 
@@ -147,7 +149,7 @@ class _Interpreter:
         return [self._with_choice(v) if v.is_inexact else self._bridged(v) for v in values]
 
     def _ranked(self, places: _Value) -> _Value:
-        """A ranking's indices. Each one's interval reaches to the option nearest to taking its place."""
+        """Gives each index from a ranking an interval, which ends at the option nearest to replacing it."""
         name, params, scores = places.made_by, places.equation.params, places.inputs[0].array
         chosen, axis = self._without_derivative(places), choices.axis_of(places.equation)
         if not _is_inexact(scores) or scores.shape[axis] < 2:
@@ -165,7 +167,7 @@ class _Interpreter:
         return value.but(anchors=_anchors(value.inputs), chooser=self._chooser(value))
 
     def _chooser(self, value: _Value) -> str:
-        """The hard choice behind a value that has no derivative. Guards against NaN and infinity are none."""
+        """Names the hard choice behind a value with no derivative. Tests for NaN or infinity don't count."""
         name, inputs = value.made_by, value.inputs
         if value.equation in self._found.routed:
             return ""
@@ -176,7 +178,7 @@ class _Interpreter:
         return next((x.chooser for x in inputs if x.chooser), "")
 
     def _with_choice(self, value: _Value) -> _Value:
-        """A result that has a derivative, with that of any index or condition that it also depends on."""
+        """Adds to a result's own derivative the secant of any index or condition that it depends on."""
         if any(x.made_by == "rem" for x in value.inputs):  # this only mends a remainder's sign
             return value
         if (interval := self._carried(value)) is None:
@@ -222,7 +224,7 @@ class _Interpreter:
         return None
 
     def _as_choice(self, value: _Value) -> tuple[Any, Any, Any, Any] | None:
-        """An operation as (a, its value where a > 0, its value elsewhere, the width), if it chooses so."""
+        """Reads an operation as `where(a > 0, above, below)`. Returns (a, above, below, width), or None."""
         name, inputs = value.made_by, value.inputs
         arrays = [operand.array for operand in inputs]
         # Neither a clip of the pixels themselves nor a softmax's floor under its maximum is an activation.
@@ -269,7 +271,7 @@ class _Interpreter:
         return None if any(operand.has_derivative for operand in inputs) else self._carried(value)
 
     def _carried(self, value: _Value) -> _Interval | None:
-        """The interval of a value whose inputs have one."""
+        """Passes the inputs' intervals through an equation, by running it at their low and high ends."""
         name, inputs, shape = value.made_by, value.inputs, value.aval.shape
         carriers = [operand.interval for operand in inputs if operand.interval]
         if not carriers or len(value.equation.outvars) > 1:
@@ -290,7 +292,7 @@ class _Interpreter:
         return _Interval(low, high, jnp.broadcast_to(unit, shape), ranking)
 
     def _bridged(self, value: _Value) -> _Value:
-        """A value with no derivative gets that of the nearest earlier value of its shape, if there is one."""
+        """Gives a value with no derivative that of the nearest earlier value of its shape, as BPDA does."""
         shape = value.aval.shape
         if not (value.is_inexact and shape and (alike := _nearest(_anchors(value.inputs), shape))):
             return self._without_derivative(value)
@@ -298,7 +300,7 @@ class _Interpreter:
         return value.but(array=secants.if_widened(alike.array, _held(value.array), self._widening))
 
     def _users_rule(self, equation: Any, inputs: list[_Value]) -> list[_Value]:
-        """The user's rule is an adaptive attack of its own. With widening, the function behind it is used."""
+        """Keeps a user's derivative rule, but with widening differentiates the function behind it instead."""
         results = jaxprs.apply(equation, [value.array for value in inputs])
         if any("callback" in inner.params for inner in jaxprs.with_nested(equation)):  # it would run twice
             return [_Value(result, True) for result in results]
@@ -327,13 +329,13 @@ class _Interpreter:
 
 
 def _anchors(inputs: Sequence[_Value]) -> tuple[_Value, ...]:
-    """The nearest values with a derivative behind these: one of each shape."""
+    """The nearest values with a derivative, at or before these inputs. One of each shape is kept."""
     found = [anchor for value in inputs if value.varies for anchor in value.anchors or (value,)]
     return tuple({anchor.aval.shape: anchor for anchor in reversed(found)}.values())
 
 
 def _nearest(anchors: Sequence[_Value], shape: tuple[int, ...]) -> _Value | None:
-    """The first value of this shape among the anchors or just before them, as with a codebook."""
+    """The first value of this shape among the anchors or shortly before them, such as a codebook's input."""
     for _ in range(_BRIDGE_LENGTH):
         if alike := [anchor for anchor in anchors if anchor.aval.shape == shape]:
             return alike[0]
@@ -342,13 +344,13 @@ def _nearest(anchors: Sequence[_Value], shape: tuple[int, ...]) -> _Value | None
 
 
 def _comparison_behind(value: _Value) -> _Value | None:
-    """The comparison of differentiable floats that this is, or is a cast of."""
+    """The comparison of differentiable floats that made this value, perhaps through a cast, or None."""
     tested = value.origin(["convert_element_type"])
     return tested if tested.made_by in _COMPARISONS and any(x.has_derivative for x in tested.inputs) else None
 
 
 def _is_maximum(value: _Value) -> bool:
-    """A softmax puts a floor under its maximum, and `logsumexp` also replaces an infinite one."""
+    """Whether this is the maximum that a softmax or `logsumexp` subtracts, perhaps guarded against inf."""
     value = value.origin(_REARRANGING)
     if value.made_by == "select_n" and value.inputs[0].made_by == "is_finite":
         return _is_maximum(value.inputs[-1])
@@ -356,7 +358,10 @@ def _is_maximum(value: _Value) -> bool:
 
 
 def _is_sum_of_powers(value: _Value) -> bool:
-    """`logsumexp` takes the size and sign of one, which are no kink and no step. Its terms may be masked."""
+    """Whether this is a sum of exponentials, some perhaps masked.
+
+    `logsumexp` takes the `abs` and `sign` of one. The sum is positive, so they need no surrogate.
+    """
     total = value.origin(graph.MOVES)
     if total.made_by != "reduce_sum":
         return False
@@ -366,7 +371,7 @@ def _is_sum_of_powers(value: _Value) -> bool:
 
 
 def _excess(comparison: _Value) -> Any:
-    """What is positive where the comparison holds."""
+    """The difference between a comparison's sides, with the sign that is positive where it holds."""
     return _COMPARISONS[comparison.made_by] * (comparison.inputs[0].array - comparison.inputs[1].array)
 
 
@@ -379,7 +384,10 @@ def _held(array: Any) -> Any:
 
 
 def _opens(equation: Any) -> bool:
-    """JAX gives a ReLU and a softmax derivative rules of their own only for the kink or for speed."""
+    """Whether to interpret an equation's body: that of a call, or of JAX's own ReLU or softmax.
+
+    Those two have derivative rules only for the kink or for speed, so nothing is lost by ignoring the rules.
+    """
     if equation.primitive.name != "custom_jvp_call" or jaxprs.is_users_rule(equation):
         return jaxprs.is_call(equation) and equation.params.get("name") != EXEMPT
     inside = {inner.primitive.name for inner in jaxprs.equations(jaxprs.body(equation))} - _PLUMBING

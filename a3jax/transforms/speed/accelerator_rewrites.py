@@ -15,7 +15,7 @@ from a3jax.transforms.speed import layers
 
 
 def faster_form(equation: Any, is_frozen: tuple[bool, ...]) -> Callable[..., Any] | None:
-    """A `frozen.Rule`."""
+    """The `frozen.Rule` for accelerators: a faster function for this equation, or None."""
     name = equation.primitive.name
     if name == "erfc":  # JAX's exact GELU has it, and XLA expands it into too much code to fuse
         return lambda x: 1 - lax.erf(x)

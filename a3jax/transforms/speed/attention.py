@@ -40,12 +40,12 @@ class _Attention(NamedTuple):
 
 
 def is_fused_on(device: Any) -> bool:
-    """cuDNN has the kernel for NVIDIA's GPUs from the A100 on. A CPU acts it out."""
+    """Whether the device has the kernel, as NVIDIA's GPUs do from the A100 on. A CPU emulates it."""
     return device.platform == "cpu" or precision.cuda_capability(device) >= precision.BFLOAT16_CAPABILITY
 
 
 def fused(program: Any, device: Any, notes: set[str]) -> Any:
-    """The program with each attention that it can take in one call. `notes` gets lines for the report."""
+    """Replaces each attention that the kernel takes with one call, and adds the report's lines to `notes`."""
 
     def with_fused_bodies(equation: Any) -> Any:
         return jaxprs.with_inner_programs(equation, lambda inner: fused(inner, device, notes))
@@ -63,7 +63,7 @@ def fused(program: Any, device: Any, notes: set[str]) -> Any:
 
 
 def _may_be_softmax(equation: Any) -> bool:
-    """JAX's own is a call, with a derivative rule from version 0.12."""
+    """Whether a call may hold a softmax. JAX's own is a call, with a derivative rule from version 0.12."""
     if equation.primitive.name not in ("jit", "custom_jvp_call") or jaxprs.is_users_rule(equation):
         return False
     body = jaxprs.body(equation)
@@ -72,7 +72,7 @@ def _may_be_softmax(equation: Any) -> bool:
 
 
 def _attention(mixing: Value, side: int) -> _Attention | None:
-    """The attention that ends in this product, if its operand on this side is the weights."""
+    """Matches an attention whose last product is `mixing`, with the softmax as operand number `side`."""
     weights, after = _before_moves(mixing.inputs[side])
     if not (softmax := _softmax_behind(weights)) or any(step.made_by not in _MOVES for step in after):
         return None
@@ -83,7 +83,7 @@ def _attention(mixing: Value, side: int) -> _Attention | None:
     if scores.made_by != "dot_general" or not (at_softmax and at_mixing):
         return None
 
-    # The mixing gives each of the scores' axes its role.
+    # The last product shows which of the scores' axes are the batch, the keys and the queries.
     summed, paired = mixing.equation.params["dimension_numbers"]
     batch, key_axes, query_axes = (
         [axis for own in group for axis in at_mixing[own]]
@@ -110,20 +110,20 @@ def _attention(mixing: Value, side: int) -> _Attention | None:
 
 
 def _free_axes(product: Value, side: int) -> list[int]:
-    """Those of one operand that the other lacks."""
+    """The axes of a product's operand that are neither summed nor paired with the other operand's."""
     summed, paired = product.equation.params["dimension_numbers"]
     return sorted(set(range(product.inputs[side].aval.ndim)) - {*summed[side], *paired[side]})
 
 
 def _source_axes(product: Value, side: int) -> dict[int, int]:
-    """From each axis of a product that one operand has, to that operand's axis."""
+    """Maps each axis of a product that comes from one operand to that operand's own axis."""
     paired = product.equation.params["dimension_numbers"][1][side]
     first_free = len(paired) + (len(_free_axes(product, 0)) if side else 0)
     return dict(enumerate(paired)) | dict(enumerate(_free_axes(product, side), first_free))
 
 
 def _before_moves(value: Value) -> tuple[Value, list[Value]]:
-    """What was only rearranged, cast, shifted or scaled to give this value, and those steps in order."""
+    """Walks back through reshapes, casts, shifts and scalings. Returns the source, and the steps in order."""
     steps: list[Value] = []
     while value.made_by in (*_MOVES, "mul", "div", "add"):
         source, *others = sorted(value.inputs, key=lambda operand: -operand.aval.size)
@@ -149,7 +149,7 @@ def _softmax_behind(value: Value) -> tuple[Value, int] | None:
 
 
 def _moved(axes: _Axes, steps: Sequence[Value], sizes: Sequence[int]) -> _Axes | None:
-    """None if one of the scores' axes is split."""
+    """Follows the scores' axes through these steps. Returns None if a step splits one of them."""
     for step in steps:
         if step.made_by == "transpose":
             axes = [axes[dim] for dim in step.equation.params["permutation"]]

@@ -29,7 +29,7 @@ class CoreClients:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[Any]:
-        """A free client's device. Meanwhile the calling thread stays on that client's cores."""
+        """Lends a free client's device, and meanwhile pins the calling thread to that client's cores."""
         cores, device = self._free.get()
         try:
             with _pinned(cores):

@@ -30,7 +30,7 @@ _native = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC",
 
 
 def rule_for(weights: Sequence[Any]) -> frozen.Rule:
-    """It uses Winograd for as many of these kernels, smallest first, as its memory allows."""
+    """The rule for CPUs. It uses Winograd for as many 3×3 kernels, smallest first, as its memory allows."""
     sizes = np.sort([weight.size for weight in weights if weight.shape.count(3) >= 2])
     largest = max(sizes[np.cumsum(sizes) <= _WINOGRAD_WEIGHTS], default=0)
 
@@ -40,7 +40,7 @@ def rule_for(weights: Sequence[Any]) -> frozen.Rule:
         if len(equation.params["window_strides"]) != 2 or equation.params["batch_group_count"] != 1:
             return None
         transforms_kernel = is_frozen == (False, True) and equation.invars[1].aval.size <= largest
-        # Even one that has no faster form: inside a loop, XLA emits naive code for other layouts.
+        # Every convolution gets channels last, since XLA emits naive code for other layouts inside a loop.
         form = functools.partial(_convolve, transforms_kernel)
         return functools.partial(layers.with_channels_last, form, equation)
 
@@ -70,7 +70,7 @@ def _suits_winograd(images: jax.Array, kernel: jax.Array) -> bool:
 
 
 def _cramped(images: jax.Array, kernel: jax.Array) -> bool:
-    """XLA is some twenty times slower when the kernel overhangs the image."""
+    """Whether the kernel overhangs the image, which makes XLA's convolution some twenty times slower."""
     return images.shape[1] < kernel.shape[0] or images.shape[2] < kernel.shape[1]
 
 
@@ -104,7 +104,11 @@ def _side_by_side(kernel: jax.Array, stride: int, block: int) -> jax.Array:
 
 
 def _by_phase(images: jax.Array, kernel: jax.Array, padding: Padding, spread: Sequence[int]) -> jax.Array:
-    """A strided layer's gradient without its zeros: each phase of the stride becomes a group of channels."""
+    """Computes a strided layer's gradient without its zeros, with a group of channels for each phase.
+
+    A *phase* is an output pixel's position modulo the stride. Each phase meets only some of the kernel's
+    taps.
+    """
     sizes, phase_padding, sources = [], [], []
     for length, taps, step, (before, after) in zip(
         images.shape[1:3], kernel.shape[:2], spread, padding, strict=True
@@ -122,7 +126,7 @@ def _by_phase(images: jax.Array, kernel: jax.Array, padding: Padding, spread: Se
 
 @frozen.once
 def _phase_kernel(kernel: jax.Array, *sources: tuple[range, int]) -> jax.Array:
-    """For each axis, `sources` has the taps of the first phase, and the number of phases."""
+    """The kernel for `_by_phase`. For each axis, `sources` has the first phase's taps and the phase count."""
     lengths = kernel.shape
     kernel = jnp.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)])  # a zero tap for the phases that lack one
     for axis in (1, 0):
@@ -152,7 +156,7 @@ def _shift_then_multiply(
 
 
 def _multiply_then_shift(images: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
-    """One matrix product for all taps, then shifted sums."""
+    """Multiplies each pixel by all the taps in one matrix product, and sums the shifted results."""
     height, width = kernel.shape[:2]
     # Without the barrier, XLA transposes the images, which are the larger.
     products = lax.optimization_barrier(jnp.einsum("nyxi,hwio->nyxhwo", images, kernel))

@@ -1,7 +1,7 @@
 """Takes the work that depends on the weights alone out of a program, to be done once.
 
 The weights don't change during an evaluation, so flipped and transformed kernels, and batch norm's
-factors, need not be computed at every step.
+factors, need not be computed at every step. Such a value is *frozen*, and its `Recipe` computes it.
 """
 
 import dataclasses
@@ -42,7 +42,10 @@ def once(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 def split(
     function: Callable[..., Any], rule: Rule, weights: Sequence[Any], *others: Any
 ) -> tuple[Callable[..., Any], list[Recipe]]:
-    """`function(weights, *others)` with `rule` applied, as a function of the recipes' arrays and `others`."""
+    """Applies `rule` to `function(weights, *others)`, and splits off the work on the weights.
+
+    Returns the rest, as `call(prepared, *others)`, and the recipes of the arrays that `prepared` must hold.
+    """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(list(weights), *others)
     program, recipes = _with_recipes(traced, len(weights))
 
@@ -67,7 +70,7 @@ def split(
 
 
 def identity(recipe: Recipe, weights: Sequence[jax.Array]) -> Any:
-    """A key under which to keep the recipe's array, for other programs that have the same weights."""
+    """A key for caching the recipe's array, so that other programs with the same weights can share it."""
     if isinstance(recipe.step, int):
         return id(weights[recipe.step])
     return recipe.step, recipe.aval, *(identity(part, weights) for part in recipe.inputs)

@@ -26,7 +26,7 @@ def with_channels_last(form: Form, equation: Any, images: jax.Array, kernel: jax
 
 
 def as_matrix_product(convolution: Any) -> Form | None:
-    """For a layer whose windows tile the image, as a ViT's patches do, and for its gradient."""
+    """A matrix product for a layer whose windows tile the image (as in a ViT) or its gradient, or None."""
     params, (images, kernel) = convolution.params, (var.aval.shape for var in convolution.invars)
     sides = (images[axis] for axis in params["dimension_numbers"].lhs_spec[2:])
     taps = tuple(kernel[axis] for axis in params["dimension_numbers"].rhs_spec[2:])
@@ -58,7 +58,7 @@ def _product(equation: Any, left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def pooling_gradient(equation: Any) -> Callable[..., jax.Array] | None:
-    """A `jaxprs.Rule` that makes it elementwise work. XLA's own form scatters."""
+    """A `jaxprs.Rule` that turns a max pool's gradient into elementwise work. XLA's own form scatters."""
     params = equation.params
     if equation.primitive.name != "select_and_scatter_add" or params["select_prim"] is not lax.ge_p:
         return None

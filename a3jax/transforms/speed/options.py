@@ -40,11 +40,14 @@ _CUDA_SEARCH = _CUDA | {"xla_gpu_autotune_level": 1}
 
 
 def options_for(device: Any, role: str | None) -> dict[str, Any]:
-    """The verdict has no role. On a CPU it gets XLA's defaults, as everything does on a TPU."""
+    """XLA's options for a program. `role` is a key of `ON_CPU` in the search, and None for the verdict.
+
+    The verdict on a CPU gets XLA's defaults, as everything does on a TPU.
+    """
     if cuda_capability(device):
         return _CUDA_SEARCH if role else _CUDA
     if device.platform != "cpu" or not role:
         return {}
-    # They don't override a user's wish for quick compilation.
+    # A user's wish for quick compilation takes precedence.
     quick = jax.config.values["jax_disable_most_optimizations"]
     return ON_CPU[role] | ({"xla_backend_optimization_level": 0} if quick else {})

@@ -26,7 +26,10 @@ class Precision(enum.StrEnum):
     FLOAT32 = "float32"
 
     def for_pass(self, gradient: bool) -> "Precision":
-        """A pass without a gradient ends a try or steers a black-box search, so its logits must be close."""
+        """The precision of one pass.
+
+        A pass without a gradient ends a try or steers a black-box search, so its logits need at least TF32.
+        """
         return Precision.TF32 if self is Precision.BFLOAT16 and not gradient else self
 
 
@@ -50,7 +53,7 @@ def cuda_capability(device: Any) -> float:
 
 
 def rounded(array: jax.Array, precision: Precision = Precision.BFLOAT16) -> jax.Array:
-    """In float32 still. XLA would be free to drop a cast and its undoing."""
+    """Rounds to this precision but stays in float32. XLA would be free to drop a cast there and back."""
     return lax.reduce_precision(array, exponent_bits=8, mantissa_bits=_MANTISSA_BITS[precision])
 
 
@@ -60,7 +63,7 @@ def lowered(
     """`function` with its float32 products in `precision`.
 
     Args:
-        images_shape: That of the batch, by which the layers that read the pixels are recognised.
+        images_shape: The batch's shape, by which the layers that read the pixels are recognised.
         emulate: Whether to round as an accelerator would and still multiply in float32, for a CPU.
     """
     if precision is Precision.FLOAT32:
@@ -112,9 +115,9 @@ def _emulated_product(equation: Any, precision: Precision, *operands: jax.Array)
 
 
 def _returns_bfloat16(equation: Any) -> bool:
-    """All do but a matrix product that gives one vector for each image, as the last layer does.
+    """Whether a product's result is bfloat16. It is, unless it is a dense layer's one vector per image.
 
-    On a GPU a convolution has to, or XLA turns its operands back into float32.
+    On a GPU a convolution's result has to be, or XLA turns its operands back into float32.
     """
     long_axes = sum(length > 1 for length in equation.outvars[0].aval.shape[1:])
     return equation.primitive.name == "conv_general_dilated" or long_axes > 1

@@ -19,8 +19,9 @@ class _Token(NamedTuple):
 
 
 def without_unread(program: Any) -> Any:
+    """Narrows each equation of which only one token is read, so that it computes that token alone."""
     program = jaxprs.pruned(program)
-    # For each variable that is read, the one token that is, or None if it is more.
+    # For each variable, the one token that is read from it, or None if more than one is.
     read: dict[Any, _Token | None] = dict.fromkeys(jaxprs.variables(program.outvars))
     narrowed: dict[Any, list[_Token | None]] = {}  # what each equation reads
     for equation in reversed(program.eqns):
@@ -49,7 +50,7 @@ def without_unread(program: Any) -> Any:
 
 
 def _tokens_read(equation: Any, read: dict[Any, _Token | None]) -> list[_Token | None] | None:
-    """The token that it needs of each operand, if one is enough."""
+    """The one token that the equation needs of each operand, or None if it can't be narrowed."""
     name, params = equation.primitive.name, equation.params
     shapes = [var.aval.shape for var in equation.invars]
     if name == "slice":
