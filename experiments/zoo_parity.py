@@ -21,6 +21,7 @@ from flax import nnx
 
 import a3jax
 from a3jax import models, zoo
+from a3jax.output.tables import grouped
 from a3jax.zoo.loading import checkpoint_paths
 from experiments import launch, zoo_weights
 
@@ -160,9 +161,7 @@ def _compare(entry: zoo.Entry, folder: str) -> launch.Row:
 
 def _check(entries: Sequence[zoo.Entry]) -> Iterator[launch.Row]:
     """Yields a row for each group of entries that have the same network on both sides."""
-    groups: dict[tuple[Any, ...], list[zoo.Entry]] = {}
-    for entry in entries:
-        groups.setdefault((entry.network, len(entry.sources), _description(_build(entry))), []).append(entry)
+    groups = grouped(entries, lambda entry: (entry.network, len(entry.sources), _description(_build(entry))))
     differing = []
     for first, *others in groups.values():
         with tempfile.TemporaryDirectory() as folder:

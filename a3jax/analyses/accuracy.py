@@ -151,7 +151,8 @@ def transferability(
         verdicts = [[network.correct(*batch) for network in networks.values()] for batch in batches]
         return dict(zip(networks, np.hstack(verdicts), strict=False))
 
-    clean, results = correct((chunk, given[chunk]) for chunk in given.chunks()), []
+    clean = correct((chunk, given[chunk]) for chunk in given.chunks())
+    results = []
     for attack, (source, network) in itertools.product(ATTACKS, networks.items()):
         made = network.attack(given, network.labels, threat, attack, seed)
         for target, held in correct(made).items():

@@ -60,7 +60,8 @@ def smoothness(
     def joined(layers: list[jax.Array]) -> jax.Array:
         return jnp.concatenate([layers[i] for i in chosen], axis=-1)
 
-    climb, totals = network.climber(joined, threat, steps=steps, loss=change), np.zeros((len(chosen), 2))
+    climb = network.climber(joined, threat, steps=steps, loss=change)
+    totals = np.zeros((len(chosen), 2))
     for ids, real in network.batches(network.images):
         clean = network.images[ids]
         layers, start = network.layers(clean), start_points(threat, clean, ids, seed)

@@ -30,7 +30,8 @@ def cache_compilations() -> None:
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
         with contextlib.suppress(OSError, RuntimeError):  # a home that is read-only, or missing
-            (folder := cache_folder() / "compiled").mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder = cache_folder() / "compiled"
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

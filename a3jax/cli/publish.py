@@ -30,7 +30,8 @@ def report(values: Values, *folders: str) -> None:
     given = folders[0] if len(folders) == 1 else folders
     is_one = len(folders) == 1 and charts.several(folders[0]) is None
     classes = None if values.classes is None else list(read_classes(values.classes))
-    name, naming = values.name and values.name[0], {"names": values.name, "class_names": classes}
+    name = values.name[0] if values.name else None
+    naming = {"names": values.name, "class_names": classes}
     if values.charts:
         for chart in publish.write_charts(given, values.charts, **naming):
             print(f"Wrote {chart}", file=sys.stderr)

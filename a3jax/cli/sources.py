@@ -160,18 +160,19 @@ def load_data(source: Source) -> data.Labelled:
     """Loads the images and labels that the flags name. A zoo entry or a hub model supplies defaults."""
     entry, n = find_entry(source), source.get("n")
     usual: Source = {"preprocessing": entry.preprocessing, "channels": 3} if entry else {}
-    named: Source = {}
+    hub_classes: Source = {}
     if hub.is_name(source.get("model")):
         published = hub.look_up(source["model"])
-        usual, named = {"preprocessing": published.pixels, "channels": 3}, {"classes": published.classes}
+        usual = {"preprocessing": published.pixels, "channels": 3}
+        hub_classes = {"classes": published.classes}
     if "data" in source:
         if "dataset" in source and not entry:
             raise InputError("Give --data or --dataset, not both. A data set's folder goes in --data_dir.")
         path = demo.DIGITS if source["data"] == DEMO else source["data"]
         if Path(path).is_dir():
-            usual |= named
+            usual |= hub_classes
         else:
-            usual = named if "labels" in source else {}
+            usual = hub_classes if "labels" in source else {}
         return data.load_files(path, n, **usual | _only(source, _FILE_OPTIONS, "--data"))
 
     dataset = source.get("dataset") or (entry and entry.dataset)
@@ -181,7 +182,9 @@ def load_data(source: Source) -> data.Labelled:
         options = _only(source, _CORRUPTED_OPTIONS, "corrupted images")
         if not {"corruption", "severity"} <= set(options):
             raise InputError("Corrupted images need both flags, as in --corruption=fog --severity=3.")
-        if named and dataset != "imagenet":  # ImageNet-C is resized and cropped already
+        if (
+            hub.is_name(source.get("model")) and dataset != "imagenet"
+        ):  # ImageNet-C is resized and cropped already
             options = pick(usual, ("preprocessing",)) | options
         return data.load_corrupted(dataset, n=n, **options)
     return data.load_dataset(dataset, n, **usual | _only(source, _DATASET_OPTIONS, "--dataset"))

@@ -1,6 +1,5 @@
 """Turns the placeholders of tensors into NumPy arrays."""
 
-import collections
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from a3jax.convert.limits import check_expansion
 from a3jax.convert.unpickle import Placeholder
 from a3jax.core.errors import InputError
+from a3jax.output.tables import grouped
 
 _FLOATS = {"Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": jnp.bfloat16}
 _INTEGERS = {"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?"}
@@ -54,11 +54,8 @@ def read_tensors(
     """Reads these tensors into arrays. Each storage is read once, and only one is held at a time."""
     views = {name: _parse_tensor(name, value) for name, value in saved.items()}
     check_expansion(sum(math.prod(view.shape) * view.dtype.itemsize for view in views.values()), file_size)
-    names_by_storage = collections.defaultdict(list)
-    for name, view in views.items():
-        names_by_storage[view.storage_key].append(name)
     arrays: dict[str, np.ndarray] = {}
-    for storage_key, names in names_by_storage.items():
+    for storage_key, names in grouped(views, lambda name: views[name].storage_key).items():
         storage = read_storage(storage_key)
         arrays |= {name: widened(views[name].copy_from(storage)) for name in names}
     return {name: arrays[name] for name in views}

@@ -1,7 +1,5 @@
 """Folders of image files: one subfolder for each class, or a list of files and labels."""
 
-import collections
-import contextlib
 import functools
 import os
 import unicodedata
@@ -14,6 +12,7 @@ from a3jax.core.errors import InputError, refusing, shortened
 from a3jax.data import arrays, imagenet, pictures
 from a3jax.data.preprocessing import IMAGENET_DEFAULT
 from a3jax.data.text import composed
+from a3jax.output.tables import grouped
 
 _SYSTEM_PREFIXES = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 _SPLITS = {"train", "test", "val", "valid", "validation"}
@@ -120,9 +119,8 @@ def _images_below(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
 
 
 def _images_by_stem(folder: Path) -> dict[str, list[Path]]:
-    found = collections.defaultdict(list)
-    with contextlib.suppress(OSError):  # its images are then reported as missing
-        for path in sorted(folder.iterdir()):
-            if path.suffix.lower() in pictures.SUFFIXES:
-                found[composed(path.stem)].append(path)
-    return found
+    try:
+        images = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in pictures.SUFFIXES]
+    except OSError:  # its images are then reported as missing
+        return {}
+    return grouped(images, lambda path: composed(path.stem))

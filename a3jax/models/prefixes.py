@@ -20,7 +20,8 @@ _OF_A_LOSS = re.compile(r"criterion|loss", re.IGNORECASE)
 
 def fitting_prefixes(tensors: Tensors, flax_names: list[str], layout: Layout) -> list[str]:
     """Returns the prefixes, such as "net." or "", under which all of the network's tensors are found."""
-    needed, tidy = set(map(layout.saved_name, flax_names)), dataclasses.replace(layout, wrappers=NOTHING).tidy
+    needed = set(map(layout.saved_name, flax_names))
+    tidy = dataclasses.replace(layout, wrappers=NOTHING).tidy
     groups: dict[str, Tensors] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         for prefix in _prefixes(name):

@@ -63,7 +63,9 @@ def published_results() -> list[dict[str, str]]:
 
 def published_figures(subject: Subject) -> dict[str, float]:
     """Accuracies in percent, and passes, if any were published for these weights under this threat model."""
-    for row in (row for row in published_results() if (row["dataset"], row["model"]) == subject.published_as):
+    for row in published_results():
+        if (row["dataset"], row["model"]) != subject.published_as:
+            continue
         if make_threat(row["norm"], parse_fraction(row["eps"])) == make_threat(subject.norm, subject.eps):
             figures = {name: float(row[name]) for name in _PUBLISHED_ACCURACIES if row[name]}
             passes = [name for name in row if name.endswith(("forward", "backward")) and row[name]]

@@ -40,7 +40,8 @@ def png(levels: np.ndarray, longest_side: int | None = None) -> bytes:
     picture = Image.fromarray(levels[..., 0] if levels.shape[2:] == (1,) else levels)
     if longest_side:  # averaging neighbours would cancel a perturbation out
         picture.thumbnail((longest_side, longest_side), Image.Resampling.NEAREST, reducing_gap=None)
-    picture.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    picture.save(file, "PNG")
     return file.getvalue()
 
 

@@ -184,7 +184,8 @@ def worst_accuracy(reports_at: Sequence[tuple[Report, float]]) -> float:
 
 def told_apart(labels: Mapping[K, str], taken: Sequence[str] = ()) -> dict[K, str]:
     """Makes the labels unique, by adding #1, #2 and so on to those that repeat or are `taken`."""
-    counts, used, unique = collections.Counter([*taken, *labels.values()]), {*taken, *labels.values()}, {}
+    counts = collections.Counter([*taken, *labels.values()])
+    used, unique = set(counts), {}
     for key, label in labels.items():
         if counts[label] > 1:
             label = next(text for number in itertools.count(1) if (text := f"{label} #{number}") not in used)

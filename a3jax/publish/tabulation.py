@@ -117,7 +117,8 @@ def _results(finished: list[runs.NamedRun], asked: list[Ball] | None) -> Iterato
     data = told_apart({key.data: data_sets.identify(r).phrase for r, key in shown.items()})
     conditions = told_apart({key.conditions: styles.conditions(r) for r, key in shown.items()})
     norms = told_apart({key.norm: r.norm for r, key in shown.items()})
-    names, attacks = told_apart(dict(enumerate(map(runs.model_name, models)))), _attack_labels(reports)
+    names = told_apart(dict(enumerate(map(runs.model_name, models))))
+    attacks = _attack_labels(reports)
     for report, key in shown.items():
         labels = data[key.data], conditions[key.conditions], names[model_of[report]]
         for eps in sorted(radii[report]):
@@ -233,7 +234,8 @@ def _block(results: list[_Result], columns: dict[Ball, str] | None = None) -> Bl
     """A row for each model. It has a figure for each attack, or else for each of these `columns`."""
     balls = tuple(columns or _by(results, "ball"))
     models = _by(results, "model")
-    most_seeds, rows = functools.reduce(operator.or_, map(_count_seeds, models.values())), []
+    most_seeds = functools.reduce(operator.or_, map(_count_seeds, models.values()))
+    rows = []
     for model, own in models.items():
         short = {ball for ball, _ in most_seeds - _count_seeds(own)}  # where another model had more runs
         if columns:

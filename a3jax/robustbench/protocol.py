@@ -154,7 +154,8 @@ def benchmark(
         load = functools.partial(load_corrupted, str(dataset), n=n, data_dir=folder, image_list=image_list)
         return _under_corruptions(model, data, load, model_id, str(dataset), seed, out_dir, progress)
 
-    (images, labels), attack = data, attack or "autoattack"
+    images, labels = data
+    attack = attack or "autoattack"
     report = evaluate(
         model, images, labels, threat_model, eps, attack, seed, batch_size, out_dir, progress, source=source
     )
@@ -184,7 +185,9 @@ def radius(
         return None
     if eps is None and getattr(listed, "threat_model", None) == threat_model:
         eps = listed.eps
-    if eps is None and (eps := entries.RADII.get((dataset or "", threat_model))) is None:
+    if eps is None:
+        eps = entries.RADII.get((dataset or "", threat_model))
+    if eps is None:
         raise InputError(
             f"RobustBench has no {threat_model} radius for {dataset or 'your own data'}. "
             "Give eps, such as 8/255."
