@@ -62,7 +62,8 @@ def load_model(
     published = look_up(name)
     with explaining_failure(name):
         module = published.load()
-    module.is_encoder, size = published.is_encoder, published.pixels.size
+    module.is_encoder = published.is_encoder
+    size = published.pixels.size
     shape = tuple(input_shape or ((3, *size) if channels_first else (*size, 3)))
     notes = [f"The model is {published.repository}. {published.pixels}"]
     if (shape[1:] if channels_first else shape[:-1]) != size:

@@ -40,7 +40,7 @@ def check_normalisation(
                     "Leave your own normalisation and bounds out."
                 )
         elif (low >= 0).all() and abs(mean - probe.mean()) < _UNMOVED * np.mean(high - low):
-            notes += _judge(network)
+            notes += _refuse_raw_pixels(network)
     return notes
 
 
@@ -53,9 +53,11 @@ def _first_inputs(run: Callable[[], Any]) -> dict[Any, float]:
     owners: dict[int, Any] = {}
     means: dict[Any, float] = {}
 
-    # Called on the way in, so the outermost network or wrapper claims its layers first.
-    def claim(called: Any, _: Any) -> None:
-        for module in called.modules() if id(called) not in owners else ():
+    # Called on the way in, so each layer's owner is the outermost network or wrapper around it.
+    def note_owners(called: Any, _: Any) -> None:
+        if id(called) in owners:
+            return
+        for module in called.modules():
             if isinstance(module, Normalised) or is_from_timm(module) or is_from_transformers(module):
                 for layer in module.modules():
                     owners.setdefault(id(layer), module)
@@ -68,19 +70,19 @@ def _first_inputs(run: Callable[[], Any]) -> dict[Any, float]:
             means[owner] = float(inputs[0].detach().float().mean())
 
     hooks = nn.modules.module
-    with hooks.register_module_forward_pre_hook(claim), hooks.register_module_forward_hook(watch):
+    with hooks.register_module_forward_pre_hook(note_owners), hooks.register_module_forward_hook(watch):
         run()
     return means
 
 
-def _judge(network: Any) -> list[str]:
+def _refuse_raw_pixels(network: Any) -> list[str]:
     """Refuses a network that got raw pixels, unless it declares no normalisation. Returns any note."""
     from a3jax.hub import libraries
     from a3jax.hub.modules import is_from_timm
 
     kind = type(network).__name__
     if is_from_timm(network):
-        mean, std = (network.pretrained_cfg.get(name, default) for name, default in (("mean", 0), ("std", 1)))
+        mean, std = network.pretrained_cfg.get("mean", 0), network.pretrained_cfg.get("std", 1)
         if np.all(np.equal(mean, 0)) and np.all(np.equal(std, 1)):
             return []
         declared = f"timm's {kind} declares the means {mean} and the deviations {std}"

@@ -124,9 +124,8 @@ def _dropout(x: torch.Tensor, share: float, training: bool | None) -> tuple[torc
 
 def _fix_quantiser(layer: torch.nn.Module) -> None:
     """Turns the two buffers that `FakeQuantize` branches on into numbers, which an export can follow."""
-    bases: dict[str, Any] = {
-        base.__name__: base for base in type(layer).__mro__ if base.__module__.startswith("torch.ao.")
-    }
+    ancestors: Any = type(layer).__mro__
+    bases = {base.__name__: base for base in ancestors if base.__module__.startswith("torch.ao.")}
     if "FakeQuantize" in bases and not layer.observer_enabled.any():
         attributes = vars(layer)
         attributes |= {"observer_enabled": [0], "fake_quant_enabled": layer.fake_quant_enabled.tolist()}

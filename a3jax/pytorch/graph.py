@@ -60,7 +60,8 @@ class ExportedGraph:
 
     def _apply(self, weights: Any, images: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """Maps the graph over the batch, so sizes that the export fixed hold for every batch size."""
-        batch, group = self.inputs.read(images), len(self.nodes[0].meta["val"])
+        batch = self.inputs.read(images)
+        group = len(self.nodes[0].meta["val"])  # the export's batch size
         count, images = len(images), batch.array
         if count % group:
             images = jnp.concatenate([images, images[:1]])
@@ -153,9 +154,8 @@ def lower(
 
     arguments = {node: map_aggregate((node.args, node.kwargs), argument) for node in computed}
     nodes, hashed = [export.images, *computed], digest(constants)
-    return ExportedGraph(
-        nodes, ending, arguments, hashed, subnormals, layouts, inputs, returns_vector
-    ), weights
+    graph = ExportedGraph(nodes, ending, arguments, hashed, subnormals, layouts, inputs, returns_vector)
+    return graph, weights
 
 
 def _without_ending(logits: Node) -> tuple[Node, Callable[[jax.Array], jax.Array]]:

@@ -58,7 +58,7 @@ def run(
         return attack(model, surrogates[0] if surrogates else None, inputs, precision)
 
     # A loss may be a new lambda at each call, or the same one around a number that has changed.
-    code = Reach(_opened(settings))
+    code = Reach(_as_tuples(settings))
     leaves, structure = jax.tree.flatten(inputs)
     models = [(runner.ending, runner.is_random, runner.output_layout) for runner in runners]
     key = structure, *map(jax.typeof, leaves), precision, *models, *code.outline, digest(code.leaves)
@@ -106,8 +106,8 @@ class _LivePasses(HostPasses):
         return super().forward(images, seed)
 
 
-def _opened(value: Any) -> Any:
+def _as_tuples(value: Any) -> Any:
     """Attacks and kernels as nested tuples of their classes and fields."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))
-    return tuple(map(_opened, value)) if isinstance(value, tuple | list) else value
+    return tuple(map(_as_tuples, value)) if isinstance(value, tuple | list) else value

@@ -216,7 +216,8 @@ class Reach:
             if isinstance(owner, types.ModuleType):
                 self._follow_globals(members, [name for name in names if not name.startswith("__")])
             else:
-                self._follow([members[name] for name in sorted(names)], _is_library(owner.__module__))
+                depth = 1 if _is_library(owner.__module__) else 0
+                self._follow([members[name] for name in sorted(names)], depth)
 
 
 def is_torchscript(value: Any) -> bool:

@@ -130,7 +130,7 @@ def _edited_gradient(runner: Runner, images: np.ndarray, slopes: torch.Tensor) -
     except Exception:  # the user's code can raise anything
         return set(), None
     # There may be none to be faithful to, as when the whole backbone is under no_grad.
-    return set() if points.grad is None else edits, points.grad
+    return (set() if points.grad is None else edits), points.grad
 
 
 def _check_in_jax(function: Callable[..., Any], weights: Any, batch: np.ndarray, logits: np.ndarray) -> None:

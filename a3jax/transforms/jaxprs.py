@@ -141,7 +141,8 @@ def scan_operands(equation: Any, inputs: Sequence[T]) -> tuple[Sequence[T], Sequ
 def unrolled(scan: Any, inputs: Sequence[Any], turn: Callable[[list[Any]], Sequence[Any]]) -> list[Any]:
     """Runs a scan as a Python loop, in which `turn` runs the body once."""
     constants, carry, stacks = scan_operands(scan, inputs)
-    direction, outputs = -1 if scan.params["reverse"] else 1, []
+    direction = -1 if scan.params["reverse"] else 1
+    outputs = []
     for index in range(scan.params["length"])[::direction]:
         results = turn([*constants, *carry, *(stack[index] for stack in stacks)])
         carry = results[: len(carry)]

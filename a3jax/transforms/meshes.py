@@ -32,7 +32,7 @@ def for_one_device(trace: Callable[[], Any]) -> tuple[Any, list[Any]]:
         closed, tied = trace(), True  # the model names the axes of the caller's mesh
     jaxpr = jaxprs.without_constants(closed)
     with outside_mesh():
-        return without_placements(jaxpr) if tied else jaxpr, list(closed.consts)
+        return (without_placements(jaxpr) if tied else jaxpr), list(closed.consts)
 
 
 def without_placements(jaxpr: Any) -> Any:

@@ -47,9 +47,9 @@ def _variance_and_mean(x: Tensor, dims: Dims = None, **options: Any) -> list[Ten
 
 @rule("linalg_vector_norm")
 def _norm(x: Tensor, order: float = 2, dims: Dims = None, keepdim: bool = False) -> Tensor:
-    if order in (0, float("inf"), -float("inf")):
-        function = jnp.count_nonzero if order == 0 else jnp.max if order > 0 else jnp.min
-        return _reduce(function, x.holding(absolute(x.array)), dims)
+    without_powers: dict[float, Any] = {0: jnp.count_nonzero, math.inf: jnp.max, -math.inf: jnp.min}
+    if order in without_powers:
+        return _reduce(without_powers[order], x.holding(absolute(x.array)), dims)
     powers = x.array**2 if order == 2 else absolute(x.array) ** order
     return x.holding(_root(_reduce(jnp.sum, x.holding(powers), dims).array, order))
 

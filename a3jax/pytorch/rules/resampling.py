@@ -20,7 +20,7 @@ _INTERPOLATIONS = """
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
 """
-_BYSTANDER = 2  # the length of the other axes while `_resize` measures one axis's matrix
+_OTHER_LENGTH = 2  # the length of the other axes while `_resize` measures one axis's matrix
 
 
 class _Axis(NamedTuple):
@@ -62,12 +62,10 @@ def _adaptive_windows(length: int, count: int) -> list[np.ndarray]:
 
 def _reduce_windows(x: Tensor, axes: Sequence[_Axis], start: float, combine: Callable[..., Any]) -> Tensor:
     every = [_Axis(length, 1, 1, 0, 1, False) for length in x.shape[: -len(axes)]] + list(axes)
-    sizes, strides, sides = zip(
-        *((every[d].size, every[d].stride, every[d].sides) for d in x.order), strict=True
-    )
-    return x.holding(
-        lax.reduce_window(x.array, np.array(start, x.array.dtype), combine, sizes, strides, sides)
-    )
+    stored = [every[dim] for dim in x.order]
+    sizes, strides, sides = zip(*((axis.size, axis.stride, axis.sides) for axis in stored), strict=True)
+    initial = np.array(start, x.array.dtype)
+    return x.holding(lax.reduce_window(x.array, initial, combine, sizes, strides, sides))
 
 
 def _maxima_and_places(x: Tensor, windows: Sequence[Sequence[np.ndarray]]) -> list[Tensor]:
@@ -129,9 +127,8 @@ def _adaptive_average_pool(rank: int, x: Tensor, counts: Sequence[int]) -> Tenso
         within = [tiles.axis(dim) for dim in range(1 - 2 * rank, 0, 2)]
         return tiles.holding(jnp.mean(tiles.array, within, keepdims=True))
     for dim, length, count in zip(range(-rank, 0), lengths, counts, strict=True):
-        rows = [
-            np.isin(np.arange(length), window) / len(window) for window in _adaptive_windows(length, count)
-        ]
+        windows = _adaptive_windows(length, count)
+        rows = [np.isin(np.arange(length), window) / len(window) for window in windows]
         x = _mixed_along(x, dim, np.transpose(rows))
     return x
 
@@ -152,9 +149,9 @@ def _resize(name: str, x: Tensor, sizes: Any, *options: Any) -> Tensor:
     for axis, length in enumerate(x.shape[2:]):
         only_sizes, only_scales = (
             given and [given[axis] if other == axis else rest for other in range(rank)]
-            for given, rest in ((sizes, _BYSTANDER), (scales, 1.0))
+            for given, rest in ((sizes, _OTHER_LENGTH), (scales, 1.0))
         )
-        identity = np.multiply.outer(np.eye(length), np.ones([_BYSTANDER] * (rank - 1))).astype(np.float32)
+        identity = np.multiply.outer(np.eye(length), np.ones([_OTHER_LENGTH] * (rank - 1))).astype(np.float32)
         impulses = torch.from_numpy(np.moveaxis(identity, 1, 1 + axis)[:, None].copy())
         responses = getattr(torch.ops.aten, name).vec(impulses, only_sizes, *corners, only_scales).numpy()
         matrix = np.moveaxis(responses[:, 0], 1 + axis, 1)[(..., *[0] * (rank - 1))]

@@ -91,7 +91,8 @@ def _with_choosers_attached(jaxpr: Any) -> Any:
 def find(jaxpr: Any) -> list[Site]:
     """The first `MOST_SITES` hard choices in a program that `opened` has prepared."""
     values, (logits,) = graph.read(jaxpr)
-    (size, classes), sites = logits.aval.shape, list[Site]()
+    size, classes = logits.aval.shape
+    sites: list[Site] = []
     for value in values:
         name, equation = value.made_by, value.equation
         if not any(x.varies and x.is_float for x in value.inputs):

@@ -86,9 +86,8 @@ def _cuts(jaxpr: Any) -> list[Value]:
             elif cuts and "reduce_max" in since_last_cut:  # a softmax's own shift, without which it overflows
                 cuts[-1] = value
                 since_last_cut.clear()
-        since_last_cut.update(
-            e.primitive.name for e in jaxprs.with_nested(value.equation) if _counts(e, size)
-        )
+        nested = jaxprs.with_nested(value.equation)
+        since_last_cut.update(each.primitive.name for each in nested if _counts(each, size))
         if not since_last_cut.keys().isdisjoint(jaxprs.PRODUCTS):
             break
         needed.remove(value)

@@ -61,7 +61,7 @@ def rerouted(jaxpr: Any) -> Any | None:
         leads, turns = [], list(routes.swapaxes(0, 1))
 
         def force(how: Callable[..., Any], number: int, *operands: jax.Array) -> jax.Array:
-            forced, lead, turns[number] = _exactly(how, sites[number])(turns[number], *operands)
+            forced, lead, turns[number] = _exempt(how, sites[number])(turns[number], *operands)
             leads.append(lead)
             return forced
 
@@ -72,13 +72,14 @@ def rerouted(jaxpr: Any) -> Any | None:
             if equation.primitive.name in RANKINGS:
                 for number in own:
                     inputs[0] = force(_force_ranking, number, inputs[0])
-                return _exactly(jaxprs.apply, equation)(inputs)
+                return _exempt(jaxprs.apply, equation)(inputs)
             # The operation itself is not exempt, and so keeps its surrogate.
-            (result,), change = jaxprs.apply(equation, inputs), force(_force_step, own[0], *inputs)
+            (result,) = jaxprs.apply(equation, inputs)
+            change = force(_force_step, own[0], *inputs)
             return [result ^ change if change.dtype == bool else result + change]
 
         (logits,) = jaxprs.interpret(jaxpr, arguments, step)
-        return _exactly(_packed)(logits, leads, turns)
+        return _exempt(_packed)(logits, leads, turns)
 
     routes = jax.ShapeDtypeStruct((jaxpr.invars[-2].aval.shape[0], *NO_ROUTE.shape), np.int32)
     return jax.make_jaxpr(model)(routes, *jaxprs.input_types(jaxpr))
@@ -99,7 +100,7 @@ def unpacked(outputs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return logits, lead[:, 0], routes.astype(np.int32).reshape(-1, *NO_ROUTE.shape)
 
 
-def _exactly(function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
+def _exempt(function: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
     """Wraps `function(*settings, ...)` as a call that keeps its true derivative under surrogates."""
     return jax.jit(jaxprs.named(surrogates.EXEMPT, function, *settings))
 

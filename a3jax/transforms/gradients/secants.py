@@ -32,9 +32,8 @@ def reach(values: jax.Array, width: jax.Array, *, two_sided: bool = False) -> ja
         return jnp.zeros(())
     if values.ndim > 2 and values.shape[-1] >= _LONG_ROW:
         # A GPU reduces long rows in the kernel that applies the activation, without reading them again.
-        moments = [
-            _by_image(rows, axis, width) for rows in ((values**2).mean(-1), values.min(-1), values.max(-1))
-        ]
+        by_row = (values**2).mean(-1), values.min(-1), values.max(-1)
+        moments = [_by_image(rows, axis, width) for rows in by_row]
     else:
         sample = _by_image(values, axis, width)
         sample = sample[:, :: _SAMPLE_STRIDE if sample.shape[1] > _SAMPLED_FROM else 1]

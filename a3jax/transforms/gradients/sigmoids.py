@@ -126,8 +126,10 @@ def _as_affine(value: Value) -> tuple[float, float, Value]:
     while value.inputs:
         name, first, last = value.made_by, value.inputs[0], value.inputs[-1]
         known, other = (first.constant, last) if last.constant is None else (last.constant, first)
-        if _is_move(value) or name == "neg":
-            scale, other = -scale if name == "neg" else scale, first
+        if _is_move(value):
+            other = first
+        elif name == "neg":
+            scale, other = -scale, first
         elif known is None:
             break
         elif name == "add":

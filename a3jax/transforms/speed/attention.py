@@ -169,13 +169,14 @@ def _as_call(found: _Attention, mixing: Any, device: Any, notes: set[str]) -> An
     """An equation to take the place of the last product, if the kernel takes these operands."""
     queries, keys, values = (operand.aval for operand in found.operands)
     *batch, count = (keys.shape[axis] for axis in found.axes[1])
-    tokens, heads = (queries.shape[found.axes[0][-1]], count), batch[-1] if len(batch) > 1 else 1
+    tokens = queries.shape[found.axes[0][-1]], count
+    heads = batch[-1] if len(batch) > 1 else 1
     sequences, width = math.prod(batch) // heads, keys.size // math.prod(batch) // count
     fits = width % _MULTIPLE == 0 and width <= _WIDEST_HEAD and values.size == keys.size
     if not fits or min(tokens) < _FEWEST_TOKENS or sequences > _MOST_SEQUENCES:
         return None
-    if refusal := _refusal(device, sequences, tokens, heads, width):
-        notes.add(f"Attention was not fused, so the search was slower ({refusal}).")
+    if failure := _why_unfused(device, sequences, tokens, heads, width):
+        notes.add(f"Attention was not fused, so the search was slower ({failure}).")
         return None
 
     def by_head(array: jax.Array, leading: Sequence[int]) -> jax.Array:
@@ -186,7 +187,9 @@ def _as_call(found: _Attention, mixing: Any, device: Any, notes: set[str]) -> An
         for step, number in zip(found.scales, numbers, strict=True):
             query = query * number.reshape(()) if step.made_by == "mul" else query / number.reshape(())
         mixed = _attend(device, *map(by_head, (query, key, value), found.axes)).swapaxes(1, 2)
-        mixed, result = mixed.swapaxes(2, 3) if found.is_transposed else mixed, mixing.outvars[0].aval
+        if found.is_transposed:
+            mixed = mixed.swapaxes(2, 3)
+        result = mixing.outvars[0].aval
         return mixed.reshape(result.shape).astype(result.dtype)
 
     notes.add(FUSED)
@@ -217,7 +220,7 @@ def _attend(device: Any, *operands: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _refusal(device: Any, sequences: int, tokens: tuple[int, int], heads: int, width: int) -> str | None:
+def _why_unfused(device: Any, sequences: int, tokens: tuple[int, int], heads: int, width: int) -> str | None:
     """Why the kernel and its gradient don't compile for these sizes, if they don't."""
     if device.platform == "cpu":
         return None

@@ -58,7 +58,7 @@ def _convolve(transforms_kernel: bool, equation: Any, images: jax.Array, kernel:
         return layers.to_patches(equation, images, kernel)
     if simple and spread == (1, 1):
         return _plain(images, kernel, padding, strides)
-    if simple and strides == (1, 1) and (kernel.shape[3] <= _THIN or _cramped(images, kernel)):
+    if simple and strides == (1, 1) and (kernel.shape[3] <= _THIN or _overhangs(images, kernel)):
         return _by_phase(images, kernel, padding, spread)
     kept = ("lhs_dilation", "rhs_dilation", "feature_group_count", "precision", "preferred_element_type")
     return _native(images, kernel, strides, padding, **{name: params[name] for name in kept})
@@ -69,14 +69,14 @@ def _suits_winograd(images: jax.Array, kernel: jax.Array) -> bool:
     return kernel.shape[:2] == (3, 3) and wide and min(images.shape[1:3]) >= winograd.LEAST_SIDE
 
 
-def _cramped(images: jax.Array, kernel: jax.Array) -> bool:
+def _overhangs(images: jax.Array, kernel: jax.Array) -> bool:
     """Whether the kernel overhangs the image, which makes XLA's convolution some twenty times slower."""
     return images.shape[1] < kernel.shape[0] or images.shape[2] < kernel.shape[1]
 
 
 def _plain(images: jax.Array, kernel: jax.Array, padding: Padding, strides: Sequence[int]) -> jax.Array:
     _, width, inputs, outputs = kernel.shape
-    if _cramped(images, kernel):
+    if _overhangs(images, kernel):
         return _shift_then_multiply(images, kernel, padding, strides)
     if strides == (1, 1) and outputs <= _THIN < inputs:
         return _multiply_then_shift(images, kernel, padding)

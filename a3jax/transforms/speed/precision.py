@@ -81,7 +81,8 @@ def lowered(
             first, second = (operand.shape for operand in operands)
             is_residual = first == second and _lengths(first) in rounded_shapes
             return functools.partial(_sum, emulate) if is_residual and not reads_pixels else None
-        own = Precision.TF32 if not next(earlier_products) or reads_pixels else precision
+        is_first = next(earlier_products) == 0
+        own = Precision.TF32 if is_first or reads_pixels else precision
         result = equation.outvars[0].aval
         if own is Precision.BFLOAT16 and _returns_bfloat16(equation) and result.size >= large_layer:
             rounded_shapes.add(_lengths(result.shape))
