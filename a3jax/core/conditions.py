@@ -96,11 +96,7 @@ def read_rows(labels: Any, count: int) -> Any:
             raise InputError(f"The labels are {array.dtype}. Pass real numbers or booleans.")
         return array
 
-    def is_array(node: Any) -> bool:
-        """A list of rows is one array."""
-        return isinstance(node, list)
-
-    return jax.tree.map(rows, labels, is_leaf=is_array)
+    return jax.tree.map(rows, labels, is_leaf=lambda node: isinstance(node, list))  # a list is one array
 
 
 def read_goal_labels(labels: Any, count: int) -> tuple[np.ndarray, Any]:

@@ -39,9 +39,8 @@ def checked_count(value: int, name: str, least: int = 1) -> int:
 
 def is_number(value: Any, least: float) -> bool:
     """Whether it is one finite number, and at least `least`."""
-    return (
-        isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) < math.inf
-    )
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real and least <= float(value) < math.inf
 
 
 @contextlib.contextmanager

@@ -123,7 +123,8 @@ class Rule:
 
     def rivals(self, classes: int) -> int:
         """How many classes can break an image."""
-        return 1 if self.targeted else classes - 1 - (self.reject_class is not None)
+        blockers = 1 if self.reject_class is None else 2
+        return 1 if self.targeted else classes - blockers
 
     def example(self, count: int) -> "Goal":
         """A dummy goal for `count` images, with the shapes and types of a real one."""
@@ -236,9 +237,8 @@ class Goal:
         else:
             order = np.argpartition(keys, (depth, count), axis=1)
             top = np.sort(order[:, :depth])
-            order[:, :depth] = np.take_along_axis(
-                top, np.take_along_axis(keys, top, 1).argsort(stable=True), 1
-            )
+            ranking = np.take_along_axis(keys, top, 1).argsort(stable=True)
+            order[:, :depth] = np.take_along_axis(top, ranking, 1)
         return library.concat([order[:, :count], order[:, : classes - 1 - count]], axis=1).astype(np.int32)
 
 

@@ -56,7 +56,7 @@ def gathered(images: Any, labels: Any, beside: Sequence[Any] = ()) -> tuple[Any,
         shuffled = _shuffles_within(source)
     images, labels = _read(_batches(source, is_dataset))
     has_rows = any(np.shape(x)[:1] == images.shape[:1] and np.ndim(x) in (1, images.ndim) for x in beside)
-    if has_rows and not is_indexed and (shuffled or not _repeats(source, is_dataset, images)):
+    if has_rows and not is_indexed and (shuffled or not _reads_alike_again(source, is_dataset, images)):
         raise InputError(
             "The images come shuffled, or differ each time that they are read, so they can't be matched with "
             "the rows of the mask or the targets. Turn the shuffling and any augmentation off."
@@ -64,7 +64,7 @@ def gathered(images: Any, labels: Any, beside: Sequence[Any] = ()) -> tuple[Any,
     return images, labels
 
 
-def _repeats(source: Iterable[Any], are_examples: bool, images: np.ndarray) -> bool:
+def _reads_alike_again(source: Iterable[Any], are_examples: bool, images: np.ndarray) -> bool:
     """Whether reading `source` again starts with the same images. A used-up iterator passes."""
     start = 0
     for batch, _ in itertools.islice(_batches(source, are_examples), _BATCHES_READ_AGAIN):
@@ -166,14 +166,14 @@ def _shuffles_within(source: Any) -> bool:
     """
     shuffles = False
     for sampler, dataset in _wrapped_loaders(source):
-        drawn, meant = _drawn(sampler, dataset), _meant(sampler, dataset)
-        if sorted(drawn) != sorted(meant):
+        drawn, intended = _drawn(sampler, dataset), _intended(sampler, dataset)
+        if sorted(drawn) != sorted(intended):
             raise InputError(
                 f"The {type(source).__name__} reads a DataLoader that yields {len(set(drawn)):,} of its "
-                f"{len(meant):,} images, in {len(drawn):,} draws. Make that loader with drop_last=False "
+                f"{len(intended):,} images, in {len(drawn):,} draws. Make that loader with drop_last=False "
                 "and no sampler."
             )
-        shuffles |= drawn != meant
+        shuffles |= drawn != intended
     return shuffles
 
 
@@ -198,18 +198,18 @@ def _sampler_name(loader: Any) -> str:
 
 def _orderly_draws(sampler: Any, dataset: Any) -> list[Any]:
     """A list to use in place of the sampler: the indices in order, in batches if it yields batches."""
-    indices = _meant(sampler, dataset)
+    indices = _intended(sampler, dataset)
     first = next(iter(sampler), indices)  # drop_last leaves no batch at all of a small set
     if not (indices and _is_batch(first)):
         return indices
     return [indices[start : start + len(first)] for start in range(0, len(indices), len(first))]
 
 
-def _meant(sampler: Any, dataset: Any) -> list[Any]:
+def _intended(sampler: Any, dataset: Any) -> list[Any]:
     """The indices that a sampler is meant to cover: those that the user listed, or the whole data set's."""
     ancestors = ancestors_of(sampler)
     if _BATCH_SAMPLER in ancestors and hasattr(sampler, "sampler"):
-        return _meant(sampler.sampler, dataset)
+        return _intended(sampler.sampler, dataset)
     if _SUBSET_SAMPLER in ancestors:
         return _flattened(sampler.indices)
     if isinstance(sampler, list | tuple | range) or hasattr(sampler, "shape"):

@@ -61,9 +61,8 @@ class OutputLayout:
         for path, leaf in named:
             shape = tuple(getattr(leaf, "shape", ()))
             if shape[:1] != (count,) or "complex" in str(leaf.dtype):
-                given = (
-                    f"{leaf.dtype} shaped {shape}" if hasattr(leaf, "shape") else f"a {type(leaf).__name__}"
-                )
+                is_array = hasattr(leaf, "shape")
+                given = f"{leaf.dtype} shaped {shape}" if is_array else f"a {type(leaf).__name__}"
                 raise InputError(
                     f"For {count} images, the model's output{jax.tree_util.keystr(path)} is {given}. Every "
                     "part that it returns must be an array of real numbers with a row for each image."
@@ -90,7 +89,9 @@ class OutputLayout:
 
 
 def _nearest_type(name: str) -> str:
-    return next((own for own in ("float32", "int32") if own.removesuffix("32") in name), "bool")
+    if "float" in name:
+        return "float32"
+    return "int32" if "int" in name else "bool"
 
 
 class Flattening:

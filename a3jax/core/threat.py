@@ -268,7 +268,8 @@ class L1(Norm):
 
 def _steepest_first(weight: jax.Array, room: jax.Array, gain: jax.Array, needed: Any) -> jax.Array:
     """How far each pixel moves to gain `needed` in all. The steepest go first, and use all their room."""
-    shape, (weight, room, gain) = room.shape, map(jnp.ravel, (weight, room, gain))
+    shape = room.shape
+    weight, room, gain = map(jnp.ravel, (weight, room, gain))
     low, high = bisect(lambda cut: jnp.sum(jnp.where(weight > cut, gain, 0)) >= needed, jnp.max(weight))
     full, partial = weight > high, (weight > low) & (weight <= high)
     missing = needed - jnp.sum(jnp.where(full, gain, 0))
@@ -310,7 +311,8 @@ def make_threat(norm: object, eps: object, bounds: Bounds | None = None) -> Thre
         eps = eps.item()
     if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
         raise InputError(f"eps must be one number, such as 8/255, and is {eps!r}.")
-    threat = threat_type(radius := float(eps), bounds)
+    radius = float(eps)
+    threat = threat_type(radius, bounds)
     if not 0 <= radius < math.inf:
         raise InputError(f"eps must be finite and not negative, and is {radius}.")
     threat._check()

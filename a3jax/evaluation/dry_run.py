@@ -119,7 +119,8 @@ def _estimate(request: Request, trial: Run) -> tuple[Passes | None, float]:
     """The passes and seconds for the whole set, if the same share survives as survived the trial."""
     problem = dataclasses.replace(trial.ledger.problem, images=len(request.images))
     survivors = round(len(trial.ledger.survivors) / len(trial.ledger) * problem.images)
-    if (search := forecast.cost(request.parts if problem.threat.eps else (), problem, survivors)) is None:
+    search = forecast.cost(request.parts if problem.threat.eps else (), problem, survivors)
+    if search is None:
         return None, math.nan
     passes = search.plus(Passes(problem.images * request.model.verdict_draws))
     seconds = (passes.forward - passes.backward) * _seconds_per_pass(trial, gradient=False)

@@ -147,21 +147,21 @@ def _evaluate(out_dir: StrPath | None, progress: ProgressChoice, all_hosts: bool
 def run_or_resume(wanted: WantedRun, folder: Folder | None, display: Progress) -> Report:
     """The run's report: as the folder holds it, or else made now from any progress there, and saved."""
     wanted.agree(saves=folder is not None)
-    kept = folder if wanted.hosts.leads else None  # only the leading host changes the folder
-    with storage.claim(kept) if kept else contextlib.nullcontext():
+    writable = folder if wanted.hosts.leads else None  # only the leading host changes the folder
+    with storage.claim(writable) if writable else contextlib.nullcontext():
         if folder and (finished := wanted.finished_in(folder)):
             display.say(f"{folder} already holds this evaluation, so it was not run again.")
             return finished
-        if kept and journal.holds_progress(kept):
+        if writable and journal.holds_progress(writable):
             display.say(f"Resuming the run that is saved in {folder}.")
         report = None
         while report is None:
-            report = _attack(wanted, folder, kept, display)
+            report = _attack(wanted, folder, writable, display)
         return report
 
 
 def _attack(
-    wanted: WantedRun, folder: Folder | None, kept: Folder | None, display: Progress
+    wanted: WantedRun, folder: Folder | None, writable: Folder | None, display: Progress
 ) -> Report | None:
     """Runs the attacks, and returns the saved report.
 
@@ -169,13 +169,13 @@ def _attack(
     in an error on any host, this returns None, and must be called again to judge everything without it.
     """
     request, hosts, interrupts = wanted.request, wanted.hosts, Interrupts()
-    is_new = kept and not journal.holds_progress(kept)
+    is_new = writable and not journal.holds_progress(writable)
     saved = journal.Journal(folder, wanted.description.as_json(), hosts)
     try:
         run = Run(request, display, hosts, saved, interrupts)
     except mismatch.Mismatch:
-        if kept and is_new:  # or else the folder would refuse the corrected data as another run
-            journal.discard(kept)
+        if writable and is_new:  # or else the folder would refuse the corrected data as another run
+            journal.discard(writable)
         raise
 
     with interrupts.deferred() if folder else contextlib.nullcontext():
@@ -183,22 +183,22 @@ def _attack(
             run.attack(request.parts)
             is_void = any(hosts.gather_json(request.model.has_unsafe_verdicts))
         except KeyboardInterrupt as stop:
-            if kept and request.model.has_unsafe_verdicts:
-                journal.set_aside(kept, 0)
-            elif kept and not saved.replaying:  # until the replay ends, the folder knows more than the run
-                _save(report_of(run, wanted.description, partial=True), kept)
-                stop.add_note(f"{kept} has a partial report, and the same command resumes the run.")
+            if writable and request.model.has_unsafe_verdicts:
+                journal.set_aside(writable, 0)
+            elif writable and not saved.replaying:  # during a replay, the folder knows more than the run
+                _save(report_of(run, wanted.description, partial=True), writable)
+                stop.add_note(f"{writable} has a partial report, and the same command resumes the run.")
             raise
         report = None
         if is_void:
             request.model.dismiss_stand_in()
-            if kept:
-                journal.set_aside(kept, 0)
+            if writable:
+                journal.set_aside(writable, 0)
         else:
             display.announce("making the report")
             report = report_of(run, wanted.description, partial=False)
-            if kept:
-                _save(report, kept)
+            if writable:
+                _save(report, writable)
         hosts.meet()  # so that no host goes on until the folder is in order
     return report
 

@@ -71,7 +71,7 @@ class Verification:
         mask = "" if self.report.mask is None else ", change nothing outside the mask,"
         verified = (
             f"Verified: all {witnesses:,} witnesses lie in the ball and the box{mask} and "
-            f"{_outcomes(self.report)[0]}, and the clean predictions agree."
+            f"{_witness_phrases(self.report)[0]}, and the clean predictions agree."
         )
         if ties := self.ties:
             verified += f" The exceptions are {len(ties):,} ties within rounding: index {_listed(ties)}."
@@ -148,7 +148,7 @@ def _reopen(report: Report, model: Model, images: Images, goal: GoalChoice) -> t
     return traced, goals, ModelIdentity.of(traced, images).matches(report.description.model)
 
 
-def _outcomes(report: Report) -> tuple[str, str]:
+def _witness_phrases(report: Report) -> tuple[str, str]:
     """Words for what the witnesses do if they hold, and for what they do if they don't."""
     rule = report.restrictions.rule
     if report.has_goal_function:
@@ -220,7 +220,7 @@ def _check_verdicts(
     faults = {
         f"witnesses lie outside the ball or the box{mask}": ~inside,
         "witnesses are not at their recorded distance": misplaced,
-        f"witnesses {_outcomes(report)[1]}": broken & (after > 0.5 + noise),
+        f"witnesses {_witness_phrases(report)[1]}": broken & (after > 0.5 + noise),
         "images reported robust are misclassified": report.robust & (after < 0.5 - noise),
         "clean predictions differ from the report": differs,
     }

@@ -1,7 +1,7 @@
 """Attacks as pure functions of one batch, for use inside `jit`, `vmap` and `shard_map`.
 
-`inputs.py` reads the arguments, `tensors.py` deals with PyTorch, `setting.py` traces the model (`model.py`)
-wherever the arrays are placed, and `search.py` runs the loops.
+`inputs.py` reads the arguments, and `dispatch.py` decides whether the model runs in JAX or in PyTorch. Then
+`assembly.py` traces the model (`model.py`) and builds the search, whose loops are in `search.py`.
 """
 
 from a3jax.pure.perturb import Perturbation, perturb

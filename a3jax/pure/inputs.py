@@ -105,8 +105,9 @@ def _read_threat(norm: NormChoice, eps: Any, bounds: Bounds | None, count: int) 
         raise InputError(
             f"eps must be one number, or one for each of {count} images, not shaped {radii.shape}."
         )
-    for extreme in (radii.min(), radii.max()) if _can_be_seen(eps) else ():
-        make_threat(norm, extreme.item(), bounds)
+    if _can_be_seen(eps):
+        for extreme in (radii.min(), radii.max()):
+            make_threat(norm, extreme.item(), bounds)
     return norm_named(norm)(jnp.asarray(radii, jnp.float32), bounds)
 
 

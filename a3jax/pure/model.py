@@ -87,7 +87,7 @@ class PureModel:
     def observe(self, query: Query, goal: Goal, key: jax.Array, gradient: bool, smooth: bool) -> Observation:
         """Sends the queries' points through the model, with the same pass as `evaluate`'s search."""
         traced, devices = self.trace_for(query.point)[: 2 if gradient else 1], Devices.local()
-        program, *guides = (self._program(jaxpr) for jaxpr, _ in traced)
+        program, *surrogates = (self._program(jaxpr) for jaxpr, _ in traced)
         search_pass = passes.SearchPass(
             program=program,
             devices=devices,
@@ -97,7 +97,7 @@ class PureModel:
             draws=self.draws if any(_reads_key(jaxpr) for jaxpr, _ in traced) else 1,
             takes_log=False,
             own_losses=tuple(map(user_functions.own_loss, self.functions)),
-            guide=next(iter(guides), None),
+            guide=surrogates[0] if surrogates else None,
             may_reroute=False,
             # The caller's jit may spread the batch over devices, and cuDNN's token counts would not follow.
             may_fuse_attention=self.on_one_device and (devices.are_cpus or jax.device_count() == 1),

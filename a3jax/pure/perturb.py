@@ -16,7 +16,8 @@ from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal, GoalChoice, Rule
 from a3jax.core.threat import NormChoice, Threat, norm_named
 from a3jax.engine.ledger import Problem
-from a3jax.pure import setting, tensors
+from a3jax.pure.assembly import trace_and_search
+from a3jax.pure.dispatch import as_jax_key, attack_in_jax_or_torch
 from a3jax.pure.inputs import PureInputs, read_inputs
 from a3jax.pure.search import PureSearch
 
@@ -112,9 +113,9 @@ def perturb(
         margin, met = jax.vmap(_judge)(batch.task.goal, batch.model.exact_logits(points, inputs.key))
         return Perturbation(points, met & batch.for_each_image(_is_admissible, points), margin)
 
-    key = tensors.read_key(key, images)
-    return tensors.run(
-        functools.partial(setting.run, search, rule.function, functions, max(a.draws for a in attacks)),
+    key = as_jax_key(key, images)
+    return attack_in_jax_or_torch(
+        functools.partial(trace_and_search, search, rule.function, functions, max(a.draws for a in attacks)),
         (model, surrogate),
         read_inputs(images, labels, key, norm, eps, bounds, mask, targets, rule, bool(functions)),
         settings=(attacks, rule.function),

@@ -16,7 +16,8 @@ from a3jax.core.foreign import without_torch
 from a3jax.core.goal import GoalChoice, Rule
 from a3jax.core.threat import NormChoice
 from a3jax.kernels import Pgd, UniformNoise
-from a3jax.pure import setting, tensors
+from a3jax.pure.assembly import trace_and_search
+from a3jax.pure.dispatch import as_jax_key, attack_in_jax_or_torch
 from a3jax.pure.inputs import PureInputs, read_inputs
 from a3jax.pure.search import PureSearch, streams
 
@@ -67,7 +68,7 @@ def pgd(
     if rule.function is None and not functions:
         refuse_encoder(model)
     kernel.passes(classes=2)  # which checks its settings
-    key = tensors.read_key(key, images)
+    key = as_jax_key(key, images)
     inputs = read_inputs(images, labels, key, norm, eps, bounds, mask, targets, rule, bool(functions))
     if start is not None:
         start = jnp.asarray(without_torch(start), jnp.float32)
@@ -75,7 +76,8 @@ def pgd(
             raise InputError(f"start is shaped {start.shape}, and the images {inputs.clean.shape}.")
 
     def search(batch: PureSearch, inputs: PureInputs) -> jax.Array:
-        first, noise = inputs.start, UniformNoise() if random_start and inputs.start is None else None
+        first = inputs.start
+        noise = UniformNoise() if random_start and first is None else None
         if first is not None:
             first = batch.for_each_image(lambda threat, point, clean: threat.project(point, clean), first)
         (climb,) = dataclasses.replace(kernel, step_size=inputs.step_size).phases(inputs.threat)
@@ -84,8 +86,8 @@ def pgd(
         plans[-1] = plans[-1]._replace(trailing=0)
         return batch.rounded_inwards(batch.run(plans, streams("pgd", [0], 2)[0], first).query.point)
 
-    return tensors.run(
-        functools.partial(setting.run, search, rule.function, functions, 1),
+    return attack_in_jax_or_torch(
+        functools.partial(trace_and_search, search, rule.function, functions, 1),
         (model, surrogate),
         inputs._replace(start=start, step_size=step_size),
         settings=("pgd", steps, kernel.loss, random_start, rule.function),

@@ -140,7 +140,8 @@ class PureSearch:
     def run(self, plans: Sequence[Plan], streams: jax.Array, start: Any = None) -> Tried:
         """Runs the kernels in turn on every row, from the clean images or from `start`."""
         _, record, query = batch.first_rows(self.task, start)
-        tried, phase, passes = Tried(record, query, jnp.full(len(self.ids), _NEVER, jnp.int32)), 0, 0
+        tried = Tried(record, query, jnp.full(len(self.ids), _NEVER, jnp.int32))
+        phase = passes = 0
         for plan in plans:
             after = self._run_kernel(plan, streams[phase] ^ self.key, passes, tried)
             tried = after if plan.present is True else select(plan.present, after, tried)
@@ -238,8 +239,9 @@ class PureSearch:
             else:
                 seen = look(query, index, gradient)
             at = batch.Position(passes + index, index, jnp.asarray(gradient))
-            now = batch.Rows(self.task, record, query), running._replace(state=state), seen, at
-            (_, record, query), (_, state) = batch.advance(self.threat, jnp.float32(0), *now, self._axes)
+            current, ongoing = batch.Rows(self.task, record, query), running._replace(state=state)
+            moved = batch.advance(self.threat, jnp.float32(0), current, ongoing, seen, at, self._axes)
+            (_, record, query), (_, state) = moved
             broken_at = jnp.minimum(broken_at, jnp.where(record.misclassified > 0, at.try_step, _NEVER))
             return Tried(record, query, broken_at), state
 

@@ -10,7 +10,7 @@ from typing import Any
 from a3jax.attacks import A3Plus, Attack
 from a3jax.attacks.registry import AttackChoice
 from a3jax.core.bounds import Bounds
-from a3jax.core.errors import InputError, checked_count
+from a3jax.core.errors import InputError, adding, checked_count
 from a3jax.core.settings import digest_of
 from a3jax.engine.hosts import Hosts
 from a3jax.evaluation.evaluate import run_or_resume
@@ -93,10 +93,8 @@ def plan(
         raise InputError("No seed is given. Give at least one, such as 0.")
     cells = []
     for subject in subjects:
-        try:
+        with adding(f"For {subject.name}: "):
             threats = [t for norm, radii in subject.threats for t in make_threats(norm, radii, bounds)]
-        except InputError as error:
-            raise InputError(f"For {subject.name}: {error}") from error
         distinct = {(threat.name, threat.eps): threat for threat in threats}.values()
         chosen = choose_attacks(attacks, None, threats)
         if len({attack.name for attack in chosen}) < len(chosen):
@@ -110,7 +108,7 @@ def plan(
     return cells
 
 
-def run(
+def run_subject(
     cells: Sequence[Cell], out_dir: Folder, progress: ProgressChoice, common: Mapping[str, Any]
 ) -> Iterator[Row]:
     """Runs the cells of one subject on this host alone. `common` holds the arguments that all cells share."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from a3jax.core.errors import InputError, first_line
+from a3jax.core.errors import InputError, first_line, refusing
 from a3jax.data.text import read_text
 from a3jax.evaluation.reports.printing import format_eps
 from a3jax.output import tables
@@ -25,16 +25,12 @@ _REQUIRED = (*KEY, "status", "folder")
 
 
 def read(path: Folder) -> list[dict[str, str]]:
-    try:
+    remedy = (
+        "Mend it, or move it away and run each of that folder's sweeps again, which repeats no finished cell."
+    )
+    with refusing((OSError, ValueError, csv.Error), f"{path} is not a sweep's table", remedy):
         text = read_text(path) if is_local(path) else path.read_bytes().decode("utf-8-sig")
         return list(_rows(csv.DictReader(io.StringIO(text, newline=""), restval="", strict=True)))
-    except InputError:
-        raise
-    except (OSError, ValueError, csv.Error) as error:
-        raise InputError(
-            f"{path} is not a sweep's table: {error}. Mend it, or move it away and run each of that folder's "
-            "sweeps again, which repeats no finished cell."
-        ) from error
 
 
 def update(path: Folder, rows: Collection[Row]) -> None:

@@ -60,15 +60,15 @@ def sweep(
     common = {"bounds": bounds, "mask": mask, "targets": targets, "goal": goal, "reject_class": reject_class}
     common |= {"trust_labels": trust_labels, "batch_size": batch_size}
 
-    def enter(news: Iterable[Row]) -> None:
-        rows.update({tuple(row[name] for name in KEY): row for row in news})
+    def enter(changed: Iterable[Row]) -> None:
+        rows.update({tuple(row[name] for name in KEY): row for row in changed})
         if hosts.leads:
             listing.update(folder / table, rows.values())
 
     def run(mine: list[cells.Cell]) -> Iterator[Row]:
         # Each model is loaded once for its cells, and freed before the next is loaded.
         groups = (list(own) for _, own in itertools.groupby(mine, lambda cell: cell.subject))
-        finished = (row for own in groups for row in cells.run(own, folder, progress, common))
+        finished = (row for own in groups for row in cells.run_subject(own, folder, progress, common))
         for number, row in enumerate(finished, 1):
             yield row
             if progress is True:
@@ -86,5 +86,5 @@ def sweep(
                 "The hosts have different lists of cells. Give each the same flags, and the same files "
                 "for any checkpoint pattern."
             )
-    sharing.pool(run(sharing.deal(planned, hosts.index, hosts.count)), enter, hosts)
+    sharing.run_and_share(run(sharing.deal(planned, hosts.index, hosts.count)), enter, hosts)
     return list(rows.values())

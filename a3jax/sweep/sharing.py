@@ -23,7 +23,7 @@ def deal(cells: Sequence[Cell], host: int, hosts: int) -> list[Cell]:
     return [cells[index] for index in sorted(by_attack[host::hosts])]
 
 
-def pool(own: Iterator[Row], enter: Callable[[list[Row]], None], hosts: Hosts) -> None:
+def run_and_share(own: Iterator[Row], enter: Callable[[list[Row]], None], hosts: Hosts) -> None:
     """Runs this host's cells, `own`, and passes every host's rows to `enter`. When one host stops, all do."""
     if hosts.count == 1:
         for row in own:
@@ -61,13 +61,13 @@ def _keep_meeting(
     """Exchanges the rows in `outbox` with the other hosts, until every host is idle or one has failed."""
     with hosts.in_step():
         while True:
-            done, news = idle.wait(SECONDS_BETWEEN_MEETINGS), []
+            done, mine = idle.wait(SECONDS_BETWEEN_MEETINGS), []
             while not outbox.empty():
                 if isinstance(item := outbox.get(), BaseException):
                     raise item
-                news.append(item)
-            all_news, all_done = zip(*hosts.gather_json([news, done]), strict=True)
-            if rows := [row for own in all_news for row in own]:
+                mine.append(item)
+            all_rows, all_done = zip(*hosts.gather_json([mine, done]), strict=True)
+            if rows := [row for own in all_rows for row in own]:
                 enter(rows)
             if all(all_done):
                 break

@@ -106,7 +106,7 @@ def check_images(model: TracedModel, images: Images, labels: np.ndarray) -> list
         tried = _compare(model, images, labels, other, lambda batch: batch.transpose(0, 2, 3, 1))
         message = f"With channels last, {tried}. {opening.NCHW.format(shape=shape)}"
         findings += _conclude(tried.evidence(), message)
-    if len(shape) == 4 and shape[3] == 3 and shape[1] not in (1, 3) and _flattens_first(model):
+    if len(shape) == 4 and shape[3] == 3 and shape[1] not in (1, 3) and not _has_convolution(model):
         tried = _compare(model, images, labels, model, lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape))
         message = (
             f"With channels first, {tried}. So the model takes NCHW. "
@@ -124,9 +124,9 @@ def check_images(model: TracedModel, images: Images, labels: np.ndarray) -> list
     return findings
 
 
-def _flattens_first(model: TracedModel) -> bool:
-    """Whether it has no convolution, which would have shown the layout that it takes."""
-    return all(e.primitive.name != "conv_general_dilated" for e in jaxprs.equations(model.program.jaxpr))
+def _has_convolution(model: TracedModel) -> bool:
+    """A convolution fails on the wrong layout, where a model that flattens its input would not."""
+    return any(e.primitive.name == "conv_general_dilated" for e in jaxprs.equations(model.program.jaxpr))
 
 
 def check_labels(model: TracedModel, clean: Verdict, goal: Goal, trust_labels: bool = False) -> list[Finding]:
@@ -145,12 +145,9 @@ def check_order(labels: np.ndarray, predictions: np.ndarray, classes: int) -> li
     if 1 - right.mean() < _LIKELY_GAIN:
         return []
     orders = list(relabelling.candidates(labels, predictions, classes))
-    evidence = max(
-        [
-            _held_out(labels, predictions, classes).evidence(),
-            *(_Comparison(right, order[labels], predictions).evidence(rivals) for order, rivals in orders),
-        ]
-    )
+    evidence = _held_out(labels, predictions, classes).evidence()
+    for order, log_rivals in orders:
+        evidence = max(evidence, _Comparison(right, order[labels], predictions).evidence(log_rivals))
     if not (evidence and orders):
         return []
 

@@ -109,7 +109,8 @@ class ModelIdentity:
 
         whole, weights, scalars = hashlib.sha256(model.program.signature.encode()), set(), []
         for weight in model.weights:
-            whole.update(data := array_bytes(weight))
+            data = array_bytes(weight)
+            whole.update(data)
             # Versions of JAX differ in the order of closed-over arrays, and in whether a scalar is one.
             if weight.size > 1 and not jax.dtypes.issubdtype(weight.dtype, jax.dtypes.prng_key):
                 weights.add(hashlib.sha256(data).hexdigest())

@@ -93,19 +93,19 @@ def open_model(
 
 def open_surrogate(surrogate: Model, model: TracedModel, images: Images) -> TracedModel:
     with adding("The surrogate can't be used. "):
-        guide = open_model(surrogate, images, np.zeros(1, int), model.seed, whole_output=model.whole_output)
+        traced = open_model(surrogate, images, np.zeros(1, int), model.seed, whole_output=model.whole_output)
     if model.whole_output:
-        check_surrogate(guide.output_layout, model.output_layout)
-    check_surrogate(guide.classes, model.classes)
-    if guide.gradient_error:
-        raise InputError(f"The surrogate can't be differentiated ({guide.gradient_error}).")
-    if guide.classifier.stochastic and not model.classifier.stochastic:
+        check_surrogate(traced.output_layout, model.output_layout)
+    check_surrogate(traced.classes, model.classes)
+    if traced.gradient_error:
+        raise InputError(f"The surrogate can't be differentiated ({traced.gradient_error}).")
+    if traced.classifier.stochastic and not model.classifier.stochastic:
         raise InputError("The surrogate is randomised, and the model is not.")
-    if guide.devices != model.devices:
+    if traced.devices != model.devices:
         raise InputError("The surrogate can't be copied to the same devices as the model.")
-    model.meter.charge(guide.meter.passes)
-    guide.meter = model.meter
-    return guide
+    model.meter.charge(traced.meter.passes)
+    traced.meter = model.meter
+    return traced
 
 
 def _refuse_other_bounds(model: Any, images: Images) -> None:

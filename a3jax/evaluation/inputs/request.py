@@ -91,12 +91,14 @@ class Request:
         self.images = Images(images, bounds)
         count, image_shape = len(self.images), self.images.shape[1:]
         _refuse_radius_for_each_image(0 if minimises else eps, count)
-        self.labels, goal_labels = (
-            read_goal_labels(labels, count) if whole_output else (read_labels(labels, count), None)
-        )
+        if whole_output:
+            self.labels, goal_labels = read_goal_labels(labels, count)
+        else:
+            self.labels, goal_labels = read_labels(labels, count), None
         self.one_hot = not whole_output and math.prod(np.shape(labels)) > count
         mask, targets = read_mask(mask, self.images.shape), read_targets(targets, self.labels, count)
-        if is_users(threat := self.threats[0]):
+        threat = self.threats[0]
+        if is_users(threat):
             users_code.try_threat(threat, image_shape)
         if minimises:
             self.threats = (threat.with_eps(min(threat.diameter(image_shape), _UNBOUNDED)),)
@@ -180,7 +182,7 @@ class Request:
 
 def _refuse_radius_for_each_image(eps: Radii, images: int) -> None:
     """Refuses radii that may be meant one for each image, as in `perturb`. A short sorted list is a curve."""
-    radii = np.asarray(_listed(eps), float)
+    radii = np.asarray(_radii_in(eps), float)
     steps = np.diff(radii)
     is_curve = len(radii) <= _LONGEST_USUAL_CURVE and ((steps > 0).all() or (steps < 0).all())
     if len(radii) == images and steps.any() and not is_curve:
@@ -192,7 +194,7 @@ def _refuse_radius_for_each_image(eps: Radii, images: int) -> None:
         )
 
 
-def _listed(eps: Radii) -> Any:
+def _radii_in(eps: Radii) -> Any:
     eps = without_torch(eps)
     if isinstance(eps, list | tuple):
         return eps
@@ -201,7 +203,7 @@ def _listed(eps: Radii) -> Any:
 
 
 def make_threats(norm: NormChoice, eps: Radii, bounds: Bounds | None = None) -> tuple[Threat, ...]:
-    radii = _listed(eps)
+    radii = _radii_in(eps)
     threats = [make_threat(norm, radius, bounds) for radius in (radii if len(radii) else [None])]
     return tuple(threats[0].with_eps(eps) for eps in sorted({threat.eps for threat in threats}))
 

@@ -70,9 +70,8 @@ def _heading(report: "Report") -> str:
     title = f"{report.description.attack_label} at {report.norm} eps={format_eps(report.eps, report.norm)}"
     if _is_distances(report):
         title = f"Minimal {report.norm} distances"
-    heading = ", ".join(
-        [title, f"seed {report.seed}", *(f"with {text}" for text in report.condition_phrases)]
-    )
+    conditions = (f"with {text}" for text in report.condition_phrases)
+    heading = ", ".join([title, f"seed {report.seed}", *conditions])
     return f"{_PARTIAL}\n{heading}" if report.partial else heading
 
 
@@ -90,7 +89,9 @@ def _median(report: "Distances") -> list[str]:
 
 
 def _ending(report: "Report") -> list[str]:
-    return [] if report.cut_short is None else [_CUT_SHORT if report.cut_short else _RAN_ITS_COURSE]
+    if report.cut_short is None:
+        return []
+    return [_CUT_SHORT if report.cut_short else _RAN_ITS_COURSE]
 
 
 def _cost(report: "Report") -> str:

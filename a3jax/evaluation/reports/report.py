@@ -203,9 +203,9 @@ class Report:
         derivative rules, part of a `gradient`."""
         model = self.description.model
         weights = [digest for scope, digest in model.hashes.items() if scope.startswith("weights")]
-        return (
-            {"weights": weights[0], "outputs": model.outputs, "gradient": model.gradient} if weights else None
-        )
+        if not weights:
+            return None
+        return {"weights": weights[0], "outputs": model.outputs, "gradient": model.gradient}
 
     @property
     def data_fingerprint(self) -> str:

@@ -62,9 +62,9 @@ def report_of(run: Run, description: Description, partial: bool) -> Report:
         broken_at_forward=np.where(broken, ledger.fell_at_passes[:, 0], -1),
         broken_at_backward=np.where(broken, ledger.fell_at_passes[:, 1], -1),
         witness_distance=np.select([robust, broken], [np.inf, ledger.distances], 0),
-        adversarial=_gathered(run.worst_points, np.arange(len(ledger)), run.images),
+        adversarial=_read_all(run.worst_points, np.arange(len(ledger)), run.images),
         perturbed=perturbed,
-        originals=_gathered(run.images.compact, np.flatnonzero(perturbed), run.images),
+        originals=_read_all(run.images.compact, np.flatnonzero(perturbed), run.images),
         bounds=limits(request.conditions.bounds),
         mask=request.conditions.mask,
         targets=request.conditions.targets,
@@ -73,7 +73,7 @@ def report_of(run: Run, description: Description, partial: bool) -> Report:
     )
 
 
-def _gathered(read: Callable[[np.ndarray], np.ndarray], ids: np.ndarray, images: Images) -> np.ndarray:
+def _read_all(read: Callable[[np.ndarray], np.ndarray], ids: np.ndarray, images: Images) -> np.ndarray:
     """Returns `read(ids)`. A large result is mapped from a temporary file, if the disk has room for one."""
     if len(ids) and len(ids) * (first := read(ids[:1])).nbytes > _MOST_BYTES_IN_MEMORY:
         with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:

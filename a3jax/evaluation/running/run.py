@@ -152,8 +152,10 @@ class Run:
         return calibration.sample_size(each * len(self.images) - request.model.meter.passes.backward)
 
     def _calibrate(self, model: SearchModel, meter: Meter) -> calibration.Trial:
-        sample = self.images, self.request.goal, self.request.threats[0], self._trial_size
-        return calibration.calibrate(model, self.request.precisions, *sample, meter)
+        request, size = self.request, self._trial_size
+        return calibration.calibrate(
+            model, request.precisions, self.images, request.goal, request.threats[0], size, meter
+        )
 
     def _clean_logits(self) -> np.ndarray:
         """The clean logits as the search sees them, which is before any final softmax or the like."""
@@ -186,8 +188,10 @@ class Run:
 
     def _attack_at_radius(self, ledger: Ledger, parts: Sequence[Attack]) -> None:
         """Runs each attack on the survivors of those before."""
+        if not ledger.threat.eps:
+            return
         at_later_radii = list(parts) * (ledger.problem.radii - ledger.problem.radii_done - 1)
-        for position, part in enumerate(parts if ledger.threat.eps else ()):
+        for position, part in enumerate(parts):
             cost, part_began = self._costs[part.name], self.driver.meter.passes
             for round_ in part.rounds(ledger):
                 cost += self._run_round(round_, ledger, [*parts[position:], *at_later_radii], part_began)

@@ -15,7 +15,6 @@ from a3jax.core.conditions import check_goal, check_surrogate
 from a3jax.core.errors import InputError
 from a3jax.core.goal import Goal, Rule
 from a3jax.core.images import check_label_range
-from a3jax.engine.devices import Devices
 from a3jax.kernels import Task
 from a3jax.pure.inputs import PureInputs, widened
 from a3jax.pure.model import PureModel, Traced, trace
@@ -27,11 +26,7 @@ from a3jax.transforms.user_functions import GoalFunction
 T = TypeVar("T")
 
 
-def fastest_precision(precision: str, allows_bfloat16: bool) -> Precision:
-    return Devices.local().platform.allowed(precision, allows_bfloat16)[0]
-
-
-def run(
+def trace_and_search(
     search: Callable[[PureSearch, PureInputs], T],
     goal_function: Callable[..., Any] | None,
     functions: Sequence[losses.LossFunction],
@@ -65,8 +60,8 @@ def run(
 
     inputs = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, inputs)
     arrays = jax.tree.leaves((inputs, [weights for _, weights in whole]))
-    placed = [mesh for array in arrays if not (mesh := jax.typeof(array).sharding.mesh).empty]
-    mesh = next(iter(placed), jax.sharding.get_abstract_mesh())
+    array_meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    mesh = next((each for each in array_meshes if not each.empty), jax.sharding.get_abstract_mesh())
 
     def run_search(whole: list[Traced], inputs: PureInputs) -> T:
         def trace_for(points: jax.Array) -> list[Traced]:
@@ -118,7 +113,8 @@ def _search_of(model: PureModel, inputs: PureInputs, takes_groups: Callable[[int
     task = Task.of(clean, goal, rivals, None if mask is None else jnp.broadcast_to(mask, clean.shape))
     threat = type(threat)(jnp.asarray(threat.eps, jnp.float32), widened(threat, clean))
     falses = (jnp.zeros_like(array, bool, ()) for array in jax.tree.leaves((task, threat, key, logits)))
-    varies, can_break = functools.reduce(jnp.logical_or, falses), has_classes | (target is not None)
+    varies = functools.reduce(jnp.logical_or, falses)
+    can_break = has_classes | (target is not None)
     # Keys that differ in one bit, as jax.random.key(0) and key(1) do, must not meet in a kernel's draws.
     key = key * np.uint32(0x9E3779B1)
     return PureSearch(model, task, threat, jnp.arange(len(clean)), key, can_break, varies, takes_groups)

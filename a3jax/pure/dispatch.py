@@ -1,4 +1,4 @@
-"""`pgd` and `perturb` in a PyTorch training loop: tensors in and out, and the weights as they are now."""
+"""Runs `pgd` or `perturb` on JAX models, or on PyTorch ones with their current weights and with tensors."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,14 +13,15 @@ from a3jax.core.errors import InputError
 from a3jax.core.foreign import ancestors_of
 from a3jax.core.outputs import WholeOutput
 from a3jax.engine import platform
+from a3jax.engine.devices import Devices
 from a3jax.engine.model import seed_of
-from a3jax.pure import setting
+from a3jax.pure.assembly import check_classes
 from a3jax.pure.inputs import PureInputs
 
 T = TypeVar("T")
 
 
-def read_key(key: Any, images: Any) -> Any:
+def as_jax_key(key: Any, images: Any) -> Any:
     """Turns a `torch.Generator` into a key, and a seed too if the images are a tensor.
 
     A seed is not taken with JAX arrays, because under `jit` it would give the same draws at every call.
@@ -35,7 +36,7 @@ def read_key(key: Any, images: Any) -> Any:
     return key
 
 
-def run(
+def attack_in_jax_or_torch(
     attack: Callable[..., T],
     models: tuple[Model, Model | None],
     inputs: PureInputs,
@@ -52,7 +53,8 @@ def run(
         settings: All else that the attack depends on. With PyTorch models, it is compiled once for each.
         whole_output: Whether a goal function reads the models' outputs.
     """
-    fastest, shape = setting.fastest_precision(precision, allows_bfloat16), inputs.clean.shape[1:]
+    fastest = Devices.local().platform.allowed(precision, allows_bfloat16)[0]
+    shape = inputs.clean.shape[1:]
     given = [model for model in models if model is not None]
     in_pytorch = [is_pytorch(model, shape) for model in given]
     if any(in_pytorch) and _is_traced(jnp.zeros(()) + 0):
@@ -65,7 +67,7 @@ def run(
         from a3jax.pytorch import live
 
         runners = [live.runner_now(WholeOutput(model) if whole_output else model, shape) for model in given]
-        setting.check_classes(inputs, max(runners[0].classes, 2))
+        check_classes(inputs, max(runners[0].classes, 2))
         # The module may be on a GPU even where JAX is not.
         allowed = platform.ACCELERATOR.allowed(precision, allows_bfloat16)
         fastest = next(each for each in allowed if each in runners[-1].precisions)
