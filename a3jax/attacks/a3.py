@@ -167,7 +167,7 @@ def _odi(classes: int, number: int, masked: bool, signs: int, turn: int) -> Odi 
     if masked and number >= 11:
         bias = dataclasses.replace(bias, true_low=0.0, true_high=0.0)
     elif not masked and number >= 10:
-        ranks = rank, second if classes <= _LIKE_TEN else rank
+        ranks = (rank, second) if classes <= _LIKE_TEN else (rank, rank)
         bias = Bias(-0.8, 0.1, ranks, (bias.weights[0], adi.RIVAL_WEIGHT))
     # The other classes' noise grows with their number, so the bias grows too.
     return Odi(steps, bias.times(max(classes / 10, 1)))
@@ -177,7 +177,7 @@ def _periods(classes: int) -> tuple[int, int]:
     """After how many restarts the first and the second favoured class come round again."""
     if classes <= _LIKE_TEN:
         return min(9, classes - 1), min(4, classes - 1)
-    return 14 if classes <= _LIKE_HUNDRED else 20, 4
+    return (14, 4) if classes <= _LIKE_HUNDRED else (20, 4)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from a3jax.attacks.a3_plus import detours
 from a3jax.attacks.a3_plus.tries import SPARSE_SMOOTHINGS, WIDENINGS, Bandit
 from a3jax.attacks.base import Attack
+from a3jax.attacks.osd import nearest_classes_first
 from a3jax.core.errors import InputError, is_number
 from a3jax.core.solvers import TINY
 from a3jax.core.sparse import Sparse
@@ -51,8 +52,8 @@ class Minimal(Attack):
     def rounds(self, ledger: Ledger) -> Iterator[Round]:
         left = self.budget * len(ledger) - ledger.useful_gradients
         steps = max(int(min(self.budget, left / max(len(ledger.survivors), 1))), 2)
-        search = _Search(ledger, self.name)
-        return search.fewest_changes(steps) if isinstance(ledger.threat, Sparse) else search.shortest(steps)
+        planner = _Planner(ledger, self.name)
+        return planner.fewest_changes(steps) if isinstance(ledger.threat, Sparse) else planner.shortest(steps)
 
     def kernels(self, problem: Problem) -> tuple[Kernel, ...]:
         search = SparseShrink() if isinstance(problem.threat, Sparse) else Shrink()
@@ -62,7 +63,7 @@ class Minimal(Attack):
         return Passes(int(1.25 * self.budget), int(self.budget)).times(survivors)
 
 
-class _Search:
+class _Planner:
     """Plans the rounds of `Minimal`. `steps` is always the most gradients that each image may take.
 
     To *scout* a class or a route is to give it one short try. A broken image stays a survivor here.
@@ -80,7 +81,7 @@ class _Search:
             steps -= steps // 2
 
         count = self._class_count(_SCOUTING * steps // _SCOUT_STEPS)
-        classes = np.argsort(-ledger.best_gaps[ids], kind="stable")[:, :count]
+        classes = nearest_classes_first(ledger, ids)[:, :count]
         distances, retries = np.zeros((2, *classes.shape))
         scouting = min(_SCOUT_STEPS, steps // 2)
         for rank in range(count):
@@ -114,7 +115,7 @@ class _Search:
         clean_gaps = np.minimum(ledger.best_gaps, -TINY)
         count = self._class_count(_SPARSE_SCOUTING * steps // _SPARSE_SCOUT_STEPS)
         classes = np.argsort(-clean_gaps, kind="stable")[:, :count]
-        estimates, tries = np.full(classes.shape, np.inf), np.zeros(classes.shape)
+        estimates, tried = np.full(classes.shape, np.inf), np.zeros(classes.shape)
         lengths = [_SPARSE_FIRST_STEPS] + [_SPARSE_SCOUT_STEPS] * count
         lengths += [_SPARSE_RETRY_STEPS] * (steps // _SPARSE_RETRY_STEPS)
         for turn, wanted in enumerate(lengths):
@@ -125,7 +126,7 @@ class _Search:
             ids, dealt = ids[np.argsort(dealt, kind="stable")], np.sort(dealt)  # the round's order
             ranks, noise = np.full(len(ids), max(turn - 1, 0)), 0.0
             if turn > count:
-                ranks = (estimates[ids] * (1 + _SPARSE_FATIGUE * tries[ids])).argmin(axis=1)
+                ranks = (estimates[ids] * (1 + _SPARSE_FATIGUE * tried[ids])).argmin(axis=1)
                 noise = _SPARSE_NOISE
             targets, radii = classes[ids, ranks], np.minimum(ledger.distances[ids] - 1, ledger.threat.eps)
             widening = self._widenings[turn % len(self._widenings)]
@@ -138,7 +139,7 @@ class _Search:
             closed = np.maximum(1 - ledger.try_margins / clean_gaps[ids, targets], 0.01)
             found = np.where(np.isfinite(ledger.try_distances), ledger.try_distances, radii / closed)
             estimates[ids, ranks] = np.minimum(estimates[ids, ranks], found)
-            tries[ids, ranks] += 1
+            tried[ids, ranks] += 1
             smoothings.learn(dealt, (estimates[ids].min(axis=1) / found) ** 4)
 
     def _other_routes(self, steps: int) -> Iterator[Round]:

@@ -19,6 +19,11 @@ def nearest_first(ledger: Ledger) -> np.ndarray:
     return survivors[np.argsort(-ledger.best_margin[survivors], kind="stable")]
 
 
+def nearest_classes_first(ledger: Ledger, ids: np.ndarray) -> np.ndarray:
+    """For each of these images, all the classes in order of their best gap so far."""
+    return np.argsort(-ledger.best_gaps[ids], kind="stable")
+
+
 def spread_sample(ledger: Ledger, count: int) -> np.ndarray:
     """Survivors at even steps from the nearest miss to the furthest."""
     ranked = nearest_first(ledger)

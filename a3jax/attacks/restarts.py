@@ -125,11 +125,8 @@ class Restarts(FixedSchedule):
 
     def note(self, problem: Problem) -> str | None:
         loss = read_loss(getattr(self.base, "loss", Loss.MARGIN))
-        if (
-            problem.rule.needs_margin
-            or not isinstance(loss, Loss)
-            or problem.classes >= DLR_CLASSES.get(loss, 0)
-        ):
+        least_classes = DLR_CLASSES.get(loss, 0) if isinstance(loss, Loss) else 0
+        if problem.rule.needs_margin or problem.classes >= least_classes:
             return None
         used = "margin loss" if loss == Loss.DLR else "targeted margin loss, f_t - f_y,"
         return f"DLR is undefined for {problem.classes} classes, so {self.name} used the {used} instead."

@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -28,11 +28,14 @@ class Lookup:
     """
 
     def __init__(self, build: Callable[..., Any], *index: tuple[int, Any]) -> None:
-        values, self.place = [], 0
+        values: list[Sequence[int]] = []
+        self.place: Any = 0
         for size, part in index:
-            is_traced = isinstance(part, jax.Array)
-            values.append(range(size) if is_traced else [int(part)])
-            self.place = self.place * size + part if is_traced else self.place
+            if isinstance(part, jax.Array):
+                values.append(range(size))
+                self.place = self.place * size + part
+            else:
+                values.append([int(part)])
         self.cases = [build(*case) for case in itertools.product(*values)]
 
     def made(self) -> Any:
@@ -125,10 +128,12 @@ class StateMachine(Attack):
         if glance := self.glance(problem):
             yield Round(self.name, -1, _GLANCE, (Tries(ledger.survivors, (glance,)),), saves_ranking=_GLANCE)
             ranking = _GLANCE
-        state = self.first(tally := tally_after(-1))
+        tally = tally_after(-1)
+        state = self.first(tally)
         while self.goes_on(problem, state):
             lookups, keep = self.restart_in(problem, state, tally)
             tries = Tries(keep.choose(ledger), tuple(filter(None, (lookup.made() for lookup in lookups))))
             stage = self.stage(problem, state)
             yield Round(self.name, state.restart, stage, (tries,), ranking, note=self.note(problem))
-            state = self.following(problem, state, tally := tally_after(state.restart))
+            tally = tally_after(state.restart)
+            state = self.following(problem, state, tally)

@@ -63,7 +63,7 @@ class BatchSizes:
     def cover(self, count: int) -> list[int]:
         """The sizes of the cheapest batches that together hold `count` rows."""
         whole, rest = divmod(count, self.large)
-        size = self.for_rows(rest + -rest % self.small)
+        size = self.for_rows(math.ceil(rest / self.small) * self.small)
         return [self.large] * whole + [size] * math.ceil(rest / size)
 
 
@@ -116,7 +116,8 @@ def deal(rows: np.ndarray, costs: np.ndarray, hands: int, unit: int) -> list[np.
     """Deals `rows` into `hands` shares of about equal cost, in blocks of `unit`. Put the costliest first."""
     loads, owners = [0] * hands, []
     for cost in costs[::unit].tolist():
-        owners.append(hand := loads.index(min(loads)))
+        hand = loads.index(min(loads))
+        owners.append(hand)
         loads[hand] += cost
     owner = np.repeat(owners, unit)[: len(rows)]
     return [rows[owner == hand] for hand in range(hands)]
@@ -171,4 +172,4 @@ def _rows(stored: jax.Array, ids: jax.Array) -> jax.Array:
 
 def _power_of_two(number: float) -> int:
     """The largest power of two that is no more than `number`, and at least 1."""
-    return 1 << max(int(number), 1).bit_length() - 1
+    return 1 << (max(int(number), 1).bit_length() - 1)

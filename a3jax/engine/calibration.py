@@ -65,7 +65,8 @@ def calibrate(
         precisions = [precision for precision in precisions if precision in module.precisions]
 
     for precision in precisions:
-        error = sample.gap_error(seen := sample.observe(precision))
+        seen = sample.observe(precision)
+        error = sample.gap_error(seen)
         failed = precision is Precision.BFLOAT16 and module and module.fails_in_bfloat16
         if precision is Precision.FLOAT32 or (not failed and sample.tolerates(seen.gradient, error)):
             break

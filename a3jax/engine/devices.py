@@ -78,7 +78,8 @@ class Devices:
 
         The result is split by rows if it `gives_rows`. With `donates`, it may overwrite its last argument.
         """
-        inputs, outputs = (_WHOLE, *[_BY_ROWS] * (arguments - 1)), _BY_ROWS if gives_rows else _WHOLE
+        inputs = (_WHOLE,) + (_BY_ROWS,) * (arguments - 1)
+        outputs = _BY_ROWS if gives_rows else _WHOLE
         if len(self) > 1:
             mesh = self._sharding(_WHOLE).mesh
             function = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -64,7 +64,8 @@ class Driver:
 
         def here() -> list[Arrays]:
             meter = dataclasses.replace(owed or Meter(), names=(title, hosts.index))
-            rows = [work(ids, meter) | {"ids": ids} for c in self._images.chunks() if len(ids := share[c])]
+            chunks = (share[chunk] for chunk in self._images.chunks())
+            rows = [work(ids, meter) | {"ids": ids} for ids in chunks if len(ids)]
             return [batches.join(rows) | {"bill": meter.bill(hosts.index, self._devices)}] if rows else []
 
         rows = batches.join(self._step(Step(title, everything), here)[0])

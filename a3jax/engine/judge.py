@@ -137,7 +137,7 @@ class Judge:
         doubtful = was_rejected | ((record.misclassified > 0) & ~record.clearly_misclassified)
         doubtful &= live & ending & self.trusts_claims & (record.found_at < steps - 1)
         best = rows.record.point if self.trusts_claims else rows.query.point
-        margin = self._judge(places, record, [(best, judged), (rows.query.point, doubtful)])
+        margin = self._keep_witnesses(places, record, [(best, judged), (rows.query.point, doubtful)])
         exact = judged & self._model.has_verdicts_margins & (np.abs(margin) < self._model.largest_margin)
         margin = np.where(exact, margin, record.margin).astype(np.float32)
 
@@ -151,7 +151,7 @@ class Judge:
         results.health[own] = record.health[live]
         return ending | results.clear[places], margin
 
-    def _judge(self, places: np.ndarray, record: Any, offers: list[tuple[Any, np.ndarray]]) -> np.ndarray:
+    def _keep_witnesses(self, places: np.ndarray, record: Any, offers: list[tuple[Any, Any]]) -> np.ndarray:
         """Keeps the points that are better witnesses. Returns each row's best margin, or -inf if it had none.
 
         `offers` are batches of points, each with a mask of the rows that are to be judged.

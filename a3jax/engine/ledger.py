@@ -281,7 +281,8 @@ class Ledger:
         np.maximum.at(self.best_margin, tried.ids, np.minimum(tried.margin, ceilings))
         # One repeat at a time, so that no image is written twice at once, and always in the same order.
         for repeat in np.unique(repeats):
-            ids, rows = tried.ids[repeats == repeat], repeats == repeat
+            rows = repeats == repeat
+            ids = tried.ids[rows]
             self.best_gaps[ids] = np.maximum(self.best_gaps[ids], tried.best_gaps[rows])
             if round_.saves_ranking:
                 self.logits[round_.saves_ranking][ids] = tried.logits[rows]

@@ -149,7 +149,7 @@ class TracedModel:
 
     def appoint_stand_in(self, sample: np.ndarray, outputs: np.ndarray, probabilities: bool) -> None:
         """Lets a TF32 pass stand in. Its error is measured on `sample`, against the authority's `outputs`."""
-        if self.cut is not None and not (probabilities and self.cut <= 0):
+        if not self.cut_keeps_margins(probabilities):
             self.authority_size = self.verdict_size  # the head hides how far the logits behind it moved
             return
 
@@ -233,6 +233,10 @@ class TracedModel:
         except Exception as error:  # the model can hold any operation
             self.add_note(f"The model's last operations could not be examined ({first_line(error)}).")
             return None
+
+    def cut_keeps_margins(self, probabilities: bool) -> bool:
+        """Whether margins at the cut are in the verdict's units. The logarithm undoes a final softmax."""
+        return self.cut is None or (probabilities and self.cut <= 0)
 
     @functools.cached_property
     def surrogates(self) -> frozenset[str]:

@@ -64,7 +64,8 @@ class Pool:
 
     def __init__(self, model: SearchModel, problem: Problem, kinds: list[Types]) -> None:
         image = np.zeros((1, *model.traced.image_shape), np.float32)
-        rivals, mask = np.zeros((1, problem.classes - 1), np.int32), image > 0 if problem.masked else None
+        rivals = np.zeros((1, problem.classes - 1), np.int32)
+        mask = np.zeros(image.shape, bool) if problem.masked else None
         row = batch.first_rows(Task.of(image, problem.rule.example(1), rivals, mask))
         self._model, self._shared = model, (narrowed(problem.threat), np.float32(model.gap_error))
         self._row, self._x64 = Types.of(row), jax.config.values["jax_enable_x64"]
@@ -93,7 +94,8 @@ class Pool:
 
     def begin(self, kind: int, slots: np.ndarray, halts: np.ndarray, kernel: Kernel, keys: Any) -> None:
         """Starts kernels on a large batch."""
-        (rows, running), orders = self.state, self._orders(slots, halts)
+        rows, running = self.state
+        orders = self._orders(slots, halts)
         rows, running[kind] = self._launch(_begin, orders, (kernel, keys), (rows, running[kind]), kind)
         self.state = rows, running
 
@@ -105,7 +107,8 @@ class Pool:
         self, kind: int, slots: np.ndarray, halts: np.ndarray, rows: Rows, seen: Observation, at: Position
     ) -> jax.Array:
         """Takes the next step of rows that `take` gave, and returns their `RowStatus`."""
-        ((task, record, query), running), orders = self.state, self._orders(slots, halts, *at)
+        (task, record, query), running = self.state
+        orders = self._orders(slots, halts, *at)
         stored = record, query, running[kind]
         record, query, running[kind], row_status = self._launch(_advance, orders, (rows, seen), stored, kind)
         self.state = Rows(task, record, query), running
@@ -147,12 +150,12 @@ def start_compiling(model: SearchModel, kernels: Sequence[Kernel], problem: Prob
     small, large = model.sizes.small, model.sizes.large
     kernels, own_losses = losses.numbered(kernels)
     plans = [kernel.passes(problem.classes) for kernel in kernels]
-    # The model's programs go first, as they take the longest.
-    for kernel, plan in () if own_losses else zip(kernels, plans, strict=True):
-        if any(plan):
-            model.start_compiling(large, True, kernel.smooths)
-        if not all(plan):
-            model.start_compiling(small, False)
+    if not own_losses:  # the model's programs go first, as they take the longest
+        for kernel, plan in zip(kernels, plans, strict=True):
+            if any(plan):
+                model.start_compiling(large, gradient=True, smooth=kernel.smooths)
+            if not all(plan):
+                model.start_compiling(small, gradient=False)
     if model.traced.devices.platform.on_host:  # a CPU has no spare cores, so the small programs wait
         return
     pool = Pool(model, problem, [Types.of(narrowed(kernel)) for kernel in kernels])

@@ -28,7 +28,7 @@ from a3jax.kernels import Task
 from a3jax.kernels.batch import Position
 
 # On an accelerator, the launches after which the host reads a step's results, and then a verdict's.
-_NEWS_DELAY, _VERDICT_DELAY = 2, 8
+_STEP_DELAY, _VERDICT_DELAY = 2, 8
 # After a rejected claim, a try can't claim again for a third of its steps so far, or at most this many.
 _LONGEST_PAUSE = 32
 _NEVER = np.iinfo(np.int32).max
@@ -46,7 +46,7 @@ class Slots(NamedTuple):
     halts_from: np.ndarray  # the step from which a claim stops the try
 
 
-class News(NamedTuple):
+class UnreadStep(NamedTuple):
     """A step whose results the host has not read yet."""
 
     launch: Any  # the launch's number
@@ -95,12 +95,12 @@ class Search:
             False: sizes.large if repays else sizes.small,
         }
         runs_ahead = not (on_host or model.has_callbacks)  # a callback may not be safe on two threads
-        self._news_delay, self._verdict_delay = (_NEWS_DELAY, _VERDICT_DELAY) if runs_ahead else (0, 0)
+        self._step_delay, self._verdict_delay = (_STEP_DELAY, _VERDICT_DELAY) if runs_ahead else (0, 0)
 
         self._pool = Pool(model, ledger.problem, timetable.kinds)
         self._slots = Slots(*np.zeros((len(Slots._fields), self._pool.capacity), np.int32))
         self._admitted = self._launches = 0
-        self._news: list[News] = []
+        self._unread: list[UnreadStep] = []
         self._reviews: list[Review] = []
 
     @property
@@ -199,7 +199,7 @@ class Search:
         for kind in sorted(set(kinds.tolist()) - {-1}):
             own = np.where(kinds == kind, chosen, -1)
             row_status = pool.advance(kind, own, steps >= table.halts_from[chosen], rows, seen, position)
-            self._news.append(News(self._launches, own, steps + 1, gradient, row_status))
+            self._unread.append(UnreadStep(self._launches, own, steps + 1, gradient, row_status))
         table.step[chosen[chosen >= 0]] += 1
 
     def _begin_kernels(self, chosen: np.ndarray) -> None:
@@ -214,38 +214,39 @@ class Search:
 
     def _catch_up(self) -> None:
         """Reads the results that are old enough, and hands whole batches to the judge."""
-        while self._news and self._news[0].launch + self._news_delay <= self._launches:
-            self._read(self._news.pop(0))
-        self._hand_in(whole_batches=True)
+        while self._unread and self._unread[0].launch + self._step_delay <= self._launches:
+            self._read(self._unread.pop(0))
+        self._send_to_judge(whole_batches=True)
         while self._reviews and self._reviews[0].launch + self._verdict_delay <= self._launches:
-            self._obey(self._reviews.pop(0))
+            self._apply_ruling(self._reviews.pop(0))
 
     def _wait(self) -> None:
         """Takes the next results however recent they are, for when there is nothing to launch."""
-        if self._news:
-            while self._news:
-                self._read(self._news.pop(0))
+        if self._unread:
+            while self._unread:
+                self._read(self._unread.pop(0))
         elif self._reviews:
-            self._obey(self._reviews.pop(0))
+            self._apply_ruling(self._reviews.pop(0))
         else:
-            self._hand_in(whole_batches=False)
+            self._send_to_judge(whole_batches=False)
 
-    def _read(self, news: News) -> None:
+    def _read(self, unread: UnreadStep) -> None:
         """Stops the tries that claimed a witness in this step, or that took their last one."""
         table = self._slots
         # A try that had already claimed a witness stood still in this step.
-        moved = (news.slots >= 0) & (table.status[news.slots] == RUNNING)
-        chosen, steps = news.slots[moved], news.steps[moved]
-        row_status = RowStatus(*np.asarray(news.row_status)[moved].T)
-        self._meter.credit(Passes(1, int(news.gradient)).times(len(chosen) * self._model.draws))
+        moved = (unread.slots >= 0) & (table.status[unread.slots] == RUNNING)
+        chosen, steps = unread.slots[moved], unread.steps[moved]
+        row_status = RowStatus(*np.asarray(unread.row_status)[moved].T)
+        self._meter.credit(Passes(1, int(unread.gradient)).times(len(chosen) * self._model.draws))
 
         halted = (row_status.claims > 0) & (steps >= table.halts_from[chosen])
-        if (stopped := halted | (steps == self._lengths[table.place[chosen]])).any():
+        stopped = halted | (steps == self._lengths[table.place[chosen]])
+        if stopped.any():
             needs_verdict = self.judge.needs_verdict(row_status, table.halts_from[chosen] > 0)
             table.status[chosen[stopped]] = np.where(needs_verdict, CANDIDATE, ENDED)[stopped]
             table.step[chosen[stopped]] = steps[stopped]
 
-    def _hand_in(self, whole_batches: bool) -> None:
+    def _send_to_judge(self, whole_batches: bool) -> None:
         """Sends stopped tries to the judge. Candidates go by themselves, to fill the verdict's batches."""
         table, sizes = self._slots, self._model.sizes
         for status, largest in ((CANDIDATE, sizes.small), (ENDED, sizes.large)):
@@ -257,9 +258,10 @@ class Search:
                 ruling = self._judges_thread.submit(self.judge.review, places, rows, ending, steps)
                 self._reviews.append(Review(self._launches, chosen, ruling))
 
-    def _obey(self, review: Review) -> None:
+    def _apply_ruling(self, review: Review) -> None:
         """Frees the slots of the tries that are over, and lets the others go on."""
-        table, (over, margins), live = self._slots, review.resolved().ruling, review.slots >= 0
+        table, live = self._slots, review.slots >= 0
+        over, margins = review.resolved().ruling
         table.status[review.slots[live & over]] = FREE
         if (rejected := live & ~over).any():
             chosen = review.slots[rejected]
@@ -272,9 +274,9 @@ class Search:
         reviews = [review.resolved() for review in self._reviews]  # the judge is idle after this
         saved = self.judge.save() | {"bill": self.meter.bill(host, self._devices)}
         if not self.finished:
-            leaves = jax.tree.leaves((self._pool.state, self._slots, self._news, reviews))
+            leaves = jax.tree.leaves((self._pool.state, self._slots, self._unread, reviews))
             saved |= {f"leaf{place}": np.array(leaf) for place, leaf in enumerate(leaves)}
-            saved["counts"] = np.array([self._admitted, self._launches, len(self._news), len(reviews)])
+            saved["counts"] = np.array([self._admitted, self._launches, len(self._unread), len(reviews)])
             saved["bills"] = np.array([m.bill(host, self._devices) for m in (self._meter, self.judge.meter)])
         return saved
 
@@ -284,8 +286,8 @@ class Search:
         self._meter.add(saved["bill"] if self.finished else saved["bills"][0])
         if not self.finished:
             self.judge.meter.add(saved["bills"][1])
-            self._admitted, self._launches, unread, unresolved = saved["counts"].tolist()
-            news, reviews = [News(0, 0, 0, 0, 0)] * unread, [Review(0, 0, (0, 0))] * unresolved
-            structure: Any = jax.tree.structure((self._pool.state, self._slots, news, reviews))
+            self._admitted, self._launches, steps, batches = saved["counts"].tolist()
+            unread, reviews = [UnreadStep(0, 0, 0, 0, 0)] * steps, [Review(0, 0, (0, 0))] * batches
+            structure: Any = jax.tree.structure((self._pool.state, self._slots, unread, reviews))
             leaves = [saved[f"leaf{place}"] for place in range(structure.num_leaves)]
-            self._pool.state, self._slots, self._news, self._reviews = jax.tree.unflatten(structure, leaves)
+            self._pool.state, self._slots, self._unread, self._reviews = jax.tree.unflatten(structure, leaves)

@@ -67,8 +67,9 @@ class SearchModel:
 
     def __post_init__(self) -> None:
         # The user's code runs now, on the caller's thread and with the caller's settings.
-        for size in () if self.runs_in_module else (self.sizes.small, self.sizes.large):
-            self._programs(size, True)
+        if not self.runs_in_module:
+            self._programs(self.sizes.small, gradient=True)
+            self._programs(self.sizes.large, gradient=True)
 
     @property
     def leader(self) -> TracedModel:
@@ -91,7 +92,7 @@ class SearchModel:
     @property
     def has_verdicts_margins(self) -> bool:
         """Whether the search's margins are in the verdict's units, which cutting a head off can change."""
-        return self.traced.cut is None or (self.probabilities and self.traced.cut <= 0)
+        return self.traced.cut_keeps_margins(self.probabilities)
 
     @property
     def largest_margin(self) -> float:

@@ -48,10 +48,13 @@ class Timetable:
         for group, (kernels, plan) in enumerate(zip(groups, plans, strict=True)):
             step = 0
             for phase, (kernel, passes) in enumerate(zip(map(narrowed, kernels), plan, strict=True)):
-                alike = settings.setdefault(types := Types.of(kernel), [])
-                kind, steps = list(settings).index(types), (group, slice(step, step + len(passes)))
-                self._phases[group, phase], self.kind_at[steps] = (step, kind, len(alike)), kind
-                self.wants_gradient[steps], self.kernel_step[steps] = passes, range(len(passes))
+                types, steps = Types.of(kernel), slice(step, step + len(passes))
+                alike = settings.setdefault(types, [])
+                kind = list(settings).index(types)
+                self._phases[group, phase] = step, kind, len(alike)
+                self.kind_at[group, steps] = kind
+                self.kernel_step[group, steps] = range(len(passes))
+                self.wants_gradient[group, steps] = passes
                 alike.append(kernel)
                 step += len(passes)
         self.kinds = list(settings)

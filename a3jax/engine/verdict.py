@@ -117,14 +117,15 @@ class StandIn:
     ) -> Verdict | None:
         """The verdict, or None if there is an `objection`. `TracedModel.verdict` explains `from_search`."""
         with self._lock:
-            _ = self._doubt_share
+            _ = self._doubt_share  # measuring it may raise an objection
         if self.objection:
             return None
         outputs = self._rough(points, meter)
         doubt = self.doubt(outputs)
         # By a hash, so that the choice doesn't depend on the order of the questions.
         is_spot_checked = [zlib.crc32(row.tobytes()) % _SPOT_CHECK_EVERY == 0 for row in outputs]
-        if (asked := self._is_close(outputs, goal, doubt, from_search) | is_spot_checked).any():
+        asked = self._is_close(outputs, goal, doubt, from_search) | is_spot_checked
+        if asked.any():
             second_look = Meter()
             exact = self._authority(points[asked], second_look)
             meter.charge(second_look.passes, needed=Passes())

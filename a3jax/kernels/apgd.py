@@ -175,5 +175,5 @@ def _changed(point: jax.Array, task: Task) -> jax.Array:
 def _steepest(slopes: jax.Array, count: jax.Array) -> jax.Array:
     """A mask of the `count` largest entries, or the largest one, with their ties."""
     flat = slopes.ravel()
-    cut, _ = bisect(lambda cut: jnp.sum(flat > cut) >= jnp.maximum(count, 1), jnp.max(flat))
-    return slopes > cut
+    threshold, _ = bisect(lambda level: jnp.sum(flat > level) >= jnp.maximum(count, 1), jnp.max(flat))
+    return slopes > threshold

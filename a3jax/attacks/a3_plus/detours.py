@@ -5,7 +5,6 @@ margin says nothing of how near a choice is to changing, so the waves would neve
 every image gets a short try on every route, and those that came nearest get longer ones.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -51,7 +50,8 @@ def rounds(ledger: Ledger, spending: Spending, tuning: Tuning, widening: float) 
         kind = TryKind(steps, "noise" if noisy else "clean", targeted=False)
         climb = kernels_of(ledger.problem, kind, tuning, widening)
         tries = (Tries(ids, (route, *climb)) for route, ids in zip(chosen, images, strict=True))
-        yield (round_ := dataclasses.replace(spending.round(stage, *tries, capped=False), note=NOTE))
+        round_ = spending.round(stage, *tries, capped=False, note=NOTE)
+        yield round_
         np.maximum.at(margins, (round_.groups, round_.ids), ledger.try_margins)
 
     with ledger.on_routes(len(chosen)):

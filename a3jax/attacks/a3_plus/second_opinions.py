@@ -4,14 +4,13 @@ An L2 or L1 perturbation can gather on a few pixels and carry them past a thresh
 the ball points to, so FAB comes at the ball from outside. A random search needs no gradients at all.
 """
 
-import dataclasses
 import math
 from collections.abc import Generator, Iterator
 
 import numpy as np
 
 from a3jax.attacks.a3_plus.spending import QUERIES_PER_GRADIENT, Spending
-from a3jax.attacks.osd import nearest_first, spread_sample
+from a3jax.attacks.osd import nearest_classes_first, nearest_first, spread_sample
 from a3jax.core.sparse import Sparse
 from a3jax.core.threat import L1, L2
 from a3jax.engine.cost import Passes
@@ -48,7 +47,8 @@ def fab_rounds(ledger: Ledger, spending: Spending) -> Iterator[Round]:
     if len(ledger.survivors) == standing[0]:
         return
     for rank in range(1, min(_FAB_TARGETS, ledger.problem.rivals) + 1):
-        standing.append(len(ids := ledger.survivors))
+        ids = ledger.survivors
+        standing.append(len(ids))
         if len(ids) == max(standing[-3:]) and len(ids) * _FAB_STEPS > _CHEAP * spending.spent:
             return
         yield spending.round("boundary search", Tries(ids, (Fab(_FAB_STEPS, rank),)), capped=False)
@@ -77,7 +77,8 @@ def black_box_rounds(ledger: Ledger, spending: Spending, trusted: bool) -> Itera
     if trusted and not (yield from _probe(ledger, spending)):
         return
     # Nearest first, in growing groups. If only the probe doubted gradients, a group with no break ends it.
-    waiting, size = nearest_first(ledger), _FIRST_GROUP if trusted else len(ledger)
+    waiting = nearest_first(ledger)
+    size = _FIRST_GROUP if trusted else len(ledger)
     while True:
         standing = len(ledger.survivors)
         yield from _search(ledger, spending, waiting[:size])
@@ -90,7 +91,7 @@ def _probe_size(survivors: int, queries_left: float) -> tuple[int, int]:
     """How many images the probe takes, and how many queries each gets."""
     queries = int(min(_PROBE_IMAGES * _PROBE_QUERIES, _PROBE_SHARE * queries_left))
     count = min(survivors, queries // _PROBE_QUERIES)
-    return count, min(queries // count, _MOST_PROBE_QUERIES) if count else _PROBE_QUERIES
+    return count, (min(queries // count, _MOST_PROBE_QUERIES) if count else _PROBE_QUERIES)
 
 
 def _probe(ledger: Ledger, spending: Spending) -> Generator[Round, None, bool]:
@@ -110,9 +111,9 @@ def _search(ledger: Ledger, spending: Spending, ids: np.ndarray) -> Iterator[Rou
     problem = ledger.problem
     queries = max(len(ids), 1) * _queries_per_image(problem)
     share = min(spending.queries_left / queries, 1)
-    round_ = spending.round("black-box search", Tries(ids, _full_search(problem, 0, share)))
-    yield dataclasses.replace(round_, expected_passes=Passes(int(share * queries)))
-    nearest = np.argsort(-ledger.best_gaps[ids], kind="stable").T[: _targets(problem)]
+    on_margin = Tries(ids, _full_search(problem, 0, share))
+    yield spending.round("black-box search", on_margin, expected_passes=Passes(int(share * queries)))
+    nearest = nearest_classes_first(ledger, ids).T[: _targets(problem)]
     targeted = (Tries(ids, _full_search(problem, 1, share), targets) for targets in nearest)
     yield spending.round("black-box search", *targeted)
 

@@ -1,7 +1,7 @@
 """How much `a3-plus` may still spend, and when it stops."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,8 +84,8 @@ class Spending:
         gradients = min(max(self.worth_spending(), typical), self.left)
         return Passes(gradients, gradients)
 
-    def round(self, stage: str, *tries: Tries, capped: bool = True) -> Round:
-        """A round of as many of the tries, from the first, as can be paid for.
+    def round(self, stage: str, *tries: Tries, capped: bool = True, **details: Any) -> Round:
+        """A round of as many of the tries, from the first, as can be paid for. `details` go to `Round`.
 
         Without `capped`, only a budget limits it, and not the attack's own allowance.
         """
@@ -100,7 +100,7 @@ class Spending:
                 left -= len(group.ids) * backward
             paid.append(group[np.argsort(group.ids, kind="stable")])
         self._restart += 1
-        return Round(self._attack, self._restart, stage, tuple(paid))
+        return Round(self._attack, self._restart, stage, tuple(paid), **details)
 
     def _note_breaks(self) -> int:
         """Renews the patience if an image has been broken, and returns the number of survivors."""

@@ -1,6 +1,5 @@
 """The gradient search of `a3-plus`: a short opening on every image, and then waves of the likeliest tries."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from a3jax.attacks.a3_plus.odds import Odds, Proposals
 from a3jax.attacks.a3_plus.second_opinions import black_box_cost
 from a3jax.attacks.a3_plus.spending import Spending
 from a3jax.attacks.a3_plus.tries import ENDGAME, WIDENINGS, Bandit, TryKind, Tuning, kernels_of, tunings
-from a3jax.attacks.osd import nearest_first, spread_sample
+from a3jax.attacks.osd import nearest_classes_first, nearest_first, spread_sample
 from a3jax.core.solvers import TINY
 from a3jax.core.threat import Norm
 from a3jax.engine.ledger import Ledger
@@ -98,8 +97,9 @@ class Waves:
     def _wave(self, number: int, odds: Odds, tries: Proposals) -> Iterator[Round]:
         """Deals settings to the tries, runs them side by side, and learns from them."""
         ledger, spending, precise = self._ledger, self._spending, self._kinds[tries.kinds[0]].precise
-        tunings, widenings = self._endgame_tunings if precise else self._tunings, self._widenings
-        tries, count = tries.take(np.argsort(tries.kinds, kind="stable")), len(tries.ids)
+        tunings = self._endgame_tunings if precise else self._tunings
+        widenings, count = self._widenings, len(tries.ids)
+        tries = tries.take(np.argsort(tries.kinds, kind="stable"))
         settings = np.stack([tries.kinds, tunings.deal(count), widenings.deal(count)], axis=1)
         # In the order that the round will have: by their settings, and then by image.
         order = np.lexsort((tries.ids, *settings.T[::-1]))
@@ -109,13 +109,15 @@ class Waves:
             kernels = self._kernels(kind, tunings.candidates[each[1]], widenings.candidates[each[2]])
             groups.append(Tries(own.ids, kernels, own.targets if kind.targeted else None))
         queries = black_box_cost(ledger.problem, len(ledger.survivors), spending.left + spending.spent)
-        round_ = spending.round(f"{'endgame' if precise else 'wave'} {number}", *groups)
-        yield dataclasses.replace(round_, precise=precise, expected_passes=spending.expected().plus(queries))
+        stage = f"endgame {number}" if precise else f"wave {number}"
+        expected = spending.expected().plus(queries)
+        yield spending.round(stage, *groups, precise=precise, expected_passes=expected)
 
         # The tries that broke an image share the credit for it.
         breakers = np.bincount(tries.ids[ledger.try_margins >= 0], minlength=len(ledger))
         credit = (ledger.correct == 0) / np.maximum(breakers, 1)
-        for rows in np.unique(tries.kinds)[:, None] == tries.kinds:
+        for place in np.unique(tries.kinds):
+            rows = tries.kinds == place
             tried, after = tries.take(rows), ledger.try_margins[rows]
             odds.learn(tried, after, breaks=credit[tried.ids[after >= 0]].sum())
             # A success is the root of the share of the gap closed, so small gains count beside a rare break.
@@ -132,7 +134,7 @@ class Waves:
         sample = np.sort(spread_sample(ledger, min(_RACE_IMAGES, affordable)))
         before, kind = ledger.best_margin[sample], TryKind(_RACE_STEPS, "clean", targeted=False)
         tries = (Tries(sample, self._kernels(kind, *settings(each))) for each in bandit.candidates)
-        yield dataclasses.replace(self._spending.round("race", *tries), note=note)
+        yield self._spending.round("race", *tries, note=note)
         if not len(sample) or len(ledger.try_margins) < count * len(sample):
             return np.zeros(count)
         # Any break is as good as any other.
@@ -147,7 +149,7 @@ class Waves:
         for most_steps, rank in _RANDOMISED_TRIES:
             if rank < ledger.classes and (steps := spending.affordable_steps(most_steps)):
                 ids = ledger.survivors
-                targets = np.argsort(-ledger.best_gaps[ids], kind="stable")[:, rank - 1] if rank else None
+                targets = nearest_classes_first(ledger, ids)[:, rank - 1] if rank else None
                 tries = Tries(ids, self._best_kernels(steps, targeted=rank > 0), targets)
                 yield spending.round(f"target {rank}" if rank else "opening", tries, capped=False)
 
