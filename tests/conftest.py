@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,12 @@ jax.config.update("jax_platforms", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The command line keeps what it compiles, which must not end up in the home of whoever runs the tests.
 os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name
+# The workers and their subprocesses inherit this folder, and so share what they compile.
+jax.config.update(
+    "jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/shared")
+)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # Most tests run tiny models, for which optimising the code would take far longer than running it.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
@@ -58,6 +65,14 @@ def wide_batches():
 def accelerator():
     with platform.acting_as(platform.ACCELERATOR):
         yield
+
+
+@pytest.fixture
+def ctrl_c_is_heard():
+    """A shell's background jobs start with SIGINT ignored, and a3jax would leave it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

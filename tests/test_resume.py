@@ -69,14 +69,6 @@ def test_a_randomised_model_resumes_with_the_same_draws(linear, tmp_path):
     assert_same_run(linear.evaluate(out_dir=tmp_path, **options), linear.evaluate(**options))
 
 
-@pytest.fixture
-def ctrl_c_is_heard():
-    """A shell's background jobs start with SIGINT ignored, and a3jax would leave it so."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.usefixtures("ctrl_c_is_heard")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_a_partial_report_and_the_run_resumes(linear, unbroken, tmp_path, number):

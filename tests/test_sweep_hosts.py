@@ -80,15 +80,24 @@ def test_hosts_take_whole_cells_and_keep_meeting_while_one_is_busy(linear, tmp_p
     assert [int(row["robust_count"]) for row in read_table(tmp_path)] == exact_counts(linear)
 
 
-def test_a_host_that_is_stopped_interrupts_the_others(tmp_path, on_two_hosts):
+def test_a_host_that_is_stopped_interrupts_the_others(tmp_path, on_two_hosts, ctrl_c_is_heard):
+    interrupted = []
+
+    def busy():
+        try:
+            wait_until(lambda: False)
+        except KeyboardInterrupt:
+            interrupted.append(True)
+            raise
+
     def stopped():
         raise KeyboardInterrupt
 
     first, second = on_two_hosts(
-        lambda: run([Subject("m", lambda: wait_until(lambda: False), radii=RADII)], tmp_path),
+        lambda: run([Subject("m", busy, radii=RADII)], tmp_path),
         lambda: run([Subject("m", stopped, radii=RADII)], tmp_path),
     )
-    assert (str(first), type(second)) == ("Host 1 was stopped.", KeyboardInterrupt)
+    assert interrupted and (str(first), type(second)) == ("Host 1 was stopped.", KeyboardInterrupt)
     assert [row["status"] for row in read_table(tmp_path)] == ["pending"] * 2
 
 
