@@ -79,7 +79,7 @@ for axes in (AxisType.Auto, AxisType.Explicit):
         assert len(report.passes_by_device) == 4
 
 placed = lambda x: linear.logits(x) + jax.jit(lambda: jax.numpy.zeros(10), out_shardings=first)()
-first = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+first = jax.sharding.make_single_device_sharding(jax.devices()[0])
 report = linear.evaluate(placed, attack=QUICK, batch_size=4)
 linear.assert_exact(report)
 assert "one of 4 devices" in str(report)

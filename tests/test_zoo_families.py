@@ -22,8 +22,6 @@ from experiments import zoo_weights
 ROOT = Path(__file__).parents[1]
 RECORDED = json.loads(gzip.decompress((ROOT / "tests/fixtures/zoo.json.gz").read_bytes()))
 SUPPORTED = [entry for entry in zoo.entries() if entry.network]
-# Compiling takes far longer than running one image.
-QUICK_COMPILATION = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 @pytest.mark.parametrize("network", RECORDED["cases"])
@@ -44,7 +42,7 @@ def test_logits_equal_robustbenchs(network):
         members.append(assemble(architecture, architecture.layout.tidy(tensors), network, "the recording"))
     model = ZooModel(entry, members)
     graph, weights = nnx.split(model)
-    predict = jax.jit(lambda weights, x: nnx.merge(graph, weights)(x), compiler_options=QUICK_COMPILATION)
+    predict = jax.jit(lambda weights, x: nnx.merge(graph, weights)(x))
     with jax.default_matmul_precision("highest"):
         logits = np.asarray(predict(weights, zoo_weights.images(1, case["side"])))
     assert logits.shape == (1, entry.classes)

@@ -98,7 +98,7 @@ class Devices:
 
     def _sharding(self, spec: Any) -> Any:
         if len(self) == 1:
-            return jax.sharding.SingleDeviceSharding(self.members[0])
+            return jax.sharding.make_single_device_sharding(self.members[0])
         return jax.NamedSharding(jax.sharding.Mesh(self.members, _ROWS), spec)
 
     def _place(self, spec: Any) -> Any:

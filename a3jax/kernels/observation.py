@@ -18,6 +18,7 @@ from a3jax.transforms.gradients import routes
 # A witness should survive the rounding of another batch size or device, so the search goes on until the
 # margin exceeds this share of the largest logit.
 CLEAR_MARGIN = 1e-4
+_MASKED_GAP = 1e6  # a class whose logit is this far below the highest has been masked, as with -1e9 or -inf
 
 
 class Health(enum.IntEnum):
@@ -64,8 +65,8 @@ def observe(
         seen, slopes = jax.vmap(_with_lead)(seen, slopes, lead)
         slopes = jnp.pad(slopes, [(0, 0), (0, outputs.shape[1] - slopes.shape[1])])
     if pull_back is not None:
-        each_loss = jnp.broadcast_to(loss, len(raw))
-        seen = jax.vmap(_add_gradient)(seen, pull_back(slopes)[0], query.point, each_loss)
+        objectives = losses.Objective(jnp.broadcast_to(loss, len(raw)), weights)
+        seen = jax.vmap(_add_gradient)(seen, pull_back(slopes)[0], query.point, objectives)
     return seen._replace(route=route)
 
 
@@ -154,15 +155,20 @@ def _read_output(
     return seen, jnp.where(chosen == Loss.WEIGHTED, direction, slopes)
 
 
-def _add_gradient(seen: Observation, gradient: jax.Array, point: jax.Array, loss: jax.Array) -> Observation:
+def _add_gradient(
+    seen: Observation, gradient: jax.Array, point: jax.Array, objective: losses.Objective
+) -> Observation:
     """Adds one row's gradient to its observation, with non-finite entries replaced, and counts its faults."""
     broken = ~jnp.isfinite(gradient)
     largest = jnp.max(jnp.where(broken, 0, jnp.abs(gradient)))
     # A pixel with no derivative, such as a square root's at 0, is sent inwards to where it has one.
     sign = jnp.where(jnp.isnan(gradient), jnp.where(point < 0.5, 1, -1), jnp.sign(gradient))
     # A zero gradient is not always a fault. On a sound model cross-entropy can underflow, and DLR is flat
-    # where the label ranks third. A user's own loss may be flat anywhere.
-    telling = (loss != Loss.CROSS_ENTROPY) & (loss < len(Loss)) & (seen.misclassified == 0)
+    # where the label ranks third or the target is a masked class. A user's own loss may be flat anywhere.
+    loss, weights = objective
+    aims_at_masked = ((weights > 0) & (seen.logits < seen.logits.max() - _MASKED_GAP)).any()
+    may_be_flat = (loss == Loss.CROSS_ENTROPY) | ((loss == Loss.TARGETED_DLR) & aims_at_masked)
+    telling = ~may_be_flat & (loss < len(Loss)) & (seen.misclassified == 0)
     counts = jnp.array([telling, telling & (largest == 0) & ~broken.any(), broken.any()], jnp.int32)
     return seen._replace(
         gradient=jnp.where(broken, sign * jnp.where(largest > 0, largest, 1), gradient),

@@ -224,7 +224,7 @@ def _why_unfused(device: Any, sequences: int, tokens: tuple[int, int], heads: in
     """Why the kernel and its gradient don't compile for these sizes, if they don't."""
     if device.platform == "cpu":
         return None
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     shapes = ((sequences, count, heads, width) for count in tokens)
     queries, keys = (jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding) for shape in shapes)
     gradient = jax.grad(lambda operands: _attend(device, *operands).sum())
