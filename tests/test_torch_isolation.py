@@ -300,3 +300,20 @@ def test_nothing_keeps_a_copy_of_the_weights_after_an_evaluation():
     translated, in_pytorch = copies_used(module_of(LINEAR)), copies_used(module_of(LINEAR, Call(guarded)))
     gc.collect()
     assert [copy() for copy in translated + in_pytorch] == [None] * len(translated + in_pytorch)
+
+
+def test_a_slot_behind_a_property_is_left_alone():
+    class Number:
+        __slots__ = ("parts",)
+
+    class Constant(Number):  # as mpmath's constants are
+        @property
+        def parts(self):
+            return [2.0]
+
+    gain, network = Constant(), head()
+
+    def function(x):
+        return gain.parts[0] * network(x)
+
+    assert_like(a3jax.from_torch(function, SHAPE), function)

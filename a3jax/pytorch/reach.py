@@ -5,6 +5,7 @@ import dis
 import enum
 import functools
 import gc
+import inspect
 import os
 import pathlib
 import sys
@@ -37,7 +38,9 @@ _WRAPPED = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_LIBRARIES = sysconfig.get_path("stdlib") + os.sep, str(pathlib.Path(__file__).parents[1]) + os.sep, "<frozen"
+# PyTorch may lie outside site-packages, as when it is built from source or installed with `pip --target`.
+_FOLDERS = sysconfig.get_path("stdlib"), pathlib.Path(__file__).parents[1], *torch.__path__, *np.__path__
+_LIBRARIES = *(f"{folder}{os.sep}" for folder in _FOLDERS), "<frozen"
 # The standard library's other objects, such as loggers and locks, are shared with the rest of the program.
 _PLAIN_HOLDERS = {"argparse", "collections", "functools", "types"}
 _MACHINERY = ("a3jax.", "jax", "torch._", "torch.distributed", "torch.fx", "torch.utils.data")
@@ -169,7 +172,10 @@ class Reach:
 
     def _open_instance(self, value: Any, kind: type, depth: int) -> None:
         members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-        slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
+        # A subclass may hide a slot behind a property, which can't be written back.
+        slots = [
+            name for name, _ in members if inspect.ismemberdescriptor(inspect.getattr_static(kind, name))
+        ]
         for name in slots:
             self._add(Slot(value, name), depth)
         self._follow([kind], depth)
